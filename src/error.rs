@@ -1,7 +1,7 @@
-//! The two errors that are not stressd's own fault, and the exit codes of the command line.
+//! The errors that are not stressd's own fault, and the exit codes of the command line.
 //!
-//! Code returns `anyhow::Result`. An error that holds a [`BadInput`] or a [`CannotRun`] exits with
-//! 2 or 3, and any other with 4, so a failure of stressd is never taken for a finding.
+//! Code returns `anyhow::Result`. An error that holds a [`BadInput`] exits with 2, a [`CannotRun`]
+//! or [`Cancelled`] with 3, and any other with 4, so a failure of stressd is never taken for a finding.
 
 /// Bad arguments, config or input file. The message names the place.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -12,6 +12,11 @@ pub struct BadInput(pub String);
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct CannotRun(pub String);
+
+/// The work was given up because the run is ending.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Cancelled;
 
 /// How a command ends. The order is the precedence over several GPUs: the greatest wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +42,7 @@ impl Exit {
     pub fn of(error: &anyhow::Error) -> Exit {
         if error.is::<BadInput>() {
             Exit::BadInput
-        } else if error.is::<CannotRun>() {
+        } else if error.is::<CannotRun>() || error.is::<Cancelled>() {
             Exit::CannotRun
         } else {
             Exit::Failed

@@ -201,6 +201,16 @@ fn check_tells_failing_from_fixed_from_untested_also_in_junit() {
 }
 
 #[test]
+fn a_check_that_is_interrupted_at_start_up_is_untested_and_no_failure_of_stressd() {
+    let Found { sandbox, .. } = Found::fault();
+    let asked = sandbox.path("asked");
+    sandbox.set("tools.worker", json!(["/bin/sh", "-c", r#": >"$0"; exec /bin/sleep 60"#, asked]));
+    let mut running = sandbox.start("corpus check");
+    running.wait_for("the question for the GPUs", |_| asked.exists());
+    running.stop(Signal::SIGINT).exits(3).prints("interrupted");
+}
+
+#[test]
 fn a_muted_finding_is_counted_and_fails_nothing() {
     let found = Found::fault();
     let run = "run --json --seed 1 --workload barrier-mismatch --max-faults 3";

@@ -9,16 +9,17 @@ use anyhow::Result;
 use super::coverage::Coverage;
 use super::event::Event;
 use super::executor::{Executor, Mode, Outcome, Session, Trial};
-use super::feed::{Built, Feed};
+use super::feed::{Built, Feed, compile_threads};
 use super::investigate::{CONFIRM_ATTEMPTS, Investigation, attach_dump};
 use super::ledger::{self, Ledger};
+use super::machine::Gpu;
 use super::prober::{Budget, Prober};
 use super::replay::was_interrupted;
 use super::summary::Replayed;
 use crate::case::Case;
 use crate::corpus;
 use crate::finding::{Minimal, Observation};
-use crate::search::{Hazard, Learner};
+use crate::search::{Hazard, Learner, Search};
 use crate::verdict::{Failure, Kind, Signature};
 use crate::workload::{self, cublaslt};
 
@@ -68,15 +69,21 @@ pub struct Hunt<'a> {
 }
 
 impl<'a> Hunt<'a> {
+    /// Starts a worker on `gpu`, which shares the CPU with `gpus` in all.
     pub fn new(
         session: &'a Session,
-        executor: Executor,
-        feed: Feed,
+        gpu: &Gpu,
+        gpus: usize,
+        search: Search,
         investigated: &'a Mutex<HashSet<Signature>>,
-    ) -> Hunt<'a> {
+    ) -> Result<Hunt<'a>> {
+        let executor = Executor::new(session, gpu)?;
+        let threads = compile_threads(session.config.run.compile_threads, gpus);
+        let feed =
+            Feed::new(search, 0..u64::MAX, executor.compiler.clone(), threads, &session.cancel);
         let ledger = Ledger::new(corpus::Corpus::at(&session.config.corpus));
         let (coverage, replayed, cases, in_flight, backlog) = Default::default();
-        Hunt {
+        Ok(Hunt {
             session,
             executor,
             ledger,
@@ -92,11 +99,16 @@ impl<'a> Hunt<'a> {
             hazards: BTreeMap::new(),
             length: session.cancel.left(),
             reserve: Duration::ZERO,
-        }
+        })
     }
 
-    /// Runs until the time is up or no workload is left. Trials in flight then are still judged.
+    /// Searches, and then stores the counts and stops the worker, however the search ended.
     pub fn run(&mut self) -> Result<()> {
+        [self.search(), self.ledger.close(), self.executor.stop()].into_iter().collect()
+    }
+
+    /// Until the time is up or no workload is left. Trials in flight then are still judged.
+    fn search(&mut self) -> Result<()> {
         self.executor.announce("searching".into());
         loop {
             self.top_up()?;

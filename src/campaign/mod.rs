@@ -29,7 +29,6 @@ use anyhow::{Result, bail};
 
 pub use event::{Event, Events};
 pub use executor::{Executor, Session};
-use feed::Feed;
 use hunt::Hunt;
 pub use investigate::DUMP_FILE;
 pub use lock::GpuLock;
@@ -42,7 +41,6 @@ use crate::device::Device;
 use crate::error::{CannotRun, Exit};
 use crate::search::{self, Material, Search};
 use crate::supervisor::OutOfUse;
-use crate::toolkit::Cancelled;
 use crate::verdict::Signature;
 use crate::workload::{self, Workload, cublaslt::CublasLt};
 
@@ -170,22 +168,12 @@ impl Campaign {
         let ended = self
             .search(&gpu.device, gpu.index, session.no_cublaslt(), &mut summary.skipped)
             .and_then(|search| {
-                let executor = Executor::new(session, gpu)?;
-                let threads = feed::compile_threads(session.config.run.compile_threads, gpus);
                 let workloads = search.material.workloads();
-                let feed = Feed::new(
-                    search,
-                    0..u64::MAX,
-                    executor.compiler.clone(),
-                    threads,
-                    &session.cancel,
-                );
-                let mut hunt = Hunt::new(session, executor, feed, investigated);
+                let mut hunt = Hunt::new(session, gpu, gpus, search, investigated)?;
                 let ended = hunt.run();
-                let closed = [hunt.ledger.close(), hunt.executor.stop()];
                 findings = hunt.ledger.entries.iter().map(Found::of).collect();
                 self.account(&hunt, &workloads, &mut summary);
-                closed.into_iter().fold(ended, Result::and)?;
+                ended?;
                 self.require_a_real_test(&summary)
             });
         summary = summary.ended_by(ended);
@@ -275,11 +263,7 @@ fn untested(gpu: &Gpu) -> GpuSummary {
 
 impl GpuSummary {
     fn ended_by(self, ended: Result<()>) -> GpuSummary {
-        let exit = match &ended {
-            Ok(()) => Exit::Clean,
-            Err(error) if error.is::<Cancelled>() => Exit::CannotRun,
-            Err(error) => Exit::of(error),
-        };
+        let exit = ended.as_ref().err().map_or(Exit::Clean, Exit::of);
         let out_of_use = ended.as_ref().is_err_and(|error| error.is::<OutOfUse>());
         let error = ended.err().map(|error| format!("{error:#}"));
         GpuSummary { exit, verdict: Verdict::of(exit), error, out_of_use, ..self }

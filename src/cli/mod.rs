@@ -32,7 +32,7 @@ use crate::cancel::Cancel;
 use crate::config::Config;
 use crate::corpus::Corpus;
 use crate::error::Exit;
-use crate::toolkit::{Cancelled, Toolkit};
+use crate::toolkit::Toolkit;
 use crate::{coredump, worker};
 
 /// What every command has.
@@ -53,7 +53,7 @@ pub fn main() -> ExitCode {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| execute(arguments, &terminal)));
     let exit = ended.unwrap_or_else(|_| Err(anyhow::anyhow!("stressd panicked"))).unwrap_or_else(
         |error| {
-            let exit = if error.is::<Cancelled>() { Exit::CannotRun } else { Exit::of(&error) };
+            let exit = Exit::of(&error);
             terminal.print_error(&error, exit);
             exit
         },

@@ -19,7 +19,6 @@ use crate::campaign::{Campaign, Gpu, GpuLock, GpuSummary, chosen_workloads, fres
 use crate::error::{CannotRun, Exit};
 use crate::search::Material;
 use crate::supervisor::OutOfUse;
-use crate::toolkit::Cancelled;
 use crate::workload::Workload;
 
 /// The wait after a failure doubles from the first to the second, until a round ends well.
@@ -218,7 +217,11 @@ impl<'a> Steward<'a> {
         let failure = match (outcome.err(), trouble) {
             (Some(error), _) if error.is::<OutOfUse>() => Some(error),
             // An interrupted round may well have tested nothing.
-            (Some(error), None) if cancel.was_signalled() && tested_nothing(&error) => None,
+            (Some(error), None)
+                if cancel.was_signalled() && Exit::of(&error) == Exit::CannotRun =>
+            {
+                None
+            }
             (error, trouble) => trouble.or(error),
         };
         if let Some(error) = failure {
@@ -243,8 +246,4 @@ impl<'a> Steward<'a> {
             None => Ok(()),
         }
     }
-}
-
-fn tested_nothing(error: &anyhow::Error) -> bool {
-    error.is::<CannotRun>() || error.is::<Cancelled>()
 }

@@ -20,7 +20,7 @@ use super::cache::{KERNELS, touch};
 use super::{Finished, Toolkit, cache_dir, run_bounded};
 use crate::cancel::Cancel;
 use crate::case::Site;
-use crate::error::{BadInput, CannotRun};
+use crate::error::{BadInput, Cancelled, CannotRun};
 use crate::ptx::{Delivery, SiteInfo, SourceFile};
 use crate::recipe::KernelSource;
 use crate::workload::Sources;
@@ -55,11 +55,6 @@ impl Build {
         self.sites.iter().filter(|info| info.copies > 0).map(|info| &info.site)
     }
 }
-
-/// A tool was stopped because the run is ending.
-#[derive(Debug, thiserror::Error)]
-#[error("interrupted")]
-pub struct Cancelled;
 
 /// A tool ran and said no.
 #[derive(Debug, thiserror::Error)]

@@ -20,9 +20,10 @@ use anyhow::Context;
 use regex::Regex;
 use sha2::{Digest, Sha256};
 
+pub use crate::error::Cancelled;
 pub use cache::prune_cache;
 pub use command::{Finished, run_bounded, run_bounded_on};
-pub use compile::{Build, Cancelled, Compiler, NvrtcJob, Rejected, run_tool};
+pub use compile::{Build, Compiler, NvrtcJob, Rejected, run_tool};
 use locate::{Machine, Place, library_version, numbers};
 
 use crate::error::CannotRun;

@@ -14,8 +14,7 @@ use serde::Serialize;
 use super::executor::{Executor, Mode, Outcome, Session, Trial};
 use super::selftest::Selftest;
 use crate::case::Case;
-use crate::error::{CannotRun, Exit};
-use crate::toolkit::Cancelled;
+use crate::error::{Cancelled, CannotRun, Exit};
 use crate::verdict::Signature;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -97,8 +96,7 @@ pub fn measure(
     for &group in groups {
         bench.group = group;
         if let Err(error) = bench.measure_group() {
-            let exit = if error.is::<Cancelled>() { Exit::CannotRun } else { Exit::of(&error) };
-            bench.measured.exit = bench.measured.exit.max(exit);
+            bench.measured.exit = bench.measured.exit.max(Exit::of(&error));
             bench.measured.not_measured.push(NotMeasured { group, reason: format!("{error:#}") });
         }
     }

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use super::super::coverage::Covered;
 use super::super::event::Event;
 use super::super::executor::{Executor, Mode, Session};
-use super::super::feed::{self, Feed};
 use super::super::hunt::Hunt;
 use super::super::machine::Gpu;
 use super::kernels::{cube, large_ring};
@@ -41,14 +40,11 @@ fn hunt(
     seed: u64,
     workloads: Vec<&'static dyn Workload>,
 ) -> Result<Hunted> {
-    let executor = Executor::new(session, gpu)?;
     let search =
         Search { seed, material: Material::Workloads(workloads), device: gpu.device.clone() };
-    let threads = feed::compile_threads(session.config.run.compile_threads, 1);
-    let feed = Feed::new(search, 0..u64::MAX, executor.compiler.clone(), threads, &session.cancel);
     let investigated = Mutex::default();
-    let mut hunt = Hunt::new(session, executor, feed, &investigated);
-    [hunt.run(), hunt.ledger.close(), hunt.executor.stop()].into_iter().collect::<Result<()>>()?;
+    let mut hunt = Hunt::new(session, gpu, 1, search, &investigated)?;
+    hunt.run()?;
     let entries = &hunt.ledger.entries;
     Ok(Hunted {
         covered: hunt.coverage.iter().map(|(name, coverage)| coverage.summary(name)).collect(),
