@@ -41,6 +41,11 @@ fn build_stand_in(out: &Path) -> Result<(), Box<dyn Error>> {
         "libcuda.so.1",
         &[
             "standin/libcuda.c",
+            "standin/kernels.c",
+            "standin/launches.c",
+            "standin/supervisor.c",
+            "-fvisibility=hidden",
+            "-pthread",
             &format!("-DDRIVER=\"{DRIVER}\""),
             "-Wl,-Bsymbolic,--no-as-needed",
             // Were it closed and opened again, the driver would come first and take its name.

@@ -1,68 +1,155 @@
-// A stand-in for libcuda.so.1 that reports a lower SM count, as an MPS limit would.
+// A stand-in for libcuda.so.1. It can report a lower SM count, as an MPS limit would, and under
+// `stressd exec` it sees a program's launches.
 //
 // It depends on the real driver under the name DRIVER, so every function that it lacks is the
 // driver's own. Both have the soname libcuda.so.1, and the loader gives that name to the one that
 // it loaded first, which is this one.
 #include <dlfcn.h>
-#include <stdint.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-// From cuda.h, which a machine that builds stressd need not have.
-typedef int CUresult;
-enum { CUDA_SUCCESS = 0, CUDA_ERROR_NOT_FOUND = 500 };
+#include "standin.h"
+
 enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16 };
-typedef CUresult DeviceGetAttribute(int *value, int attribute, int device);
-typedef CUresult GetProcAddress(const char *symbol, void **function, int version, uint64_t flags);
-typedef CUresult GetProcAddressV2(const char *symbol, void **function, int version, uint64_t flags, int *status);
 
-DeviceGetAttribute cuDeviceGetAttribute;
-GetProcAddress cuGetProcAddress;
-GetProcAddressV2 cuGetProcAddress_v2;
+#define PER_STREAM(X, symbol, hook) X(symbol, hook) X(symbol##_ptsz, hook)
+#define PER_THREAD(X, symbol, hook) X(symbol, hook) X(symbol##_ptds, hook)
 
-static DeviceGetAttribute *real_get_attribute;
-static GetProcAddress *real_get_proc_address;
-static GetProcAddressV2 *real_get_proc_address_v2;
+// Each is exported, and `cuGetProcAddress` gives every version of it the same hook.
+#define HOOKS(X)                                                  \
+  X(cuGetProcAddress, find_function)                              \
+  X(cuGetProcAddress_v2, find_function)                           \
+  X(cuDeviceGetAttribute, claim_sms)                              \
+  PER_STREAM(X, cuLaunchKernel, launch)                           \
+  PER_STREAM(X, cuLaunchCooperativeKernel, launch)                \
+  PER_STREAM(X, cuLaunchKernelEx, launch_with_config)             \
+  PER_STREAM(X, cuGraphLaunch, launch_graph)                      \
+  X(cuGraphInstantiate_v2, instantiate_graph)                     \
+  X(cuGraphInstantiateWithFlags, instantiate_graph)               \
+  PER_STREAM(X, cuGraphInstantiateWithParams, instantiate_graph)  \
+  X(cuGraphExecUpdate_v2, instantiate_graph)                      \
+  X(cuCtxSynchronize, synchronize)                                \
+  X(cuCtxSynchronize_v2, synchronize)                             \
+  PER_STREAM(X, cuStreamSynchronize, synchronize)                 \
+  PER_THREAD(X, cuMemcpyDtoH_v2, synchronize)                     \
+  X(cuEventSynchronize, may_block)                                \
+  PER_THREAD(X, cuMemcpy, may_block)                              \
+  PER_THREAD(X, cuMemcpyHtoD_v2, may_block)                       \
+  PER_THREAD(X, cuMemcpy2D_v2, may_block)                         \
+  PER_THREAD(X, cuMemcpy2DUnaligned_v2, may_block)                \
+  PER_THREAD(X, cuMemcpy3D_v2, may_block)                         \
+  PER_STREAM(X, cuMemcpyAsync, may_block)                         \
+  PER_STREAM(X, cuMemcpyDtoHAsync_v2, may_block)                  \
+  PER_STREAM(X, cuMemcpyHtoDAsync_v2, may_block)                  \
+  PER_STREAM(X, cuMemcpyDtoDAsync_v2, may_block)                  \
+  PER_STREAM(X, cuMemsetD8Async, may_block)                       \
+  PER_THREAD(X, cuMemsetD8_v2, may_block)                         \
+  X(cuMemFree_v2, may_block)                                      \
+  X(cuMemFreeHost, may_block)                                     \
+  PER_STREAM(X, cuStreamQuery, query)                             \
+  X(cuEventQuery, query)                                          \
+  X(cuModuleUnload, unload)                                       \
+  X(cuLibraryUnload, unload)                                      \
+  X(cuCtxDestroy_v2, unload)                                      \
+  X(cuDevicePrimaryCtxRelease_v2, unload)                         \
+  X(cuDevicePrimaryCtxReset_v2, unload)
+
+static Hook find_function, claim_sms;
+static void *driver;
 static long claimed_sms;
 
 __attribute__((constructor)) static void start(void) {
   const char *claim = getenv("STRESSD_CLAIMED_SMS");
   claimed_sms = claim ? strtol(claim, NULL, 10) : 0;
-  void *driver = dlopen(DRIVER, RTLD_LAZY | RTLD_NOLOAD);
-  if (!driver) return;
-  real_get_attribute = (DeviceGetAttribute *)dlsym(driver, "cuDeviceGetAttribute");
-  real_get_proc_address = (GetProcAddress *)dlsym(driver, "cuGetProcAddress");
-  real_get_proc_address_v2 = (GetProcAddressV2 *)dlsym(driver, "cuGetProcAddress_v2");
+  driver = dlopen(DRIVER, RTLD_LAZY | RTLD_NOLOAD);
 }
 
-CUresult cuDeviceGetAttribute(int *value, int attribute, int device) {
-  if (!real_get_attribute) return CUDA_ERROR_NOT_FOUND;
-  CUresult result = real_get_attribute(value, attribute, device);
-  // Never more than there are: a kernel that waits for all of its CTAs would hang.
-  if (result == CUDA_SUCCESS && attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT && claimed_sms > 0 &&
-      claimed_sms < *value)
-    *value = (int)claimed_sms;
+CUresult forward(Call *real, const Word *a) {
+  return real ? real(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]) : CUDA_ERROR_NOT_FOUND;
+}
+
+Call *in_driver(const char *symbol) { return driver ? (Call *)dlsym(driver, symbol) : NULL; }
+
+CUresult call_driver(const char *symbol, const Word *args) { return forward(in_driver(symbol), args); }
+
+static bool is_wanted(Hook *hook) { return hook == find_function || hook == claim_sms || is_supervised(); }
+
+static CUresult enter(Hook *hook, Call *real, Word *args) {
+  // The driver may reach one of its own functions through this library.
+  static _Thread_local bool inside;
+  if (inside || !is_wanted(hook)) return forward(real, args);
+  inside = true;
+  CUresult result = hook(real, args);
+  inside = false;
   return result;
+}
+
+#define PARAMETERS Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j, Word k
+#define ARGUMENTS ((Word[]){a, b, c, d, e, f, g, h, i, j, k})
+
+#define EXPORT(symbol, hook)                                           \
+  __attribute__((visibility("default"))) CUresult symbol(PARAMETERS) { \
+    static Call *_Atomic real;                                         \
+    if (!real) real = in_driver(#symbol);                              \
+    return enter(hook, real, ARGUMENTS);                               \
+  }
+HOOKS(EXPORT)
+
+// `cuGetProcAddress` has versions of a function that it does not export, and may get more. So each
+// address that it returns gets a route: a function of its own, which leads to just that address.
+#define TEN(X, tens) X(tens##0) X(tens##1) X(tens##2) X(tens##3) X(tens##4) X(tens##5) X(tens##6) X(tens##7) X(tens##8) X(tens##9)
+#define ROUTES(X) TEN(X, ) TEN(X, 1) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) TEN(X, 6) TEN(X, 7) TEN(X, 8) TEN(X, 9)
+enum { ROUTE_COUNT = 100 };
+
+static struct {
+  Hook *hook;
+  Call *real;
+} routes[ROUTE_COUNT];
+
+#define ROUTE(n) \
+  static CUresult route_##n(PARAMETERS) { return enter(routes[n].hook, routes[n].real, ARGUMENTS); }
+ROUTES(ROUTE)
+
+static Call *route_to(Hook *hook, Call *real) {
+#define ROUTE_NAME(n) route_##n,
+  static Call *const entries[ROUTE_COUNT] = {ROUTES(ROUTE_NAME)};
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&lock);
+  int n = 0;
+  while (n < ROUTE_COUNT && routes[n].real && routes[n].real != real) n++;
+  if (n < ROUTE_COUNT && !routes[n].real) routes[n].hook = hook, routes[n].real = real;
+  pthread_mutex_unlock(&lock);
+  return n < ROUTE_COUNT ? entries[n] : real;
+}
+
+static Hook *hook_for(const char *symbol) {
+#define ROW(symbol, hook) {#symbol, hook},
+  static const struct {
+    const char *symbol;
+    Hook *hook;
+  } hooks[] = {HOOKS(ROW)};
+  size_t stem = strcspn(symbol, "_");
+  for (size_t n = 0; n < sizeof hooks / sizeof *hooks; n++)
+    if (strcspn(hooks[n].symbol, "_") == stem && strncmp(hooks[n].symbol, symbol, stem) == 0) return hooks[n].hook;
+  return NULL;
 }
 
 // The runtime finds every function through cuGetProcAddress, that one included.
-static CUresult substitute(CUresult result, const char *symbol, void **function, int version) {
-  if (result != CUDA_SUCCESS || !*function) return result;
-  if (strcmp(symbol, "cuDeviceGetAttribute") == 0)
-    *function = (void *)cuDeviceGetAttribute;
-  else if (strcmp(symbol, "cuGetProcAddress") == 0)
-    *function = version >= 12000 ? (void *)cuGetProcAddress_v2 : (void *)cuGetProcAddress;
-  else if (strcmp(symbol, "cuGetProcAddress_v2") == 0)
-    *function = (void *)cuGetProcAddress_v2;
+static CUresult find_function(Call *real, Word *args) {
+  CUresult result = forward(real, args);
+  Call **function = (Call **)args[1];
+  Hook *hook = result == CUDA_SUCCESS && *function ? hook_for((const char *)args[0]) : NULL;
+  if (hook && is_wanted(hook)) *function = route_to(hook, *function);
   return result;
 }
 
-CUresult cuGetProcAddress(const char *symbol, void **function, int version, uint64_t flags) {
-  if (!real_get_proc_address) return CUDA_ERROR_NOT_FOUND;
-  return substitute(real_get_proc_address(symbol, function, version, flags), symbol, function, version);
-}
-
-CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, uint64_t flags, int *status) {
-  if (!real_get_proc_address_v2) return CUDA_ERROR_NOT_FOUND;
-  return substitute(real_get_proc_address_v2(symbol, function, version, flags, status), symbol, function, version);
+static CUresult claim_sms(Call *real, Word *args) {
+  CUresult result = forward(real, args);
+  int *value = (int *)args[0];
+  // Never more than there are: a kernel that waits for all of its CTAs would hang.
+  if (result == CUDA_SUCCESS && (int)args[1] == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT && claimed_sms > 0 &&
+      claimed_sms < *value)
+    *value = (int)claimed_sms;
+  return result;
 }

@@ -1,0 +1,280 @@
+// Gives each rewritten kernel its ring of plans and its mailbox. src/ptx/abi.rs and src/ptx/table.rs
+// describe that memory.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "standin.h"
+
+enum { CU_STREAM_NON_BLOCKING = 1, CU_STREAM_CAPTURE_MODE_RELAXED = 2, PORTABLE_AND_MAPPED = 3 };
+enum { TABLE_VERSION = 1, FIRST_FUNC_BASE = 0x8000, UNNUMBERED = 0xc000 };
+// A mailbox is sent in pieces of this size, as they change.
+enum { PIECE = 256, BUCKETS = 1024 };
+
+// The start of a function's table. The names of the functions that it calls come next.
+struct head {
+  uint32_t version, site_base;
+  uint64_t slots;
+  uint32_t first_launch, launches, slot_bytes, started, sites, calls_bytes;
+};
+
+// The start of a mailbox. The GPU writes the first two words, and the host the rest.
+struct counts {
+  uint32_t started, forced, queued, ctas, threads;
+};
+
+struct kernel {
+  struct kernel *older;
+  uint32_t id, mailbox_bytes, slot_bytes;
+  // Launches below this number have had a plan.
+  uint32_t planned;
+  Word context, state, mailbox_on_gpu, slots;
+  volatile struct counts *mailbox;
+  char *as_last_sent;
+};
+
+static struct handle {
+  struct handle *next;
+  Word function, context;
+  struct kernel *kernel;
+} *handles[BUCKETS];
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+// Kernels are never freed, so that the pulse can read them with no lock.
+static struct kernel *_Atomic newest;
+
+// What the supervisor is told of a new kernel. Its name follows, and then each table after its size.
+struct introduction {
+  char uuid[16];
+  uint32_t ctas, threads;
+  CUresult error;
+};
+
+// What reading the tables of a kernel and of the functions that it calls needs.
+struct walk {
+  Word module, stream;
+  FILE *out;
+  Word *seen;
+  size_t seen_count;
+  struct head entry;
+};
+
+static CUresult read_table(struct walk *walk, const char *function) {
+  static uint32_t next_base = FIRST_FUNC_BASE;
+  char *symbol = NULL;
+  Word address = 0;
+  size_t bytes = 0;
+  if (asprintf(&symbol, "__stressd_sites_%s", function) < 0) return CUDA_ERROR_OUT_OF_MEMORY;
+  CUresult error = DRIVER_CALL(cuModuleGetGlobal_v2, (Word)&address, (Word)&bytes, walk->module, (Word)symbol);
+  free(symbol);
+  if (error || bytes < sizeof(struct head)) return error == CUDA_ERROR_NOT_FOUND ? CUDA_SUCCESS : error;
+  for (size_t n = 0; n < walk->seen_count; n++)
+    if (walk->seen[n] == address) return CUDA_SUCCESS;
+  walk->seen = or_die(realloc(walk->seen, (walk->seen_count + 1) * sizeof address));
+  walk->seen[walk->seen_count++] = address;
+
+  struct head *head = or_die(calloc(1, bytes + 1));
+  error = DRIVER_CALL(cuMemcpyDtoHAsync_v2, (Word)head, address, bytes, walk->stream);
+  if (!error) error = DRIVER_CALL(cuStreamSynchronize, walk->stream);
+  bool is_known = !error && head->version == TABLE_VERSION && head->calls_bytes <= bytes - sizeof *head;
+  if (walk->seen_count == 1) {
+    if (is_known) walk->entry = *head;
+  } else if (is_known && head->site_base == UNNUMBERED && head->sites < UNNUMBERED - next_base) {
+    head->site_base = next_base;
+    next_base += head->sites;
+    error = DRIVER_CALL(cuMemcpyHtoDAsync_v2, address, (Word)head, offsetof(struct head, slots), walk->stream);
+  }
+  fwrite(&(uint32_t){(uint32_t)bytes}, sizeof(uint32_t), 1, walk->out);
+  fwrite(head, bytes, 1, walk->out);
+  const char *calls = (const char *)(head + 1);
+  for (const char *callee = calls; is_known && !error && callee < calls + head->calls_bytes; callee += strlen(callee) + 1)
+    error = read_table(walk, callee);
+  free(head);
+  return error;
+}
+
+// Each slot starts with two addresses, which only this process knows.
+static CUresult upload(const struct kernel *kernel, uint32_t first, char *slots, uint32_t bytes, Word stream) {
+  const Word addresses[] = {kernel->state, kernel->mailbox_on_gpu};
+  for (uint32_t at = 0; at < bytes; at += kernel->slot_bytes) memcpy(slots + at, addresses, sizeof addresses);
+  return DRIVER_CALL(cuMemcpyHtoDAsync_v2, kernel->slots + (Word)first * kernel->slot_bytes, (Word)slots, bytes, stream);
+}
+
+// The answer is the head's three words from `first_launch` on, and then the slots.
+static CUresult arm(struct kernel *kernel, struct walk *walk, char *answer, uint32_t bytes) {
+  const uint32_t words = 3 * sizeof(uint32_t);
+  struct head *head = &walk->entry;
+  Word mailbox = (Word)kernel->mailbox, state = 0;
+  memcpy((char *)head + offsetof(struct head, first_launch), answer, words);
+  CUresult error = DRIVER_CALL(cuMemHostRegister_v2, mailbox, kernel->mailbox_bytes, PORTABLE_AND_MAPPED);
+  if (!error) error = DRIVER_CALL(cuMemHostGetDevicePointer_v2, (Word)&kernel->mailbox_on_gpu, mailbox, 0);
+  if (!error) error = DRIVER_CALL(cuMemAlloc_v2, (Word)&state, settings.state_bytes + bytes - words);
+  if (error) return error;
+  kernel->state = state;
+  kernel->slots = head->slots = state + settings.state_bytes;
+  kernel->slot_bytes = head->slot_bytes;
+  kernel->planned = settings.slots;
+  error = DRIVER_CALL(cuMemsetD8Async, state, 0, settings.state_bytes, walk->stream);
+  if (!error) error = upload(kernel, 0, answer + words, bytes - words, walk->stream);
+  if (!error) error = DRIVER_CALL(cuMemcpyHtoDAsync_v2, walk->seen[0], (Word)head, sizeof *head, walk->stream);
+  return error ? error : DRIVER_CALL(cuStreamSynchronize, walk->stream);
+}
+
+static CUresult identify(Word function, Word *module, const char **name) {
+  // The runtime passes a CUkernel where a CUfunction is expected.
+  Word of_kernel = 0;
+  if (!DRIVER_CALL(cuKernelGetFunction, (Word)&of_kernel, function)) function = of_kernel;
+  CUresult error = DRIVER_CALL(cuFuncGetName, (Word)name, function);
+  return error ? error : DRIVER_CALL(cuFuncGetModule, (Word)module, function);
+}
+
+static struct kernel *new_kernel(Word context, bool is_rewritten) {
+  struct kernel *kernel = or_die(calloc(1, sizeof *kernel));
+  kernel->older = newest;
+  kernel->id = kernel->older ? kernel->older->id + 1 : 0;
+  kernel->context = context;
+  kernel->mailbox_bytes = is_rewritten ? settings.mailbox_bytes : PIECE;
+  // The pages are this library's own, so they stay readable when the context has gone.
+  void *pages = mmap(NULL, kernel->mailbox_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  kernel->mailbox = or_die(pages == MAP_FAILED ? NULL : pages);
+  kernel->as_last_sent = or_die(calloc(1, kernel->mailbox_bytes));
+  return kernel;
+}
+
+static struct kernel *introduce(Word function, Word context, struct introduction introduction) {
+  struct walk walk = {0};
+  const char *name = "";
+  char *message = NULL;
+  size_t bytes = 0;
+  int device = 0;
+  DRIVER_CALL(cuCtxGetDevice, (Word)&device);
+  DRIVER_CALL(cuDeviceGetUuid, (Word)introduction.uuid, (Word)device);
+  CUresult error = identify(function, &walk.module, &name);
+  walk.out = or_die(open_memstream(&message, &bytes));
+  fwrite(&introduction, sizeof introduction, 1, walk.out);
+  fwrite(name, strlen(name) + 1, 1, walk.out);
+  if (!error) error = DRIVER_CALL(cuStreamCreate, (Word)&walk.stream, CU_STREAM_NON_BLOCKING);
+  if (!error) error = read_table(&walk, name);
+  fclose(walk.out);
+  ((struct introduction *)message)->error = error;
+
+  // One kernel can have several handles.
+  struct kernel *kernel = walk.entry.slots ? newest : NULL;
+  while (kernel && kernel->slots != walk.entry.slots) kernel = kernel->older;
+  if (!kernel) {
+    kernel = new_kernel(context, !error && walk.entry.version);
+    uint32_t answer_bytes = 0;
+    char *answer = ask(KERNEL, kernel->id, message, (uint32_t)bytes, &answer_bytes);
+    if (answer_bytes && walk.seen && (error = arm(kernel, &walk, answer, answer_bytes))) {
+      kernel->slots = 0;
+      tell(UNARMED, kernel->id, &error, sizeof error);
+    }
+    free(answer);
+    newest = kernel;
+  }
+  if (walk.stream) DRIVER_CALL(cuStreamDestroy_v2, walk.stream);
+  free(walk.seen);
+  free(message);
+  return kernel;
+}
+
+// Another thread may be capturing a graph, which allocating would otherwise end.
+static void exchange_capture_mode(int *mode) { DRIVER_CALL(cuThreadExchangeStreamCaptureMode, (Word)mode); }
+
+// Replaces the plans that launches have left behind. Nothing waits for the copy: it is early by
+// hundreds of launches, and a launch that it misses repeats an old plan.
+static void refill(struct kernel *kernel) {
+  const uint32_t started = kernel->mailbox->started, bank = settings.bank;
+  if (!kernel->slots || started + settings.slots < kernel->planned + bank + bank / 4) return;
+  uint32_t first = started < kernel->planned ? kernel->planned : (started / bank + 1) * bank, bytes = 0;
+  char *slots = ask(REFILL, kernel->id, &first, sizeof first, &bytes);
+  int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  Word stream = 0;
+  exchange_capture_mode(&mode);
+  if (!DRIVER_CALL(cuStreamCreate, (Word)&stream, CU_STREAM_NON_BLOCKING)) {
+    upload(kernel, first % settings.slots, slots, bytes, stream);
+    DRIVER_CALL(cuStreamDestroy_v2, stream);
+  }
+  exchange_capture_mode(&mode);
+  free(slots);
+  kernel->planned = first + bank;
+}
+
+static Word current_context(void) {
+  static Call *_Atomic get_current;
+  if (!get_current) get_current = in_driver("cuCtxGetCurrent");
+  Word context = 0;
+  forward(get_current, (Word[MAX_ARGS]){(Word)&context});
+  return context;
+}
+
+static uint32_t volume(const uint32_t sides[3]) {
+  double product = (double)sides[0] * sides[1] * sides[2];
+  return product < UINT32_MAX ? (uint32_t)product : UINT32_MAX;
+}
+
+void prepare_kernel(Word function, struct shape shape, bool is_launch) {
+  if (!function) return;
+  connect_once();
+  const Word context = current_context();
+  const uint32_t ctas = volume(shape.grid), threads = volume(shape.block);
+  pthread_mutex_lock(&lock);
+  struct handle **bucket = &handles[function / 16 % BUCKETS], *handle = *bucket;
+  while (handle && (handle->function != function || handle->context != context)) handle = handle->next;
+  if (!handle) {
+    int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    exchange_capture_mode(&mode);
+    handle = or_die(malloc(sizeof *handle));
+    *handle = (struct handle){*bucket, function, context, introduce(function, context, (struct introduction){.ctas = ctas, .threads = threads})};
+    *bucket = handle;
+    exchange_capture_mode(&mode);
+  }
+  volatile struct counts *counts = handle->kernel->mailbox;
+  counts->queued += is_launch;
+  if (ctas > counts->ctas) counts->ctas = ctas;
+  if (threads > counts->threads) counts->threads = threads;
+  refill(handle->kernel);
+  pthread_mutex_unlock(&lock);
+}
+
+// Only a kernel with a handle is sure to have its memory still.
+void refill_all_kernels(void) {
+  const Word context = current_context();
+  pthread_mutex_lock(&lock);
+  for (int bucket = 0; bucket < BUCKETS; bucket++)
+    for (struct handle *handle = handles[bucket]; handle; handle = handle->next)
+      if (handle->kernel->context == context) refill(handle->kernel);
+  pthread_mutex_unlock(&lock);
+}
+
+void forget_handles(void) {
+  if (!is_connected()) return;
+  pthread_mutex_lock(&lock);
+  for (int bucket = 0; bucket < BUCKETS; bucket++)
+    while (handles[bucket]) {
+      struct handle *gone = handles[bucket];
+      handles[bucket] = gone->next;
+      free(gone);
+    }
+  pthread_mutex_unlock(&lock);
+}
+
+void send_mail(void) {
+  for (struct kernel *kernel = newest; kernel; kernel = kernel->older) {
+    const char *mailbox = (const char *)kernel->mailbox;
+    for (uint32_t offset = 0; offset < kernel->mailbox_bytes; offset += PIECE) {
+      if (memcmp(kernel->as_last_sent + offset, mailbox + offset, PIECE) == 0) continue;
+      struct {
+        uint32_t offset;
+        char bytes[PIECE];
+      } piece = {.offset = offset};
+      memcpy(piece.bytes, mailbox + offset, PIECE);
+      memcpy(kernel->as_last_sent + offset, piece.bytes, PIECE);
+      tell(MAIL, kernel->id, &piece, sizeof piece);
+    }
+  }
+}

@@ -1,0 +1,62 @@
+// What the parts of the libcuda.so.1 stand-in share. A machine that builds stressd need not have
+// cuda.h, so the few things that they need of it are spelled out.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef int CUresult;
+enum { CUDA_SUCCESS = 0, CUDA_ERROR_OUT_OF_MEMORY = 2, CUDA_ERROR_NOT_FOUND = 500, CUDA_ERROR_NOT_READY = 600 };
+
+// The driver's functions take integers and pointers, and on 64-bit Linux each is passed as one word.
+// So one type serves for all: a function with fewer parameters ignores the rest, and the high half
+// of a 32-bit argument is undefined.
+typedef uint64_t Word;
+typedef CUresult Call(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
+enum { MAX_ARGS = 11 };
+
+// Stands in for a function of the driver, which it calls with `forward`.
+typedef CUresult Hook(Call *real, Word *args);
+
+// libcuda.c
+CUresult forward(Call *real, const Word *args);
+Call *in_driver(const char *symbol);
+CUresult call_driver(const char *symbol, const Word *args);
+#define DRIVER_CALL(symbol, ...) call_driver(#symbol, (Word[MAX_ARGS]){__VA_ARGS__})
+
+// launches.c
+Hook launch, launch_with_config, launch_graph, instantiate_graph, may_block, synchronize, query, unload;
+
+// What the host has done so far, as each pulse tells it.
+struct activity {
+  uint32_t launches;
+  uint32_t calls_returned;
+  uint32_t launches_since_sync;
+  uint32_t waits_for_gpu;
+};
+struct activity activity(void);
+
+// kernels.c
+struct shape {
+  uint32_t grid[3], block[3];
+};
+void prepare_kernel(Word function, struct shape shape, bool is_launch);
+void refill_all_kernels(void);
+void forget_handles(void);
+void send_mail(void);
+
+// supervisor.c; src/exec/wire.rs is the other side.
+enum message { HELLO = 1, KERNEL, REFILL, MAIL, PULSE, FAULT, UNARMED };
+struct settings {
+  uint32_t gap_us, pulse_us, mailbox_bytes, state_bytes, slots, bank;
+};
+extern struct settings settings;
+// Whether this process runs under `stressd exec`.
+bool is_supervised(void);
+void connect_once(void);
+bool is_connected(void);
+void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes);
+// The caller frees the answer. One thread asks at a time.
+char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes);
+void report_fault(const char *error);
+void *or_die(void *allocated);

@@ -1,0 +1,119 @@
+// The line to `stressd exec`. A thread sends a pulse on it and never calls the driver, so it goes on
+// while the GPU hangs. If the line breaks, nobody watches this process any more, and it ends.
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "standin.h"
+
+struct settings settings;
+static struct sockaddr_un address = {.sun_family = AF_UNIX};
+static int line = -1;
+// A forked child has the line, and neither the thread nor any use of the driver.
+static _Atomic pid_t owner;
+static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER, pulsing = PTHREAD_MUTEX_INITIALIZER;
+
+__attribute__((constructor)) static void find_supervisor(void) {
+  const char *path = getenv("STRESSD_EXEC_SOCKET");
+  snprintf(address.sun_path, sizeof address.sun_path, "%s", path ? path : "");
+}
+
+bool is_supervised(void) { return address.sun_path[0]; }
+bool is_connected(void) { return owner == getpid(); }
+
+static _Noreturn void die(const char *why) {
+  dprintf(STDERR_FILENO, "stressd exec: %s\n", why);
+  kill(getpid(), SIGKILL);
+  _exit(EXIT_FAILURE);
+}
+
+void *or_die(void *allocated) {
+  if (!allocated) die("out of memory");
+  return allocated;
+}
+
+static void transfer(char *bytes, size_t left, bool is_out) {
+  while (left) {
+    ssize_t moved = is_out ? send(line, bytes, left, MSG_NOSIGNAL) : recv(line, bytes, left, 0);
+    if (moved < 0 && errno == EINTR) continue;
+    if (moved <= 0) die("the supervisor has gone");
+    bytes += moved, left -= (size_t)moved;
+  }
+}
+
+void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes) {
+  const uint32_t header[] = {kind, kernel, bytes};
+  char *message = or_die(malloc(sizeof header + bytes));
+  memcpy(message, header, sizeof header);
+  memcpy(message + sizeof header, payload, bytes);
+  pthread_mutex_lock(&sending);
+  transfer(message, sizeof header + bytes, true);
+  pthread_mutex_unlock(&sending);
+  free(message);
+}
+
+char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes) {
+  tell(kind, kernel, payload, bytes);
+  transfer((char *)answer_bytes, sizeof *answer_bytes, false);
+  char *answer = or_die(malloc(*answer_bytes + 1ull));
+  transfer(answer, *answer_bytes, false);
+  return answer;
+}
+
+static void pulse(void) {
+  if (!is_connected()) return;
+  pthread_mutex_lock(&pulsing);
+  send_mail();
+  const struct activity now = activity();
+  tell(PULSE, 0, &now, sizeof now);
+  pthread_mutex_unlock(&pulsing);
+}
+
+static void *keep_pulsing(void *unused) {
+  while (true) {
+    usleep(settings.pulse_us);
+    pulse();
+  }
+  return unused;
+}
+
+static void connect_now(void) {
+  line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (line < 0 || connect(line, (struct sockaddr *)&address, sizeof address)) die("cannot reach the supervisor");
+  const pid_t pid = getpid();
+  uint32_t bytes = 0;
+  char *answer = ask(HELLO, 0, &pid, sizeof pid, &bytes);
+  if (bytes != sizeof settings) die("the supervisor is another version");
+  memcpy(&settings, answer, sizeof settings);
+  free(answer);
+  owner = pid;
+  // The program's signals are not for this thread.
+  sigset_t all, before;
+  pthread_t thread;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  if (pthread_create(&thread, NULL, keep_pulsing, NULL)) die("cannot start a thread");
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+// A program's own clean-up can still launch, so the last pulse comes after that.
+__attribute__((destructor)) static void last_pulse(void) { pulse(); }
+
+void connect_once(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, connect_now);
+}
+
+void report_fault(const char *error) {
+  static atomic_flag reported = ATOMIC_FLAG_INIT;
+  if (!is_connected() || atomic_flag_test_and_set(&reported)) return;
+  pulse();
+  tell(FAULT, 0, error, (uint32_t)strlen(error));
+}
