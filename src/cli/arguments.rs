@@ -90,6 +90,12 @@ pub enum Command {
     /// List, check, merge, mute and prune stored findings
     #[command(subcommand)]
     Corpus(Corpus),
+    /// Build a program as nvcc would, with kernels that `exec` can stall (needs no GPU)
+    Nvcc {
+        /// nvcc's own arguments. The first may be the path of the nvcc to use
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "ARGS")]
+        arguments: Vec<std::ffi::OsString>,
+    },
     /// List the stall sites and fuses of a .cu or .ptx file (needs no GPU)
     Sites(Sites),
     /// Explain a device coredump (needs no GPU)

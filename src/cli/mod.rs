@@ -9,6 +9,7 @@ mod fetch;
 mod finding;
 mod journald;
 mod manual;
+mod nvcc;
 mod run;
 mod selftest;
 mod sites;
@@ -46,6 +47,9 @@ struct App {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(exit) = nvcc::main() {
+        return exit;
+    }
     let arguments = Arguments::parse();
     let terminal = Terminal::new(arguments.json);
     // A panic is stressd's own failure, and must not exit with a code that means something else.
@@ -99,7 +103,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
         Command::FetchCuda(options) => fetch::fetch(&app, &options),
         Command::Manual { folder } => manual::write(&folder).map(|()| Exit::Clean),
         Command::Doctor => doctor::examine(&app),
-        Command::Worker(_) => unreachable!("handled above"),
+        Command::Nvcc { .. } | Command::Worker(_) => unreachable!("handled above"),
     }
 }
 

@@ -5,9 +5,12 @@ mod cache;
 mod command;
 mod compile;
 mod locate;
+pub mod nvcc;
+pub mod ptxas;
 pub mod stand_in;
 #[cfg(test)]
 mod tests;
+mod user_source;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -25,6 +28,7 @@ pub use cache::prune_cache;
 pub use command::{Finished, run_bounded, run_bounded_on};
 pub use compile::{Build, Compiler, NvrtcJob, Rejected, run_tool};
 use locate::{Machine, Place, library_version, numbers};
+pub use user_source::user_source;
 
 use crate::error::CannotRun;
 
@@ -152,9 +156,7 @@ impl Toolkit {
     pub fn nvcc_command(&self) -> Result<Command, CannotRun> {
         let nvcc = &self.nvcc()?.path;
         let mut command = Command::new(nvcc);
-        // nvcc looks in `lib64`, and the wheels have `lib`.
-        let own = nvcc.ancestors().nth(2).map(|root| root.join("lib"));
-        let own = own.filter(|lib| lib.join("libcudart_static.a").is_file());
+        let own = lib_of_wheels(nvcc);
         let (mut link_from, mut run_from) = (Vec::new(), Vec::new());
         if let Ok(cublaslt) = self.cublaslt() {
             link_from.push(self.linkable(&cublaslt.path).map_err(|e| CannotRun(format!("{e:#}")))?);
@@ -242,6 +244,12 @@ impl Toolkit {
             ),
         }
     }
+}
+
+/// nvcc looks in `lib64`, and the wheels have `lib`.
+pub fn lib_of_wheels(nvcc: &Path) -> Option<PathBuf> {
+    let lib = nvcc.ancestors().nth(2)?.join("lib");
+    lib.join("libcudart_static.a").is_file().then_some(lib)
 }
 
 fn library(place: &Place, name: &str, wheel: &str, major: u32) -> Option<Tool> {
