@@ -99,8 +99,8 @@ HOOKS(EXPORT)
 // `cuGetProcAddress` has versions of a function that it does not export, and may get more. So each
 // address that it returns gets a route: a function of its own, which leads to just that address.
 #define TEN(X, tens) X(tens##0) X(tens##1) X(tens##2) X(tens##3) X(tens##4) X(tens##5) X(tens##6) X(tens##7) X(tens##8) X(tens##9)
-#define ROUTES(X) TEN(X, ) TEN(X, 1) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) TEN(X, 6) TEN(X, 7) TEN(X, 8) TEN(X, 9)
-enum { ROUTE_COUNT = 100 };
+#define ROUTES(X) TEN(X, 1) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) TEN(X, 6) TEN(X, 7) TEN(X, 8) TEN(X, 9)
+enum { FIRST_ROUTE = 10, ROUTE_COUNT = 90 };
 
 static struct {
   Hook *hook;
@@ -108,7 +108,7 @@ static struct {
 } routes[ROUTE_COUNT];
 
 #define ROUTE(n) \
-  static CUresult route_##n(PARAMETERS) { return enter(routes[n].hook, routes[n].real, ARGUMENTS); }
+  static CUresult route_##n(PARAMETERS) { return enter(routes[n - FIRST_ROUTE].hook, routes[n - FIRST_ROUTE].real, ARGUMENTS); }
 ROUTES(ROUTE)
 
 static Call *route_to(Hook *hook, Call *real) {

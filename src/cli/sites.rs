@@ -126,7 +126,7 @@ fn instrument(app: &App, original: &str, file: &Path) -> Result<(Rewritten, Opti
     };
     let options = Options {
         delivery: Delivery::Ring,
-        density: Density::Full,
+        density: &|_| Density::Full,
         max_registers: &BTreeMap::new(),
         source: &source,
     };

@@ -40,6 +40,17 @@ pub const MAILBOX_RECORDS: usize = 64;
 pub const RECORDS: usize = 2048;
 pub const MAILBOX_BYTES: usize = MAILBOX_RECORDS + 16 * RECORDS;
 
+/// A kernel of a user's program has this many slots, which its launches take in turn, and then one
+/// with no stalls. A record has room for just so many launch numbers.
+pub const PLANS: usize = 1024;
+/// Its mailbox goes on with a word for each slot: one more than the launch number in its header,
+/// once a stall of it has fired.
+pub const MAILBOX_STALLED: usize = MAILBOX_BYTES;
+/// And with a byte for each index that a stall can have, set if one with that index fired.
+pub const MAILBOX_FIRED: usize = MAILBOX_STALLED + 4 * PLANS;
+pub const PROGRAM_MAILBOX_BYTES: usize = 48 << 10;
+pub const FIRED_INDEXES: usize = PROGRAM_MAILBOX_BYTES - MAILBOX_FIRED;
+
 /// Slots by `%gridid`, for code that cannot see the launch's parameters.
 pub const RING_SLOTS: usize = 256;
 
@@ -131,17 +142,11 @@ impl Burst<'_> {
     fn rows(&self, active: &[usize]) -> Vec<u32> {
         let mut rows = vec![0; ROW_WORDS * self.row_count() as usize];
         for &index in active {
-            let Stall { site, ctas, warps, visits, ns, .. } = self.stalls[index];
-            let window = u32::from(visits.skip) | u32::from(visits.count) << 16;
-            for cta in ctas.below(self.row_count()) {
+            let stall = &self.stalls[index];
+            for cta in stall.ctas.below(self.row_count()) {
                 let row = &mut rows[ROW_WORDS * cta as usize..][..ROW_WORDS];
                 if let Some(free) = row.chunks_exact_mut(ENTRY_WORDS).find(|entry| entry[0] == 0) {
-                    free.copy_from_slice(&[
-                        u32::from(site) | (index as u32) << 16,
-                        warps,
-                        ns,
-                        window,
-                    ]);
+                    free.copy_from_slice(&entry(stall.site, index, stall));
                 }
             }
         }
@@ -149,7 +154,37 @@ impl Burst<'_> {
     }
 }
 
-/// `site | warp << 16 | parity << 21 | launch << 22`, the CTA, the address, and the time.
+fn entry<S>(site: SiteId, index: usize, stall: &Stall<S>) -> [u32; ENTRY_WORDS] {
+    let window = u32::from(stall.visits.skip) | u32::from(stall.visits.count) << 16;
+    [u32::from(site) | (index as u32) << 16, stall.warps, stall.ns, window]
+}
+
+/// A slot of a user's kernel: a header with its rows right behind it. Its two addresses are left for
+/// the process to fill in.
+pub struct Slot(pub Vec<u32>);
+
+impl Slot {
+    pub fn new(launch: u32, rows: u32, fuses: Fuses) -> Slot {
+        let (offset, Fuses { beat_ns, force_after_beats }) = (4 * HEADER_WORDS as u32, fuses);
+        let mut words = vec![0, 0, 0, 0, launch << 16, offset, beat_ns, force_after_beats];
+        words.resize(HEADER_WORDS + ROW_WORDS * rows as usize, 0);
+        Slot(words)
+    }
+
+    /// `index` is the byte that says that it fired.
+    pub fn add<S>(&mut self, row: u32, site: SiteId, index: usize, stall: &Stall<S>) {
+        let (header, rows) = self.0.split_at_mut(HEADER_WORDS);
+        // With no stall it has no rows, which spares each warp a load.
+        header[4] |= (rows.len() / ROW_WORDS) as u32;
+        let row = &mut rows[ROW_WORDS * row as usize..][..ROW_WORDS];
+        if let Some(free) = row.chunks_exact_mut(ENTRY_WORDS).find(|entry| entry[0] == 0) {
+            free.copy_from_slice(&entry(site, index, stall));
+        }
+    }
+}
+
+/// `site | warp << 16 | parity << 21 | launch << 22`, the CTA, the address, and the time; or in
+/// a user's program, the beats that it has waited.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Record(pub [u32; 4]);
 

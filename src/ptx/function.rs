@@ -21,7 +21,7 @@ type Covered = HashSet<(Option<Chain>, String)>;
 pub struct Instrumenter<'a, 'b> {
     name: &'a str,
     flow: Flow<'a>,
-    slot: SlotFrom<'a>,
+    slot: SlotFrom<'b>,
     density: Density,
     lines: &'b mut Lines<'a>,
     /// The module's sites; site `id` is at `id - 1`.
@@ -37,7 +37,7 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
     pub fn new(
         name: &'a str,
         body: &'a [Statement<'a>],
-        slot: SlotFrom<'a>,
+        slot: SlotFrom<'b>,
         density: Density,
         lines: &'b mut Lines<'a>,
         sites: &'b mut Vec<SiteInfo>,

@@ -6,8 +6,10 @@ mod flow;
 mod function;
 mod instruction;
 mod lines;
+mod ring;
 mod snippets;
 mod statement;
+mod table;
 #[cfg(test)]
 mod tests;
 mod waits;
@@ -16,7 +18,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use abi::SiteId;
 use function::{Insertion, Instrumenter};
@@ -26,10 +27,13 @@ pub use lines::SourceFile;
 use snippets::{SLOT_PARAMETER, SlotFrom};
 use statement::{Kind, Statement, is_name_byte, significant};
 
+pub use table::Table;
+
 use crate::case::Site;
 
 pub const MAX_PTX_BYTES: usize = 256 << 20;
-const RING_PREFIX: &str = "__stressd_ring_";
+/// The ring through which an entry passes its slot on to `.func`s. Linking makes one of all.
+const RING: &str = "__stressd_ring";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -47,8 +51,8 @@ impl PtxError {
 pub enum Delivery {
     /// As one more kernel parameter, which is exact under streams, graphs and dependent launches.
     Parameter,
-    /// From the module's ring, by `%gridid`. Entries keep their parameters, and with the ring left
-    /// at zero they run as before.
+    /// Through a [`Table`] in the module. Entries keep their parameters, and with nobody to fill in
+    /// their tables they run as before.
     Ring,
 }
 
@@ -63,7 +67,8 @@ pub enum Density {
 
 pub struct Options<'a> {
     pub delivery: Delivery,
-    pub density: Density,
+    /// For the function of this name.
+    pub density: &'a dyn Fn(&str) -> Density,
     /// A register limit for each entry named.
     pub max_registers: &'a BTreeMap<String, u32>,
     /// Looks up a path from a `.file` directive.
@@ -92,7 +97,7 @@ pub struct SiteInfo {
 #[derive(Debug)]
 pub struct Rewritten {
     pub ptx: String,
-    /// Site `id` is at `id - 1`.
+    /// Site `id` is at `id - 1`, but for [`Delivery::Ring`], where each function counts its own.
     pub sites: Vec<SiteInfo>,
     /// The block size of each entry that declares one.
     pub threads: BTreeMap<String, u32>,
@@ -120,39 +125,20 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
         .ok_or_else(|| {
             PtxError("it has no `.address_size 64`, and only 64-bit PTX is rewritten".into())
         })?;
-    // Named by content, so that translation units linked together each have their own.
-    let ring = format!("{RING_PREFIX}{}", hex::encode(&Sha256::digest(ptx)[..8]));
-    let mut insertions = vec![(address_size.span.end, snippets::ring(&ring))];
     let mut lines = Lines::new(&module, options.source);
-    let mut sites = Vec::new();
-    let mut threads = BTreeMap::new();
+    let (mut sites, mut insertions) = (Vec::new(), Vec::new());
     let functions = functions(&module);
-    let has_funcs = functions.iter().any(|function| !function.is_entry);
+    let declarations = match options.delivery {
+        Delivery::Parameter => {
+            by_parameter(&functions, options, &mut lines, &mut sites, &mut insertions)
+        }
+        Delivery::Ring => {
+            ring::instrument(&functions, options, &mut lines, &mut sites, &mut insertions)
+        }
+    };
+    insertions.push((address_size.span.end, declarations));
+    let mut threads = BTreeMap::new();
     for function in &functions {
-        let by_parameter = function.is_entry && options.delivery == Delivery::Parameter;
-        let slot = if by_parameter { SlotFrom::Parameter } else { SlotFrom::Ring(&ring) };
-        let first = sites.len() as SiteId + 1;
-        let inner = Instrumenter::new(
-            function.name,
-            function.body,
-            slot,
-            options.density,
-            &mut lines,
-            &mut sites,
-        )
-        .run();
-        if by_parameter {
-            insertions.push(slot_parameter(function));
-        }
-        if function.is_entry || !inner.is_empty() {
-            let publishes_to = (by_parameter && has_funcs).then_some(ring.as_str());
-            let sites = first..sites.len() as SiteId + 1;
-            let frame =
-                snippets::Function { slot, is_entry: function.is_entry, sites, publishes_to };
-            insertions.push((function.body_start, snippets::prologue(&frame)));
-            insertions.extend(inner);
-            insertions.extend(returns(function).map(|offset| (offset, snippets::epilogue(&frame))));
-        }
         if let Some(limit) = options
             .max_registers
             .get(function.name)
@@ -166,12 +152,40 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
     Ok(Rewritten { ptx: apply(ptx, insertions), sites, threads })
 }
 
+/// Returns the declarations that the module needs.
+fn by_parameter<'a>(
+    functions: &'a [Function<'a>],
+    options: &Options,
+    lines: &mut Lines<'a>,
+    sites: &mut Vec<SiteInfo>,
+    insertions: &mut Vec<Insertion>,
+) -> String {
+    let has_funcs = functions.iter().any(|function| !function.is_entry);
+    for function in functions {
+        let (name, is_entry) = (function.name, function.is_entry);
+        let slot = if is_entry { SlotFrom::Parameter } else { SlotFrom::Ring(RING) };
+        let first = sites.len() as SiteId + 1;
+        let density = (options.density)(name);
+        let inner = Instrumenter::new(name, function.body, slot, density, lines, sites).run();
+        if is_entry {
+            insertions.push(slot_parameter(function));
+        }
+        if is_entry || !inner.is_empty() {
+            let publishes_to = (is_entry && has_funcs).then_some(RING);
+            let sites = first..sites.len() as SiteId + 1;
+            let frame = snippets::Function { slot, is_entry, sites, publishes_to };
+            insertions.extend(function.framed(inner, &frame));
+        }
+    }
+    snippets::ring("", RING, 1) + "\n"
+}
+
 fn check(ptx: &str) -> Result<(), PtxError> {
     let capability =
         |target: &str| target[3..].trim_end_matches(char::is_alphabetic).parse::<u32>().ok();
     let problem = if ptx.len() > MAX_PTX_BYTES {
         "it is larger than the limit of 256 MiB"
-    } else if ptx.contains(RING_PREFIX) {
+    } else if ptx.contains(RING) {
         "it has been rewritten already"
     } else {
         match target(ptx).and_then(capability) {
@@ -235,11 +249,17 @@ fn slot_parameter(entry: &Function) -> Insertion {
     }
 }
 
-fn returns<'a>(function: &Function<'a>) -> impl Iterator<Item = usize> + use<'a> {
-    let returns = |statement: &&Statement| {
-        statement.kind == Kind::Instruction && Instruction::parse(statement.text).leaves_function()
-    };
-    function.body.iter().filter(returns).map(|statement| statement.span.start)
+impl Function<'_> {
+    /// The code of its sites and fuses, between its prologue and an epilogue before each return.
+    fn framed(&self, inner: Vec<Insertion>, frame: &snippets::Function) -> Vec<Insertion> {
+        let returns = self.body.iter().filter(|statement| {
+            statement.kind == Kind::Instruction
+                && Instruction::parse(statement.text).leaves_function()
+        });
+        let epilogues = returns.map(|statement| (statement.span.start, snippets::epilogue(frame)));
+        let prologue = (self.body_start, snippets::prologue(frame));
+        [prologue].into_iter().chain(inner).chain(epilogues).collect()
+    }
 }
 
 fn block_size(header: &str) -> Option<u32> {

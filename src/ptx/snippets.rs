@@ -1,14 +1,15 @@
 //! The PTX that the rewriter inserts. `abi.rs` describes the memory that it reads and writes.
 //!
-//! None of it holds a barrier, a fence, an ordered atomic, a call or an exit: the first three would
+//! None of it holds a barrier, a fence, an atomic that orders, a call or an exit: the first three would
 //! add synchronisation, and the last two make ptxas serialise wgmma.
 
 use std::ops::Range;
 
 use super::abi::{
-    CLOSE_SITES, MAILBOX_RECORDS, RECORDS, RING_SLOTS, STATE_CLOSE, STATE_FIRED, STATE_VISITS,
-    SiteId, VISIT_COUNTERS,
+    CLOSE_SITES, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, PLANS, RECORDS, RING_SLOTS,
+    STATE_CLOSE, STATE_FIRED, STATE_VISITS, SiteId, VISIT_COUNTERS,
 };
+use super::table::{SITE_BASE, SLOTS, STARTED, WINDOW};
 
 /// The parameter through which an entry gets its slot, after all of its own.
 pub const SLOT_PARAMETER: &str = "__stressd_slot";
@@ -22,6 +23,11 @@ pub enum SlotFrom<'a> {
     Parameter,
     /// The name of the module's ring.
     Ring(&'a str),
+    /// The ring that holds it once an entry's prologue has found it, and the function's table.
+    Table {
+        ring: &'a str,
+        table: &'a str,
+    },
 }
 
 /// The scratch registers of one snippet; each snippet is a scope of its own.
@@ -59,8 +65,9 @@ const HEADER: &str = "
     ld.global.v2.u64 {sd_state, sd_mail}, [sd_slot];
     ld.global.v2.u32 {sd_rows, sd_offset}, [sd_slot+16];";
 
-pub fn ring(name: &str) -> String {
-    format!("\n.global .align 8 .u64 {name}[{RING_SLOTS}];\n")
+/// An entry's own ring has a second lap, for [`claim`].
+pub fn ring(linkage: &str, name: &str, laps: usize) -> String {
+    format!("\n{linkage}.global .align 8 .u64 {name}[{}];", laps * RING_SLOTS)
 }
 
 /// Sets `sd_at` to this launch's place in the ring.
@@ -77,8 +84,52 @@ fn ring_place(ring: &str) -> String {
 fn slot(from: SlotFrom) -> String {
     match from {
         SlotFrom::Parameter => format!("\n    ld.param.u64 sd_slot, [{SLOT_PARAMETER}];"),
-        SlotFrom::Ring(ring) => ring_place(ring) + "\n    ld.global.u64 sd_slot, [sd_at];",
+        SlotFrom::Ring(ring) | SlotFrom::Table { ring, .. } => {
+            ring_place(ring) + "\n    ld.global.u64 sd_slot, [sd_at];"
+        }
     }
+}
+
+/// Sets `sd_slot` by the launch's number, which the host cannot pass, and stores it in the ring.
+///
+/// The first warp to come claims the count of launches so far for its `%gridid`, and the others read
+/// that claim. Only then does the launch's first thread count it. No warp waits for another. Replays
+/// of a graph may share their `%gridid`, so that thread also renews the claim.
+fn claim(ring: &str, table: &str) -> String {
+    let (place, claim) = (ring_place(ring), 8 * RING_SLOTS);
+    format!(
+        "
+    .reg .b64 sd_old, sd_new;
+    ld.global.u64 sd_slot, [{table}+{SLOTS}];
+    ld.global.v2.u32 {{sd_e4, sd_e5}}, [{table}+{WINDOW}]; ld.global.u32 sd_e6, [{table}+{WINDOW}+8];{place}
+    setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra.uni sd_claimed;
+    ld.volatile.global.u64 sd_old, [sd_at+{claim}]; mov.b64 {{sd_e0, sd_e1}}, sd_old;
+    mov.u64 sd_new, %gridid; cvt.u32.u64 sd_e2, sd_new; or.b32 sd_e2, sd_e2, 1;
+    setp.eq.u32 sd_p, sd_e1, sd_e2; @sd_p bra.uni sd_agreed;
+    ld.volatile.global.u32 sd_e0, [{table}+{STARTED}]; mov.b64 sd_new, {{sd_e0, sd_e2}};
+    mov.u32 sd_a, %laneid; setp.eq.u32 sd_q, sd_a, 0; mov.b64 sd_mail, sd_old;
+    @sd_q atom.global.cas.b64 sd_mail, [sd_at+{claim}], sd_old, sd_new;
+    setp.eq.u64 sd_p, sd_mail, sd_old; cvt.u32.u64 sd_a, sd_mail; selp.b32 sd_e0, sd_e0, sd_a, sd_p;
+    shfl.sync.idx.b32 sd_e0, sd_e0, 0, 31, -1;
+    sd_agreed:
+    sub.u32 sd_a, sd_e0, sd_e4; setp.lt.u32 sd_p, sd_a, sd_e5;
+    and.b32 sd_a, sd_e0, {mask}; selp.b32 sd_a, sd_a, {PLANS}, sd_p;
+    mad.wide.u32 sd_slot, sd_a, sd_e6, sd_slot; st.global.u64 [sd_at], sd_slot;
+    sd_claimed:",
+        mask = PLANS - 1
+    )
+}
+
+/// The launch's first thread counts it, and tells the host that it has started.
+fn count_launch(ring: &str, table: &str) -> String {
+    let (place, claim) = (ring_place(ring), 8 * RING_SLOTS);
+    format!(
+        "
+    mov.u32 sd_a, %laneid; or.b32 sd_a, sd_a, sd_cta; or.b32 sd_a, sd_a, sd_warp; setp.eq.u32 sd_p, sd_a, 0;
+    mov.u32 sd_a, 0; @sd_p atom.global.add.u32 sd_a, [{table}+{STARTED}], 1;{place}
+    mov.b64 sd_new, {{sd_a, sd_e2}}; @sd_p st.volatile.global.u64 [sd_at+{claim}], sd_new;
+    add.u32 sd_a, sd_a, 1; @sd_p st.volatile.global.u32 [sd_mail], sd_a;"
+    )
 }
 
 /// Sets `sd_at` to this warp's visit counter, and `sd_b` to the launch's tag for it.
@@ -102,17 +153,26 @@ pub struct Function<'a> {
     pub publishes_to: Option<&'a str>,
 }
 
-/// Loads the warp's stall into registers, once. A launch that starts after a fuse has blown gets
-/// none, so that a chain of slow waits drains.
+/// Loads the warp's stall into registers, once. In a burst, a launch that starts after a fuse has
+/// blown gets none, so that a chain of slow waits drains.
 pub fn prologue(function: &Function) -> String {
-    let slot = slot(function.slot);
+    let (slot, announce, cancelled) = match (function.slot, function.is_entry) {
+        (SlotFrom::Table { ring, table }, true) => {
+            (claim(ring, table), count_launch(ring, table), "mov.u32 sd_d, 0;")
+        }
+        (from @ SlotFrom::Table { .. }, false) => (slot(from), String::new(), "mov.u32 sd_d, 0;"),
+        (from, is_entry) => {
+            let announce = if is_entry { ANNOUNCE } else { "" };
+            (slot(from), announce.into(), "ld.volatile.global.u32 sd_d, [sd_state];")
+        }
+    };
     let publish = function
         .publishes_to
         .map(|ring| ring_place(ring) + "\n    st.global.u64 [sd_at], sd_slot;");
     let publish = publish.unwrap_or_default();
-    let (announce, resume, uniform) = match function.is_entry {
-        true => (ANNOUNCE, String::new(), UNIFORM),
-        false => ("", visit_counter() + &resume_visits(), ""),
+    let (rebase, resume, uniform) = match function.is_entry {
+        true => (String::new(), String::new(), UNIFORM),
+        false => (rebase(function.slot, "sub"), visit_counter() + &resume_visits(), ""),
     };
     let (first, sites) = (function.sites.start, function.sites.len());
     format!(
@@ -122,8 +182,8 @@ pub fn prologue(function: &Function) -> String {
     mov.u32 sd_site, 0; mov.u32 sd_visit, -1; mov.u32 sd_count, 0; mov.u32 sd_ns, 0;{slot}{publish}
     setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra.uni sd_done;{HEADER}{WHO}{announce}
     and.b32 sd_rows, sd_rows, 65535; setp.eq.u32 sd_p, sd_rows, 0; @sd_p bra.uni sd_done;
-    ld.volatile.global.u32 sd_d, [sd_state];{ENTRY}
-    and.b32 sd_e0, sd_e0, 65535; sub.u32 sd_a, sd_e0, {first};
+    {cancelled}{ENTRY}
+    and.b32 sd_e0, sd_e0, 65535;{rebase} sub.u32 sd_a, sd_e0, {first};
     setp.lt.and.u32 sd_q, sd_a, {sites}, sd_q; setp.eq.and.u32 sd_q, sd_d, 0, sd_q;
     selp.b32 sd_site, sd_e0, 0, sd_q; mov.u32 sd_ns, sd_e2;
     shr.u32 sd_a, sd_e3, 16; selp.b32 sd_count, sd_a, 0, sd_q;
@@ -132,6 +192,16 @@ pub fn prologue(function: &Function) -> String {
     }}
 "
     )
+}
+
+/// Adds the base of the function's site numbers to `sd_e0`, or subtracts it.
+fn rebase(from: SlotFrom, operation: &str) -> String {
+    match from {
+        SlotFrom::Table { table, .. } => format!(
+            " ld.global.u32 sd_a, [{table}+{SITE_BASE}]; {operation}.u32 sd_e0, sd_e0, sd_a;"
+        ),
+        _ => String::new(),
+    }
 }
 
 /// The first warp of a launch tells the host that the launch has started.
@@ -168,12 +238,36 @@ pub fn epilogue(function: &Function) -> String {
             visit_counter()
         ),
     };
+    // A user's program may end at any time, so its stalls are reported in host memory. And one of its
+    // launches may outlast so many others that its place in the ring holds another's slot.
+    let (is_gone, has_no_rows, report) = match function.slot {
+        SlotFrom::Table { .. } => (
+            "\n    setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra sd_done;",
+            " setp.eq.u32 sd_p, sd_rows, 0; @sd_p bra sd_done;",
+            format!(
+                "
+    setp.lt.s32 sd_p, sd_visit, 0; @sd_p bra sd_done;
+    ld.global.u64 sd_mail, [sd_slot+8]; shr.u32 sd_a, sd_e0, 16; mad.wide.u32 sd_at, sd_a, 1, sd_mail;
+    st.volatile.global.u8 [sd_at+{MAILBOX_FIRED}], 1;
+    ld.global.u16 sd_a, [sd_slot+18]; and.b32 sd_b, sd_a, {mask}; mad.wide.u32 sd_at, sd_b, 4, sd_mail;
+    add.u32 sd_a, sd_a, 1; st.volatile.global.u32 [sd_at+{MAILBOX_STALLED}], sd_a;",
+                mask = PLANS - 1
+            ),
+        ),
+        _ => (
+            "",
+            "",
+            format!(
+                "
+    shr.u32 sd_a, sd_e0, 16; mad.wide.u32 sd_at, sd_a, 1, sd_state;
+    setp.ge.s32 sd_p, sd_visit, 0; @sd_p st.global.u8 [sd_at+{STATE_FIRED}], 1;"
+            ),
+        ),
+    };
     format!(
         "{{ // stressd: epilogue{SCRATCH}
-    setp.eq.u32 sd_p, sd_count, 0; @sd_p bra sd_done;{slot}{HEADER}{WHO}
-    and.b32 sd_rows, sd_rows, 65535;{ENTRY}{save_visits}
-    shr.u32 sd_a, sd_e0, 16; mad.wide.u32 sd_at, sd_a, 1, sd_state;
-    setp.ge.s32 sd_p, sd_visit, 0; @sd_p st.global.u8 [sd_at+{STATE_FIRED}], 1;
+    setp.eq.u32 sd_p, sd_count, 0; @sd_p bra sd_done;{slot}{is_gone}{HEADER}{WHO}
+    and.b32 sd_rows, sd_rows, 65535;{has_no_rows}{ENTRY}{save_visits}{report}
     sd_done:
     }}
     "
@@ -212,8 +306,10 @@ pub fn fuse(fuse: &Fuse) -> String {
     let skip: String =
         fuse.skip_if.iter().map(|guard| format!("\n    @{guard} {bra} sd_done;")).collect();
     let slot = slot(fuse.slot);
+    let has_table = matches!(fuse.slot, SlotFrom::Table { .. });
+    let (rebase, age) = (rebase(fuse.slot, "add"), if has_table { "sd_beats" } else { "sd_e3" });
     let mark_close = match usize::from(*site) {
-        site @ ..CLOSE_SITES => format!(
+        site @ ..CLOSE_SITES if !has_table => format!(
             "
     shr.u32 sd_b, sd_a, 2; setp.ge.u32 sd_p, sd_d, sd_b; @sd_p st.global.u8 [sd_state+{}], 1;",
             STATE_CLOSE + site
@@ -246,10 +342,10 @@ pub fn fuse(fuse: &Fuse) -> String {
     st.volatile.global.u32 [sd_state], 1;{WHO}
     {describe}
     ld.global.u16 sd_a, [sd_slot+18]; and.b32 sd_b, sd_b, 1;
-    mad.lo.u32 sd_a, sd_a, 2, sd_b; mad.lo.u32 sd_a, sd_a, 32, sd_warp; mad.lo.u32 sd_e0, sd_a, 65536, {site};
+    mad.lo.u32 sd_a, sd_a, 2, sd_b; mad.lo.u32 sd_a, sd_a, 32, sd_warp; mad.lo.u32 sd_e0, sd_a, 65536, {site};{rebase}
     mad.lo.u32 sd_a, sd_cta, 33, sd_warp; and.b32 sd_a, sd_a, {mask};
     ld.global.u64 sd_mail, [sd_slot+8]; mad.wide.u32 sd_at, sd_a, 16, sd_mail;
-    st.volatile.global.v4.u32 [sd_at+{MAILBOX_RECORDS}], {{sd_e0, sd_cta, sd_e2, sd_e3}};
+    st.volatile.global.v4.u32 [sd_at+{MAILBOX_RECORDS}], {{sd_e0, sd_cta, sd_e2, {age}}};
     ld.global.u32 sd_e7, [sd_slot+28];{give_up}
     sd_forced:
     mov.u32 sd_site, 0; {force}

@@ -14,7 +14,7 @@ fn rewrite_with(ptx: &str, density: Density) -> Result<Rewritten, PtxError> {
         ptx,
         &Options {
             delivery: Delivery::Parameter,
-            density,
+            density: &|_| density,
             max_registers: &BTreeMap::new(),
             source: &source,
         },

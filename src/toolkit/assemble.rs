@@ -86,7 +86,7 @@ pub fn instrument(
     assemble: &dyn Fn(&str) -> Result<Assembled>,
 ) -> Result<Instrumented> {
     let rewrite = |density, max_registers: &_| {
-        ptx::rewrite(original, &Options { delivery, density, max_registers, source })
+        ptx::rewrite(original, &Options { delivery, density: &|_| density, max_registers, source })
     };
     let threads = rewrite(Density::FusesOnly, &BTreeMap::new())?.threads;
     let before = assemble(original)?.log;

@@ -1,0 +1,71 @@
+//! Rewrites a module whose kernels keep their parameters. Each function gets a table, and each
+//! entry a ring in which the warps of a launch agree on its number, and so on its slot.
+
+use std::collections::BTreeSet;
+
+use super::function::{Insertion, Instrumenter};
+use super::instruction::Instruction;
+use super::lines::Lines;
+use super::snippets::{self, SlotFrom};
+use super::statement::Kind;
+use super::table::{self, Table};
+use super::{Density, Function, Options, RING, SiteInfo};
+
+/// The name of the table that stands for the target of an indirect call: it calls every `.func`.
+const ANY_FUNC: &str = "0";
+
+/// Returns the declarations that the module needs.
+pub fn instrument<'a>(
+    functions: &'a [Function<'a>],
+    options: &Options,
+    lines: &mut Lines<'a>,
+    sites: &mut Vec<SiteInfo>,
+    insertions: &mut Vec<Insertion>,
+) -> String {
+    let mut declarations = snippets::ring(".weak ", RING, 1);
+    let mut calls_indirectly = false;
+    for function in functions {
+        let (name, is_entry) = (function.name, function.is_entry);
+        let (own_ring, table) = (format!("{RING}_{name}"), table::symbol(name));
+        let slot = SlotFrom::Table { ring: if is_entry { &own_ring } else { RING }, table: &table };
+        let (density, mut own_sites) = ((options.density)(name), Vec::new());
+        let inner =
+            Instrumenter::new(name, function.body, slot, density, lines, &mut own_sites).run();
+        let calls = callees(function);
+        calls_indirectly |= calls.contains(ANY_FUNC);
+        if !is_entry && inner.is_empty() && calls.is_empty() {
+            continue;
+        }
+        let publishes_to = (is_entry && !calls.is_empty()).then_some(RING);
+        let ids = 1..own_sites.len() as u16 + 1;
+        insertions.extend(
+            function
+                .framed(inner, &snippets::Function { slot, is_entry, sites: ids, publishes_to }),
+        );
+        let table = Table { sites: own_sites, density };
+        declarations += &table.declare(name, is_entry, &calls);
+        if is_entry {
+            declarations += &snippets::ring(".weak ", &own_ring, 2);
+        }
+        sites.extend(table.sites);
+    }
+    if calls_indirectly {
+        let funcs = functions.iter().filter(|function| !function.is_entry);
+        let funcs = funcs.map(|function| function.name.to_owned()).collect();
+        let no_sites = Table { sites: Vec::new(), density: Density::Full };
+        declarations += &no_sites.declare(ANY_FUNC, false, &funcs);
+    }
+    declarations + "\n"
+}
+
+/// In `call (results), target, (arguments), prototype`, only an indirect call has the last part.
+fn callees(function: &Function) -> BTreeSet<String> {
+    let statements = function.body.iter().filter(|statement| statement.kind == Kind::Instruction);
+    let calls = statements.map(|statement| Instruction::parse(statement.text));
+    let target = |call: Instruction| {
+        let mut names = call.operands().into_iter().filter(|operand| !operand.starts_with('('));
+        let target = names.next()?;
+        Some(if names.next().is_some() { ANY_FUNC.into() } else { target })
+    };
+    calls.filter(|instruction| instruction.name() == "call").filter_map(target).collect()
+}

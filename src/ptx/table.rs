@@ -1,0 +1,103 @@
+//! The table that a user's rewritten function carries in its module, so that a program is whole
+//! wherever it is copied to. Programs outlive releases, so the format has a version.
+//!
+//! Its head is ten words: the version, the base of a `.func`'s site numbers, the address of an
+//! entry's slots (two words), the first launch to stall and how many, the size of a slot, the
+//! launches so far, the number of sites, and the size of the next part. That part is the names of the
+//! functions that it calls, each ended by a zero. The rest is a [`Table`] as deflated JSON.
+//! `standin/kernels.c` fills in the head.
+
+use std::collections::BTreeSet;
+use std::io::{BufReader, Read};
+
+use flate2::Compression;
+use flate2::read::{DeflateDecoder, DeflateEncoder};
+use serde::{Deserialize, Serialize};
+
+use super::abi::SiteId;
+use super::{Density, PtxError, SiteInfo};
+
+const VERSION: u32 = 1;
+const HEAD_WORDS: usize = 10;
+pub(super) const SITE_BASE: usize = 4;
+pub(super) const SLOTS: usize = 8;
+pub(super) const WINDOW: usize = 16;
+pub(super) const STARTED: usize = 28;
+/// The base of a `.func` that has not been given one. No plan has numbers this high.
+const UNNUMBERED: u32 = 0xc000;
+const MAX_JSON_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Table {
+    /// Site `id` is at `id - 1`, counted from the function's base.
+    pub sites: Vec<SiteInfo>,
+    pub density: Density,
+}
+
+pub(super) fn symbol(function: &str) -> String {
+    format!("__stressd_sites_{function}")
+}
+
+impl Table {
+    fn encode(&self, is_entry: bool, calls: &BTreeSet<String>) -> Vec<u8> {
+        let calls: Vec<u8> = calls.iter().flat_map(|name| name.bytes().chain([0])).collect();
+        let base = if is_entry { 0 } else { UNNUMBERED };
+        let head: [u32; HEAD_WORDS] =
+            [VERSION, base, 0, 0, 0, 0, 0, 0, self.sites.len() as u32, calls.len() as u32];
+        let mut bytes: Vec<u8> = head.into_iter().flat_map(u32::to_le_bytes).chain(calls).collect();
+        let json = serde_json::to_vec(self).expect("a table is plain data");
+        DeflateEncoder::new(json.as_slice(), Compression::fast())
+            .read_to_end(&mut bytes)
+            .expect("memory can be read");
+        bytes
+    }
+
+    /// Weak, since a template is in every translation unit that uses it.
+    pub(super) fn declare(
+        &self,
+        function: &str,
+        is_entry: bool,
+        calls: &BTreeSet<String>,
+    ) -> String {
+        let mut bytes = self.encode(is_entry, calls);
+        bytes.resize(bytes.len().next_multiple_of(4), 0);
+        let words = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word).to_string());
+        let words: Vec<String> = words.collect();
+        let (name, count) = (symbol(function), words.len());
+        format!("\n.weak .global .align 16 .u32 {name}[{count}] = {{{}}};", words.join(","))
+    }
+
+    /// With the base of its site numbers, unless it is a `.func` that was given none.
+    pub fn decode(bytes: &[u8]) -> Result<(Option<SiteId>, Table), PtxError> {
+        let damaged = || PtxError("its table of sites is damaged".into());
+        let (head, rest) = bytes.split_at_checked(4 * HEAD_WORDS).ok_or_else(damaged)?;
+        let word = |index: usize| u32::from_le_bytes(head.as_chunks().0[index]);
+        if word(0) != VERSION {
+            return Err(PtxError("it was built by a newer stressd".into()));
+        }
+        let packed = rest.get(word(HEAD_WORDS - 1) as usize..).ok_or_else(damaged)?;
+        let json = BufReader::new(DeflateDecoder::new(packed).take(MAX_JSON_BYTES));
+        let table = serde_json::from_reader(json).map_err(|_| damaged())?;
+        Ok(((word(1) < UNNUMBERED).then_some(word(1) as SiteId), table))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::case::Site;
+
+    #[test]
+    fn a_table_is_read_back_and_another_version_is_named() {
+        let site = Site::example("bar.sync", 3, "sync();").into();
+        let sites = vec![SiteInfo { site, copies: 1, fuse: None, has_parity: false }];
+        let table = Table { sites, density: Density::SyncOnly };
+        let mut bytes = table.encode(true, &["callee".into()].into());
+        bytes.extend([0; 3]);
+        assert_eq!(Table::decode(&bytes), Ok((Some(0), table.clone())));
+        assert_eq!(Table::decode(&table.encode(false, &BTreeSet::new())), Ok((None, table)));
+        assert!(Table::decode(&bytes[..60]).unwrap_err().0.contains("damaged"));
+        bytes[0] = 2;
+        assert!(Table::decode(&bytes).unwrap_err().0.contains("newer stressd"));
+    }
+}
