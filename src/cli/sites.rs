@@ -11,13 +11,9 @@ use super::App;
 use super::arguments::Sites;
 use crate::error::{BadInput, Exit};
 use crate::files;
-use crate::ptx::{
-    self, Delivery, Density, Fuse, Options, PtxError, Rewritten, SiteInfo, SourceFile,
-};
-use crate::toolkit::{Compiler, Rejected, run_tool};
+use crate::ptx::{self, Delivery, Density, Fuse, Options, PtxError, Rewritten, SiteInfo};
+use crate::toolkit::{Compiler, MAX_SOURCE_BYTES, Rejected, run_tool, user_source};
 use crate::workload::Sources;
-
-const MAX_SOURCE_BYTES: u64 = 16 << 20;
 
 pub fn list(app: &App, options: &Sites) -> Result<Exit> {
     let file = &options.file;
@@ -118,12 +114,7 @@ fn as_in_ptx(path: &Path) -> String {
 
 /// With a ptxas at hand, the sites are those that keep the kernel's occupancy and its wgmma.
 fn instrument(app: &App, original: &str, file: &Path) -> Result<(Rewritten, Option<String>)> {
-    let source = |path: &str| {
-        let text =
-            files::read_text_if_regular(&file.with_file_name("").join(path), MAX_SOURCE_BYTES);
-        let library = path.contains("/include/") || path.contains("-packages/");
-        SourceFile { name: path.into(), text, library }
-    };
+    let source = |path: &str| user_source(&file.with_file_name(""), path);
     let options = Options {
         delivery: Delivery::Ring,
         density: &|_| Density::Full,

@@ -14,7 +14,7 @@ mod table;
 mod tests;
 mod waits;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -57,12 +57,14 @@ pub enum Delivery {
 }
 
 /// Which instructions get sites. Fewer are tried when more would change the kernel's nature.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Density {
     Full,
     SyncOnly,
     FusesOnly,
+    /// Not even a table. Only for [`Delivery::Ring`].
+    Untouched,
 }
 
 pub struct Options<'a> {
@@ -101,6 +103,8 @@ pub struct Rewritten {
     pub sites: Vec<SiteInfo>,
     /// The block size of each entry that declares one.
     pub threads: BTreeMap<String, u32>,
+    /// What each function calls.
+    pub calls: BTreeMap<String, BTreeSet<String>>,
 }
 
 struct Function<'a> {
@@ -149,7 +153,8 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
         threads
             .extend(block_size(function.header.text).map(|size| (function.name.to_owned(), size)));
     }
-    Ok(Rewritten { ptx: apply(ptx, insertions), sites, threads })
+    let calls = functions.iter().map(|it| (it.name.to_owned(), ring::callees(it))).collect();
+    Ok(Rewritten { ptx: apply(ptx, insertions), sites, threads, calls })
 }
 
 /// Returns the declarations that the module needs.

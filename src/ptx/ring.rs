@@ -29,6 +29,9 @@ pub fn instrument<'a>(
         let (own_ring, table) = (format!("{RING}_{name}"), table::symbol(name));
         let slot = SlotFrom::Table { ring: if is_entry { &own_ring } else { RING }, table: &table };
         let (density, mut own_sites) = ((options.density)(name), Vec::new());
+        if density == Density::Untouched {
+            continue;
+        }
         let inner =
             Instrumenter::new(name, function.body, slot, density, lines, &mut own_sites).run();
         let calls = callees(function);
@@ -59,7 +62,7 @@ pub fn instrument<'a>(
 }
 
 /// In `call (results), target, (arguments), prototype`, only an indirect call has the last part.
-fn callees(function: &Function) -> BTreeSet<String> {
+pub fn callees(function: &Function) -> BTreeSet<String> {
     let statements = function.body.iter().filter(|statement| statement.kind == Kind::Instruction);
     let calls = statements.map(|statement| Instruction::parse(statement.text));
     let target = |call: Instruction| {

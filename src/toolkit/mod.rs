@@ -10,6 +10,7 @@ pub mod ptxas;
 pub mod stand_in;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod user_source;
 
 use std::os::unix::ffi::OsStrExt;
@@ -28,7 +29,7 @@ pub use cache::prune_cache;
 pub use command::{Finished, run_bounded, run_bounded_on};
 pub use compile::{Build, Compiler, NvrtcJob, Rejected, run_tool};
 use locate::{Machine, Place, library_version, numbers};
-pub use user_source::user_source;
+pub use user_source::{MAX_SOURCE_BYTES, user_source};
 
 use crate::error::CannotRun;
 

@@ -1,0 +1,87 @@
+//! What each function of an assembled module uses, from ptxas's log and the cubin.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::LazyLock;
+
+use object::{Object, ObjectKind, ObjectSection, ObjectSymbol, SymbolIndex};
+use regex::Regex;
+
+use super::assemble::Assembled;
+
+const NOTICE: &str = "Potential Performance Loss";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub is_entry: bool,
+    pub registers: u32,
+    pub spill_bytes: u32,
+    /// That wgmma is serialised, or `setmaxnreg` ignored.
+    pub notices: usize,
+}
+
+pub struct ModuleUsage {
+    /// Its `.func`s are listed only if it is relocatable. Otherwise each is part of its callers.
+    pub functions: BTreeMap<String, Usage>,
+    pub relocatable: bool,
+}
+
+impl ModuleUsage {
+    pub fn of(assembled: &Assembled) -> ModuleUsage {
+        static ENTRY: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(
+                r"(?s)entry function '([^']+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers",
+            )
+            .expect("a valid pattern")
+        });
+        let linked_later = fs::read(&assembled.cubin).ok().and_then(|cubin| registers_in(&cubin));
+        let relocatable = linked_later.is_some();
+        let mut functions: BTreeMap<String, Usage> = BTreeMap::new();
+        for (name, registers) in linked_later.into_iter().flatten() {
+            let usage = functions.entry(without_clone_number(&name).into()).or_default();
+            usage.registers = usage.registers.max(registers);
+        }
+        for found in ENTRY.captures_iter(&assembled.log) {
+            let [registers, spill_bytes] = [3, 2].map(|group| found[group].parse().unwrap_or(0));
+            let usage = Usage { is_entry: true, registers, spill_bytes, notices: 0 };
+            functions.insert(found[1].into(), usage);
+        }
+        for notice in assembled.log.lines().filter(|line| line.contains(NOTICE)) {
+            let named = notice.split('\'').find(|word| functions.contains_key(*word));
+            let blamed =
+                functions.iter_mut().filter(|(name, _)| named.is_none_or(|it| it == *name));
+            blamed.for_each(|(_, usage)| usage.notices += 1);
+        }
+        ModuleUsage { functions, relocatable }
+    }
+}
+
+/// ptxas calls its private copy of a function `name$1`.
+fn without_clone_number(name: &str) -> &str {
+    let clone = name.rsplit_once('$').filter(|(_, number)| number.parse::<u32>().is_ok());
+    clone.map_or(name, |(name, _)| name)
+}
+
+/// The registers of each function, if the cubin is relocatable. The log has only those of entries.
+fn registers_in(cubin: &[u8]) -> Option<Vec<(String, u32)>> {
+    const SIZED: u8 = 4;
+    const REGISTER_COUNT: u8 = 0x2f;
+    let file = object::File::parse(cubin).ok()?;
+    if file.kind() != ObjectKind::Relocatable {
+        return None;
+    }
+    let section = file.section_by_name(".nv.info");
+    let mut attributes = section.and_then(|section| section.data().ok()).unwrap_or_default();
+    let mut registers = Vec::new();
+    while let [format, attribute, low, high, ref rest @ ..] = *attributes {
+        let size = if format == SIZED { u16::from_le_bytes([low, high]).into() } else { 0 };
+        let Some((value, rest)) = rest.split_at_checked(size) else { break };
+        if let (REGISTER_COUNT, &[symbol, count]) = (attribute, value.as_chunks().0) {
+            let symbol = file.symbol_by_index(SymbolIndex(u32::from_le_bytes(symbol) as usize));
+            let name = symbol.and_then(|symbol| symbol.name().map(String::from));
+            registers.extend(name.map(|name| (name, u32::from_le_bytes(count))));
+        }
+        attributes = rest;
+    }
+    Some(registers)
+}
