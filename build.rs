@@ -1,5 +1,5 @@
 //! Lists the files that are compiled in, so that a new kernel or known bug needs no entry in the
-//! code, and builds the driver's stand-in for `src/toolkit/stand_in.rs`.
+//! code, and builds the libraries of `standin/`.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -37,12 +37,17 @@ fn build_stand_in(out: &Path) -> Result<(), Box<dyn Error>> {
         if status.success() { Ok(()) } else { Err(format!("cannot build {soname}").into()) }
     };
     link(DRIVER, &["-x", "c", "/dev/null"])?;
+    // Whatever CFLAGS say, its `dlsym` must end in a jump.
+    let tail_calls = ["-O2", "-foptimize-sibling-calls"];
+    let sources = ["standin/nvrtc.c", "-fvisibility=hidden", "-pthread", "-Wl,-Bsymbolic", "-ldl"];
+    link("libstressd-nvrtc.so", &[&tail_calls[..], &sources].concat())?;
     link(
         "libcuda.so.1",
         &[
             "standin/libcuda.c",
             "standin/kernels.c",
             "standin/launches.c",
+            "standin/modules.c",
             "standin/supervisor.c",
             "-fvisibility=hidden",
             "-pthread",

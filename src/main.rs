@@ -11,6 +11,7 @@ mod corpus;
 mod daemon;
 mod device;
 mod error;
+mod exec;
 mod files;
 mod finding;
 mod known;

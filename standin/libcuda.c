@@ -49,6 +49,13 @@ enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16 };
   X(cuMemFreeHost, may_block)                                     \
   PER_STREAM(X, cuStreamQuery, query)                             \
   X(cuEventQuery, query)                                          \
+  X(cuModuleLoad, load_file)                                      \
+  X(cuModuleLoadData, load_data)                                  \
+  X(cuModuleLoadDataEx, load_data_with_options)                   \
+  X(cuLibraryLoadData, load_library)                              \
+  X(cuLibraryLoadFromFile, load_file)                             \
+  X(cuLinkAddData_v2, link_data)                                  \
+  X(cuLinkAddFile_v2, link_file)                                  \
   X(cuModuleUnload, unload)                                       \
   X(cuLibraryUnload, unload)                                      \
   X(cuCtxDestroy_v2, unload)                                      \

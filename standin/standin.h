@@ -36,6 +36,9 @@ struct activity {
 };
 struct activity activity(void);
 
+// modules.c
+Hook load_file, load_data, load_data_with_options, load_library, link_data, link_file;
+
 // kernels.c
 struct shape {
   uint32_t grid[3], block[3];

@@ -17,6 +17,7 @@ use super::App;
 use super::arguments::{Arguments, Command};
 use super::terminal::Terminal;
 use crate::error::Exit;
+use crate::exec::compilers;
 use crate::toolkit::{lib_of_wheels, nvcc};
 
 const POLL: Duration = Duration::from_millis(5);
@@ -27,6 +28,7 @@ pub fn main() -> Option<ExitCode> {
     let (program, rest) = words.split_first()?;
     let called = Path::new(program).file_name()?.to_string_lossy();
     let ended = nvcc::stand_in(&called, rest)
+        .or_else(|| compilers::stand_in(Path::new(program), rest))
         .or_else(|| split(&words).map(|(own, of_nvcc)| build(&own, of_nvcc)))?;
     Some(ExitCode::from(match ended {
         Ok(status) => status.code().or(status.signal().map(|signal| 128 + signal))? as u8,

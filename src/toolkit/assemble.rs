@@ -15,6 +15,7 @@ const TOLERATED_SPILL_BYTES: u32 = 64;
 const SYSTEM_CALLS: [&str; 4] = ["vprintf", "__assertfail", "malloc", "free"];
 const MAX_NAMED_IN_A_NOTE: usize = 3;
 
+#[derive(Clone)]
 pub struct Assembled {
     pub ptx: PathBuf,
     pub cubin: PathBuf,

@@ -16,7 +16,7 @@ use std::{env, fs, iter};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::ptxas::{Ptxas, read_ptx};
+use super::ptxas::{Gives, Module, Ptxas, read_ptx};
 use crate::error::CannotRun;
 
 /// Tells the stand-ins their folder, where `real/` links to the tools that they stand in for.
@@ -154,16 +154,17 @@ impl Step {
         self.folder.join(hex::encode(&Sha256::digest(original)[..16])).with_extension("ptx")
     }
 
-    fn keep(&self, original: &str, rewritten: &str) -> Result<()> {
+    fn keep(&self, original: &str, module: Option<&Module>) -> Result<()> {
         // Under --threads, two targets may be assembled from one PTX at once.
         let file = tempfile::NamedTempFile::new_in(&self.folder)?;
-        fs::write(&file, rewritten)?;
+        fs::write(&file, module.map_or(original, |module| &module.ptx))?;
         file.persist(self.kept(original))?;
         Ok(())
     }
 
     fn assemble(&self, arguments: &[OsString]) -> Result<ExitStatus> {
-        self.ptxas(arguments.into())?.stand_in(&|original, used| self.keep(original, used))?;
+        self.ptxas(arguments.into())?
+            .stand_in(Gives::Rewritten, &|ptx, module| self.keep(ptx, module))?;
         Ok(ExitStatus::default())
     }
 
@@ -185,7 +186,7 @@ impl Step {
             if !self.kept(&original).exists() {
                 let module =
                     self.ptxas(options.clone())?.for_target_of(&original).rewrite(&original);
-                self.keep(&original, module.as_ref().map_or(&original, |module| &module.ptx))?;
+                self.keep(&original, module.as_ref())?;
             }
             let mut image = OsString::from(format!("{kind},file="));
             image.push(self.kept(&original));

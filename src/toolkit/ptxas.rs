@@ -1,7 +1,7 @@
 //! Rewrites a user's PTX under the user's own ptxas and options. What cannot be rewritten is left
 //! as it is, with a warning.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::{self, Write};
@@ -28,7 +28,15 @@ pub struct Ptxas<'a> {
 pub struct Module {
     pub ptx: String,
     pub assembled: Assembled,
+    pub original: Assembled,
     _scratch: TempDir,
+}
+
+/// Which cubin a stand-in hands to its caller.
+#[derive(Clone, Copy)]
+pub enum Gives {
+    Rewritten,
+    Original,
 }
 
 impl Ptxas<'_> {
@@ -73,7 +81,7 @@ impl Ptxas<'_> {
         source: &dyn Fn(&str) -> SourceFile,
     ) -> Result<(Module, Option<String>)> {
         let scratch = tempfile::Builder::new().prefix("stressd-ptxas").tempdir()?;
-        let runs = Cell::new(0);
+        let (runs, first) = (Cell::new(0), OnceCell::new());
         let assemble = |text: &str| {
             let stem = scratch.path().join(runs.replace(runs.get() + 1).to_string());
             let (ptx, cubin) = (stem.with_extension("ptx"), stem.with_extension("cubin"));
@@ -91,40 +99,50 @@ impl Ptxas<'_> {
                 let why = error.map_or(&*ending, |(_, why)| why.trim_start_matches([' ', ':']));
                 bail!("ptxas refuses {form}: {why}");
             }
-            Ok(Assembled { ptx, cubin, log })
+            let assembled = Assembled { ptx, cubin, log };
+            first.get_or_init(|| assembled.clone());
+            Ok(assembled)
         };
         let kept = assemble::instrument(original, Delivery::Ring, source, &assemble)?;
         let (ptx, assembled) = (kept.rewritten.ptx, kept.assembled);
-        Ok((Module { ptx, assembled, _scratch: scratch }, kept.note))
+        let original = first.into_inner().context("the original was not assembled")?;
+        Ok((Module { ptx, assembled, original, _scratch: scratch }, kept.note))
     }
 
     fn cannot_start(&self) -> String {
         format!("cannot start {}", self.program.display())
     }
 
-    /// Does what ptxas would do with its options as the whole command line, but to the rewritten
-    /// PTX. With nothing to rewrite, this process becomes ptxas. `chose` is given the original,
-    /// and the PTX that is assembled.
-    pub fn stand_in(&self, chose: &dyn Fn(&str, &str) -> Result<()>) -> Result<()> {
+    /// Does what ptxas would do with its options as the whole command line. `saw` is given the PTX
+    /// and its rewritten module; if there is none, this process then becomes ptxas.
+    pub fn stand_in(
+        &self,
+        gives: Gives,
+        saw: &dyn Fn(&str, Option<&Module>) -> Result<()>,
+    ) -> Result<()> {
         if let Some((options, input, output)) = split(&self.options)
             && let Some(original) = read_ptx(input, self.warn)
         {
             let ptxas = Ptxas { program: self.program.clone(), options, warn: self.warn };
             let module = ptxas.rewrite(&original);
-            chose(&original, module.as_ref().map_or(&original, |module| &module.ptx))?;
+            saw(&original, module.as_ref())?;
             if let Some(module) = module {
-                return self.deliver(&module, output);
+                let given = match gives {
+                    Gives::Rewritten => &module.assembled,
+                    Gives::Original => &module.original,
+                };
+                return self.deliver(given, output);
             }
         }
         let error = Command::new(&self.program).args(&self.options).exec();
         Err(error).with_context(|| self.cannot_start())
     }
 
-    fn deliver(&self, module: &Module, output: &Path) -> Result<()> {
-        fs::write(output, fs::read(&module.assembled.cubin)?)
+    fn deliver(&self, assembled: &Assembled, output: &Path) -> Result<()> {
+        fs::write(output, fs::read(&assembled.cubin)?)
             .with_context(|| format!("cannot write {}", output.display()))?;
         let verbose = self.options.iter().any(|option| option == "-v" || option == "--verbose");
-        for line in module.assembled.log.lines().filter(|line| verbose || !is_verbose(line)) {
+        for line in assembled.log.lines().filter(|line| verbose || !is_verbose(line)) {
             writeln!(io::stderr(), "{line}")?;
         }
         Ok(())

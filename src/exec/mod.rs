@@ -1,0 +1,3 @@
+//! Hunts in a user's own program.
+
+pub mod compilers;
