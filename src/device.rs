@@ -16,6 +16,12 @@ pub struct Device {
     pub memory_budget: u64,
 }
 
+/// As NVML and nvidia-smi spell it.
+pub fn gpu_uuid(bytes: [u8; 16]) -> String {
+    let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex::encode(&bytes[group]));
+    format!("GPU-{}", groups.join("-"))
+}
+
 /// The memory budget of the built-in profiles.
 const PROFILE_MEMORY: u64 = 4 << 30;
 

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::case::{Case, Need, Site};
+use crate::case::{Case, Need, Program, Site};
 use crate::device::Device;
 use crate::verdict::{Evidence, Failure, Rate, Signature};
 
@@ -23,6 +23,9 @@ pub struct Finding {
     /// The text of the kernel files that failed, if they were not the built-in ones.
     #[serde(default)]
     pub edited_sources: BTreeMap<String, String>,
+    /// The user's command that failed, if it was no workload.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<Program>,
     pub first: Observation,
     pub minimal: Option<Minimal>,
     /// Of the minimal case if that was confirmed in place, or else of the first.
@@ -166,6 +169,7 @@ impl Finding {
             needs: BTreeSet::new(),
             device,
             edited_sources: BTreeMap::new(),
+            program: None,
             first,
             minimal: None,
             evidence,

@@ -50,7 +50,7 @@ static struct kernel *_Atomic newest;
 // What the supervisor is told of a new kernel. Its name follows, and then each table after its size.
 struct introduction {
   char uuid[16];
-  uint32_t ctas, threads;
+  struct shape shape;
   CUresult error;
 };
 
@@ -145,7 +145,8 @@ static struct kernel *new_kernel(Word context, bool is_rewritten) {
   return kernel;
 }
 
-static struct kernel *introduce(Word function, Word context, struct introduction introduction) {
+static struct kernel *introduce(Word function, Word context, struct shape shape) {
+  struct introduction introduction = {.shape = shape};
   struct walk walk = {0};
   const char *name = "";
   char *message = NULL;
@@ -229,7 +230,7 @@ void prepare_kernel(Word function, struct shape shape, bool is_launch) {
     int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     exchange_capture_mode(&mode);
     handle = or_die(malloc(sizeof *handle));
-    *handle = (struct handle){*bucket, function, context, introduce(function, context, (struct introduction){.ctas = ctas, .threads = threads})};
+    *handle = (struct handle){*bucket, function, context, introduce(function, context, shape)};
     *bucket = handle;
     exchange_capture_mode(&mode);
   }

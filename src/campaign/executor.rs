@@ -340,19 +340,10 @@ impl Trial {
 
     fn interpret(&mut self, answer: Answer, build: Option<&Build>) -> Result<()> {
         let hang = |waits: Vec<StuckWait<SiteId>>, launch, forced| {
-            let named = waits.into_iter().filter_map(
-                |StuckWait { site, launch, cta, warp, address, parity }| {
-                    let info = build?.sites.get(usize::from(site).checked_sub(1)?)?;
-                    Some(StuckWait {
-                        site: (*info.site).clone(),
-                        launch,
-                        cta,
-                        warp,
-                        address,
-                        parity: parity.filter(|_| info.has_parity),
-                    })
-                },
-            );
+            let named = waits.into_iter().filter_map(|wait| {
+                let info = build?.sites.get(usize::from(wait.site).checked_sub(1)?)?;
+                Some(wait.at(&info.site, info.has_parity))
+            });
             Outcome::Failed(Failure::Hang(Hang { waits: named.collect(), launch, forced }))
         };
         if let Answer::Hung(Pulse { algorithm: Some(chosen), .. })

@@ -30,17 +30,18 @@ use anyhow::{Result, bail};
 pub use event::{Event, Events};
 pub use executor::{Executor, Session};
 use hunt::Hunt;
-pub use investigate::DUMP_FILE;
+pub use investigate::{CUT_SHORT, DUMP_FILE};
+pub use ledger::sighting;
 pub use lock::GpuLock;
 pub use machine::{Gpu, Machine, sources};
-use summary::{Found, Replayed, Skipped, Verdict};
-pub use summary::{GpuSummary, LogSummary, Summary};
+pub use prober::Budget;
+pub use summary::{Found, GpuSummary, LogSummary, Summary};
+use summary::{Replayed, Skipped};
 
 use crate::config::Config;
 use crate::device::Device;
-use crate::error::{CannotRun, Exit};
+use crate::error::CannotRun;
 use crate::search::{self, Material, Search};
-use crate::supervisor::OutOfUse;
 use crate::verdict::Signature;
 use crate::workload::{self, Workload, cublaslt::CublasLt};
 
@@ -103,7 +104,11 @@ impl Campaign {
                 .collect();
             for (thread, gpu) in threads.into_iter().zip(gpus) {
                 let (gpu, findings) = thread.join().unwrap_or_else(|_| {
-                    (untested(gpu).ended_by(Err(anyhow::anyhow!("stressd panicked"))), Vec::new())
+                    (
+                        GpuSummary::untested(gpu)
+                            .ended_by(&Err(anyhow::anyhow!("stressd panicked"))),
+                        Vec::new(),
+                    )
                 });
                 summary.add(gpu, findings);
             }
@@ -148,7 +153,7 @@ impl Campaign {
     ) -> (GpuSummary, Vec<Found>) {
         let (summary, findings) = match GpuLock::take(&session.config.gpu.lock_folder, &gpu.uuid) {
             Ok(lock) => self.run_locked(session, gpu, &lock, gpus, investigated),
-            Err(taken) => (untested(gpu).ended_by(Err(taken.into())), Vec::new()),
+            Err(taken) => (GpuSummary::untested(gpu).ended_by(&Err(taken.into())), Vec::new()),
         };
         summary.error.iter().for_each(|error| tracing::error!(gpu = gpu.index, "{error}"));
         (summary, findings)
@@ -164,7 +169,7 @@ impl Campaign {
         gpus: usize,
         investigated: &Mutex<HashSet<Signature>>,
     ) -> (GpuSummary, Vec<Found>) {
-        let (mut summary, mut findings) = (untested(gpu), Vec::new());
+        let (mut summary, mut findings) = (GpuSummary::untested(gpu), Vec::new());
         let ended = self
             .search(&gpu.device, gpu.index, session.no_cublaslt(), &mut summary.skipped)
             .and_then(|search| {
@@ -176,12 +181,7 @@ impl Campaign {
                 ended?;
                 self.require_a_real_test(&summary)
             });
-        summary = summary.ended_by(ended);
-        if findings.iter().any(|found| found.fails_the_run(session.config.run.allow_known)) {
-            summary.exit = summary.exit.max(Exit::Findings);
-            summary.verdict = Verdict::of(summary.exit);
-        }
-        (summary, findings)
+        (summary.ended_by(&ended).failed_by(&findings, session.config.run.allow_known), findings)
     }
 
     fn account(&self, hunt: &Hunt, workloads: &[&'static dyn Workload], summary: &mut GpuSummary) {
@@ -239,33 +239,5 @@ impl Campaign {
             }
             _ => Ok(()),
         }
-    }
-}
-
-fn untested(gpu: &Gpu) -> GpuSummary {
-    let (index, uuid, name) = (gpu.index, gpu.uuid.clone(), gpu.device.name.clone());
-    let (error, trials, launches, workloads, skipped, replayed) = Default::default();
-    GpuSummary {
-        index,
-        uuid,
-        name,
-        verdict: Verdict::NotTested,
-        exit: Exit::CannotRun,
-        out_of_use: false,
-        error,
-        trials,
-        launches,
-        workloads,
-        skipped,
-        replayed,
-    }
-}
-
-impl GpuSummary {
-    fn ended_by(self, ended: Result<()>) -> GpuSummary {
-        let exit = ended.as_ref().err().map_or(Exit::Clean, Exit::of);
-        let out_of_use = ended.as_ref().is_err_and(|error| error.is::<OutOfUse>());
-        let error = ended.err().map(|error| format!("{error:#}"));
-        GpuSummary { exit, verdict: Verdict::of(exit), error, out_of_use, ..self }
     }
 }

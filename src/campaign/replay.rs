@@ -11,6 +11,7 @@ use crate::error::CannotRun;
 use crate::finding::Finding;
 use crate::verdict::{Rate, Signature};
 
+#[derive(Default)]
 pub struct Replay {
     pub rate: Rate,
     /// Trials that failed with another signature, and the first such signature.
@@ -18,6 +19,8 @@ pub struct Replay {
     pub other: Option<Signature>,
     /// Why there were fewer trials than were asked for.
     pub cut_short: Option<String>,
+    /// How the trials differed from the stored case.
+    pub note: Option<&'static str>,
 }
 
 /// Edited kernels are stored with a finding to be read. They run only from the user's own folder,
@@ -47,8 +50,7 @@ pub fn replay(
         (finding.case(), Budget::for_failure(finding.failure(), &session.config.minimize));
     let mut prober =
         Prober::new(executor, finding.signature.clone(), budget, session.cancel.clone());
-    let mut replay =
-        Replay { rate: Rate::default(), other_failures: 0, other: None, cut_short: None };
+    let mut replay = Replay::default();
     let mut fired = vec![false; case.plan.stalls.len()];
     while replay.rate.trials < trials && replay.rate.hits < stop_at_hits {
         // A hang is forced through only once it has been seen to stand here.

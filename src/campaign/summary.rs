@@ -8,9 +8,11 @@ use serde::Serialize;
 
 use super::coverage::Covered;
 use super::ledger::Entry;
+use super::machine::Gpu;
+use crate::corpus::Stored;
 use crate::error::Exit;
-
 use crate::known;
+use crate::supervisor::OutOfUse;
 use crate::verdict::Kind;
 
 #[derive(Debug, Default, Serialize)]
@@ -84,6 +86,9 @@ pub struct Found {
     pub reproducer_verified: bool,
     pub muted: bool,
     pub known_library_bug: bool,
+    /// For a user's program, in place of a reproducer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to_paste: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -130,23 +135,68 @@ impl Verdict {
     }
 }
 
+impl GpuSummary {
+    pub fn untested(gpu: &Gpu) -> GpuSummary {
+        let (index, uuid, name) = (gpu.index, gpu.uuid.clone(), gpu.device.name.clone());
+        let (error, trials, launches, workloads, skipped, replayed) = Default::default();
+        GpuSummary {
+            index,
+            uuid,
+            name,
+            verdict: Verdict::NotTested,
+            exit: Exit::CannotRun,
+            out_of_use: false,
+            error,
+            trials,
+            launches,
+            workloads,
+            skipped,
+            replayed,
+        }
+    }
+
+    pub fn ended_by(self, ended: &anyhow::Result<()>) -> GpuSummary {
+        let error = ended.as_ref().err();
+        let exit = error.map_or(Exit::Clean, Exit::of);
+        let out_of_use = error.is_some_and(|error| error.is::<OutOfUse>());
+        let error = error.map(|error| format!("{error:#}"));
+        GpuSummary { exit, verdict: Verdict::of(exit), error, out_of_use, ..self }
+    }
+
+    pub fn failed_by(self, findings: &[Found], allow_known: bool) -> GpuSummary {
+        let failing = findings.iter().filter(|found| found.fails_the_run(allow_known));
+        let exit = failing.fold(self.exit, |exit, _| exit.max(Exit::Findings));
+        GpuSummary { exit, verdict: Verdict::of(exit), ..self }
+    }
+}
+
 impl Found {
     pub fn of(entry: &Entry) -> Found {
-        let finding = &entry.stored.finding;
+        Found {
+            hits: entry.hits,
+            stray_hits: entry.strays,
+            // By this run's own library, whatever others the stored finding was seen with.
+            known_library_bug: known::library_bug_in(&entry.stored.finding, &entry.environment)
+                .is_some(),
+            ..Found::of_first_hit(&entry.stored, entry.new)
+        }
+    }
+
+    pub fn of_first_hit(Stored { folder, finding }: &Stored, new: bool) -> Found {
         Found {
             id: finding.id(),
             kind: finding.signature.kind,
             title: finding.title(),
-            path: entry.stored.folder.clone(),
-            hits: entry.hits,
-            stray_hits: entry.strays,
-            new: entry.new,
+            path: folder.clone(),
+            hits: 1,
+            stray_hits: 0,
+            new,
             fully_minimised: finding.minimal.as_ref().is_some_and(|minimal| minimal.complete),
             minimised: finding.minimal.is_some(),
             reproducer_verified: finding.is_verified(),
             muted: finding.muted.is_some(),
-            // By this run's own library, whatever others the stored finding was seen with.
-            known_library_bug: known::library_bug_in(finding, &entry.environment).is_some(),
+            known_library_bug: false,
+            to_paste: finding.program.as_ref().map(|_| crate::report::to_paste(finding)),
         }
     }
 
@@ -270,7 +320,7 @@ impl fmt::Display for Found {
                 (true, false) => "minimised as far as its budget went",
                 (false, _) => "not minimised",
             }),
-            Some(if self.reproducer_verified {
+            self.to_paste.is_none().then_some(if self.reproducer_verified {
                 "reproducer verified"
             } else {
                 "reproducer not verified"
@@ -289,7 +339,8 @@ impl fmt::Display for Found {
             self.hits,
             marks.join("; "),
             self.path.display()
-        )
+        )?;
+        self.to_paste.iter().flatten().try_for_each(|advice| writeln!(f, "  {advice}"))
     }
 }
 

@@ -3,6 +3,7 @@
 mod conditions;
 mod params;
 mod plan;
+mod program;
 mod site;
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 pub use conditions::{CoRunner, Conditions, Need};
 pub use params::{Invalid, Params, Value};
 pub use plan::{Pick, Plan, Stall, Visits};
+pub use program::{Program, ProgramKernel, demangled, short_name};
 pub use site::{Frame, Site};
 
 pub const CASE_VERSION: u32 = 1;

@@ -78,7 +78,9 @@ impl Stall {
     pub fn length_class(&self) -> usize {
         Self::LENGTHS[1..].iter().filter(|class| self.ns >= *class.start()).count()
     }
+}
 
+impl<S> Stall<S> {
     /// The bit of its warp, or 0 if it names several: then its firing does not tell which slept.
     pub fn lone_warp(&self) -> u32 {
         if self.warps.is_power_of_two() { self.warps } else { 0 }
@@ -88,7 +90,7 @@ impl Stall {
         u64::from(self.ns) * u64::from(self.visits.count)
     }
 
-    pub fn at<S>(&self, site: S) -> Stall<S> {
+    pub fn at<T>(&self, site: T) -> Stall<T> {
         let Stall { launches, ctas, warps, visits, ns, .. } = *self;
         Stall { site, launches, ctas, warps, visits, ns }
     }

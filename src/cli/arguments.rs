@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use super::bench::Bench;
+use super::exec::{Exec, Rerun};
 use super::selftest::Selftest;
 use crate::config::{self, Config, LogFormat, WorkloadName};
 use crate::device::Device;
@@ -55,6 +56,8 @@ pub struct Arguments {
 pub enum Command {
     /// Hunt for failures, and minimise and store each one
     Run(Run),
+    /// Hunt in your own program: run it again and again, with its kernels stalled
+    Exec(Exec),
     /// Hunt until stopped, as a service with a status page and metrics
     Daemon(super::daemon::Daemon),
     /// Show what the daemon is doing
@@ -63,11 +66,13 @@ pub enum Command {
     Replay {
         /// An id, the start of one, or a finding's folder
         finding: String,
-        /// [default: 100, or more for a rare failure]
+        /// [default: 100, or 20 runs of a program; more for a rare failure]
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         trials: Option<u32>,
         #[command(flatten)]
         hardware: Hardware,
+        #[command(flatten)]
+        rerun: Rerun,
     },
     /// Shrink a finding further, and renew its evidence, reproducer and reports
     Minimize {
@@ -75,6 +80,8 @@ pub enum Command {
         finding: String,
         #[command(flatten)]
         hardware: Hardware,
+        #[command(flatten)]
+        rerun: Rerun,
     },
     /// Print a finding's bug report, and renew report.md and report.html (needs no GPU)
     Report {
@@ -175,6 +182,9 @@ pub enum Corpus {
         /// Also write the verdicts as JUnit XML
         #[arg(long, value_name = "OUT.xml")]
         junit: Option<PathBuf>,
+        /// Let findings of `exec` run their commands, though those have not been run here
+        #[arg(long)]
+        allow_command: bool,
         #[command(flatten)]
         hardware: Hardware,
     },
@@ -226,6 +236,7 @@ pub enum Worker {
     Serve,
     Once { job: PathBuf },
     Nvrtc { job: PathBuf },
+    Keep { command: Vec<String> },
 }
 
 pub fn minutes(text: &str) -> Result<Duration, String> {
@@ -265,6 +276,10 @@ impl Arguments {
             if !run.workload.is_empty() {
                 config.run.workloads.clone_from(&run.workload);
             }
+        }
+        if let Command::Exec(exec) = &self.command {
+            config.run.length = exec.minutes.unwrap_or(config.run.length);
+            config.minimize.max_faults = exec.max_faults.unwrap_or(config.minimize.max_faults);
         }
         if let Command::Daemon(daemon) = &self.command {
             daemon.apply(&mut config);

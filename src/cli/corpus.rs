@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::arguments::{Corpus as Command, Hardware};
+use super::exec::{self, Rerun};
 use super::{App, finding};
-use crate::campaign::replay;
+use crate::campaign::replay::{self, Replay};
 use crate::corpus::{self, Scan, Skipped, Stored};
 use crate::error::{CannotRun, Exit};
 use crate::files::Pruned;
@@ -18,14 +19,17 @@ use crate::report::{self, Check, CheckVerdict};
 use crate::workload::recipe_for;
 use crate::{files, known, toolkit};
 
-/// Hits after which `check` moves on: more would only cost device exceptions.
+/// Hits after which `check` moves on: more would only cost device exceptions, or whole runs.
 const COSTLY_CHECK_HITS: u32 = 2;
 
 pub fn execute(app: &App, command: Command) -> Result<Exit> {
     match command {
         Command::List => list(app)?,
         Command::Show { finding } => show(app, &app.corpus().find(&finding)?)?,
-        Command::Check { junit, hardware } => return check(app, junit.as_deref(), &hardware),
+        Command::Check { junit, allow_command, hardware } => {
+            let rerun = Rerun { allow_command, command: Vec::new() };
+            return check(app, junit.as_deref(), &hardware, &rerun);
+        }
         Command::Merge { others } => merge(app, &others)?,
         Command::Prune { corpus_mib, cache_mib } => {
             let quota = &app.config.quota;
@@ -104,7 +108,10 @@ pub fn show(app: &App, stored: &Stored) -> Result<()> {
     let mut lines = vec![format!("{}{}\n", finding.title(), marks(finding))];
     let mut row = |name: &str, value: String| lines.push(format!("  {name:<12}{value}"));
     row("folder", folder.display().to_string());
-    row("case", format!("{}; {}", report::parameters(case), case.conditions));
+    match &finding.program {
+        Some(program) => row("command", program.to_string()),
+        None => row("case", format!("{}; {}", report::parameters(case), case.conditions)),
+    }
     case.plan.stalls.iter().take(4).for_each(|stall| row("stall", stall.to_string()));
     row(
         "rate",
@@ -125,8 +132,8 @@ pub fn show(app: &App, stored: &Stored) -> Result<()> {
     app.terminal.print(&result, &lines.join("\n"))
 }
 
-fn check(app: &App, junit: Option<&Path>, hardware: &Hardware) -> Result<Exit> {
-    let Scan { findings, skipped } = app.corpus().scan()?;
+fn check(app: &App, junit: Option<&Path>, hardware: &Hardware, rerun: &Rerun) -> Result<Exit> {
+    let Scan { mut findings, skipped } = app.corpus().scan()?;
     if findings.is_empty() && skipped.is_empty() {
         bail!(CannotRun(format!(
             "there are no findings in {}, so nothing was checked",
@@ -142,17 +149,34 @@ fn check(app: &App, junit: Option<&Path>, hardware: &Hardware) -> Result<Exit> {
         verdict,
     };
     let mut checks = Vec::new();
-    let ended = app.on_one_gpu(&hardware.gpu, |executor, session| {
-        for Stored { finding, .. } in &findings {
-            let (started, trials) = (Instant::now(), finding::trials_for(finding));
-            let hits = if finding.failure().is_costly() { COSTLY_CHECK_HITS } else { trials };
-            let verdict = match replay::replay(finding, trials, hits, executor, session) {
-                Ok(replay) => finding::verdict(finding, &replay),
-                Err(error) => cannot_run(&error.downcast::<CannotRun>()?),
-            };
-            checks.push(entry(finding, started.elapsed().as_secs_f64(), verdict));
-        }
+    let mut check = |finding: &Finding, replay: &mut dyn FnMut(u32, u32) -> Result<Replay>| {
+        let (started, trials) = (Instant::now(), finding::trials_for(finding));
+        let is_dear = finding.failure().is_costly() || finding.program.is_some();
+        let verdict = match replay(trials, if is_dear { COSTLY_CHECK_HITS } else { trials }) {
+            Ok(replay) => finding::verdict(finding, &replay),
+            Err(error) => cannot_run(&error.downcast::<CannotRun>()?),
+        };
+        checks.push(entry(finding, started.elapsed().as_secs_f64(), verdict));
         Ok(())
+    };
+    // A user's program takes the GPU for itself, so the worker must have left it.
+    findings.sort_by_key(|stored| stored.finding.program.is_some());
+    let (of_workloads, of_programs) =
+        findings.split_at(findings.partition_point(|stored| stored.finding.program.is_none()));
+    let ended = app.on_one_gpu(&hardware.gpu, |executor, session| {
+        of_workloads.iter().try_for_each(|Stored { finding, .. }| {
+            check(finding, &mut |trials, hits| {
+                replay::replay(finding, trials, hits, executor, session)
+            })
+        })
+    });
+    let ended = ended.and_then(|()| {
+        of_programs.iter().try_for_each(|Stored { finding, .. }| {
+            check(finding, &mut |runs, hits| {
+                let program = rerun.program_of(finding)?.context("it has no command")?;
+                exec::replay(app, finding, program, [runs, hits], hardware)
+            })
+        })
     });
     let trouble = match &ended {
         Err(error) if Exit::of(error) == Exit::BadInput => return ended.map(|()| Exit::BadInput),

@@ -7,21 +7,21 @@ use serde_json::json;
 
 use super::App;
 use super::arguments::Hardware;
+use super::exec::{self, Rerun};
 use crate::campaign::replay::{self, Replay};
 use crate::campaign::{DUMP_FILE, reports};
 use crate::corpus::{self, Stored};
 use crate::error::Exit;
 use crate::files;
 use crate::finding::Finding;
-use crate::minimize::trials_to_show_fixed;
+use crate::minimize::{runs_to_show_fixed, trials_to_show_fixed};
 use crate::report::{self, CheckVerdict, Private};
 use crate::verdict::Rate;
 
-const DEFAULT_TRIALS: u32 = 100;
-
 /// Enough that no hit means something. One never seen again gets as many as the rarest.
 pub fn trials_for(finding: &Finding) -> u32 {
-    trials_to_show_fixed(finding.minimal.as_ref().map_or(Rate::default(), |minimal| minimal.rate))
+    let rate = finding.minimal.as_ref().map_or(Rate::default(), |minimal| minimal.rate);
+    if finding.program.is_some() { runs_to_show_fixed(rate) } else { trials_to_show_fixed(rate) }
 }
 
 /// A failure of another kind in the finding's own case is no sign of a fix.
@@ -52,6 +52,7 @@ fn print_replay(app: &App, finding: &Finding, replay: &Replay) -> Result<Exit> {
         }),
     );
     lines.extend(replay.cut_short.iter().map(|why| format!("It stopped early: {why}.")));
+    lines.extend(replay.note.map(Into::into));
     let result = json!({
         "id": finding.id(),
         "title": finding.title(),
@@ -60,23 +61,36 @@ fn print_replay(app: &App, finding: &Finding, replay: &Replay) -> Result<Exit> {
         "interval": replay.rate.interval(),
         "other_failures": replay.other_failures,
         "cut_short": replay.cut_short,
+        "note": replay.note,
     });
     app.terminal.print(&result, &lines.join("\n"))?;
     Ok(exit_of(&verdict))
 }
 
-pub fn replay(app: &App, name: &str, trials: Option<u32>, hardware: &Hardware) -> Result<Exit> {
+pub fn replay(
+    app: &App,
+    name: &str,
+    trials: Option<u32>,
+    hardware: &Hardware,
+    rerun: &Rerun,
+) -> Result<Exit> {
     let finding = app.corpus().find(name)?.finding;
-    let trials = trials.unwrap_or_else(|| trials_for(&finding).max(DEFAULT_TRIALS));
-    let replay = app.on_one_gpu(&hardware.gpu, |executor, session| {
-        replay::replay(&finding, trials, trials, executor, session)
-    })?;
+    let trials = trials.unwrap_or_else(|| trials_for(&finding));
+    let replay = match rerun.program_of(&finding)? {
+        Some(program) => exec::replay(app, &finding, program, [trials, trials], hardware)?,
+        None => app.on_one_gpu(&hardware.gpu, |executor, session| {
+            replay::replay(&finding, trials, trials, executor, session)
+        })?,
+    };
     print_replay(app, &finding, &replay)
 }
 
-pub fn minimize(app: &App, name: &str, hardware: &Hardware) -> Result<Exit> {
+pub fn minimize(app: &App, name: &str, hardware: &Hardware, rerun: &Rerun) -> Result<Exit> {
     let stored = app.corpus().find(name)?;
-    let trials = trials_for(&stored.finding).max(DEFAULT_TRIALS);
+    let trials = trials_for(&stored.finding);
+    if let Some(program) = rerun.program_of(&stored.finding)? {
+        return exec::minimize(app, &stored.finding, program, trials, hardware);
+    }
     match app.on_one_gpu(&hardware.gpu, |executor, session| {
         replay::minimize(stored.clone(), trials, executor, session)
     })? {

@@ -5,6 +5,7 @@ mod bench;
 mod corpus;
 mod daemon;
 mod doctor;
+mod exec;
 mod fetch;
 mod finding;
 mod journald;
@@ -72,6 +73,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
             Worker::Serve => worker::serve(),
             Worker::Once { job } => worker::once(job),
             Worker::Nvrtc { job } => worker::compile(job),
+            Worker::Keep { command } => crate::exec::keep(command),
         };
         return ended.map(|()| Exit::Clean);
     }
@@ -79,12 +81,15 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
     let app = App::new(arguments.config()?, terminal.clone(), reloads)?;
     match arguments.command {
         Command::Run(options) => run::run(&app, &options),
+        Command::Exec(options) => exec::hunt(&app, &options),
         Command::Daemon(_) => daemon::serve(&app, &arguments),
         Command::Status(options) => daemon::status(&app, &options),
-        Command::Replay { finding, trials, hardware } => {
-            finding::replay(&app, &finding, trials, &hardware)
+        Command::Replay { finding, trials, hardware, rerun } => {
+            finding::replay(&app, &finding, trials, &hardware, &rerun)
         }
-        Command::Minimize { finding, hardware } => finding::minimize(&app, &finding, &hardware),
+        Command::Minimize { finding, hardware, rerun } => {
+            finding::minimize(&app, &finding, &hardware, &rerun)
+        }
         Command::Report { finding, bundle, with_dump } => {
             finding::report(&app, &finding, bundle.as_deref(), with_dump)
         }

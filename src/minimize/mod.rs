@@ -8,6 +8,7 @@ mod candidates;
 mod experiments;
 #[cfg(test)]
 mod fake;
+mod program;
 mod schedule;
 mod search;
 mod shape;
@@ -20,8 +21,9 @@ mod trials;
 use std::collections::BTreeSet;
 
 pub use experiments::{sweep_stall, what_matters};
+pub use program::{FailedRun, ShrunkRun, shrink_run};
 pub use schedule::shrink;
-pub use statistics::trials_to_show_fixed;
+pub use statistics::{runs_to_show_fixed, trials_to_show_fixed};
 pub use trials::measure;
 
 use crate::case::{Case, Need};

@@ -71,6 +71,11 @@ pub fn trials_to_show_fixed(old: Rate) -> u32 {
     trials_to_see(old.interval().0, 0.001).clamp(100, 10_000)
 }
 
+/// The same for a user's program, each run of which takes a process.
+pub fn runs_to_show_fixed(old: Rate) -> u32 {
+    trials_to_see(old.interval().0, 0.001).clamp(20, 200)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

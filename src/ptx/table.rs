@@ -67,19 +67,29 @@ impl Table {
         format!("\n.weak .global .align 16 .u32 {name}[{count}] = {{{}}};", words.join(","))
     }
 
-    /// With the base of its site numbers, unless it is a `.func` that was given none.
-    pub fn decode(bytes: &[u8]) -> Result<(Option<SiteId>, Table), PtxError> {
-        let damaged = || PtxError("its table of sites is damaged".into());
-        let (head, rest) = bytes.split_at_checked(4 * HEAD_WORDS).ok_or_else(damaged)?;
-        let word = |index: usize| u32::from_le_bytes(head.as_chunks().0[index]);
-        if word(0) != VERSION {
+    pub fn decode(bytes: &[u8]) -> Result<Table, PtxError> {
+        if word(bytes, 0) != Some(VERSION) {
             return Err(PtxError("it was built by a newer stressd".into()));
         }
-        let packed = rest.get(word(HEAD_WORDS - 1) as usize..).ok_or_else(damaged)?;
+        let calls = word(bytes, HEAD_WORDS - 1).unwrap_or(0) as usize;
+        let packed = Table::without_head(bytes).get(calls..).unwrap_or_default();
         let json = BufReader::new(DeflateDecoder::new(packed).take(MAX_JSON_BYTES));
-        let table = serde_json::from_reader(json).map_err(|_| damaged())?;
-        Ok(((word(1) < UNNUMBERED).then_some(word(1) as SiteId), table))
+        serde_json::from_reader(json).map_err(|_| PtxError("its table of sites is damaged".into()))
     }
+
+    /// The part that is the same in every process.
+    pub fn without_head(bytes: &[u8]) -> &[u8] {
+        bytes.get(4 * HEAD_WORDS..).unwrap_or_default()
+    }
+
+    /// Of its site numbers; `None` for a `.func` that was given none.
+    pub fn base(bytes: &[u8]) -> Option<SiteId> {
+        word(bytes, SITE_BASE / 4).filter(|&base| base < UNNUMBERED).map(|base| base as SiteId)
+    }
+}
+
+fn word(bytes: &[u8], index: usize) -> Option<u32> {
+    bytes.as_chunks().0.get(index).copied().map(u32::from_le_bytes)
 }
 
 #[cfg(test)]
@@ -94,8 +104,8 @@ mod tests {
         let table = Table { sites, density: Density::SyncOnly };
         let mut bytes = table.encode(true, &["callee".into()].into());
         bytes.extend([0; 3]);
-        assert_eq!(Table::decode(&bytes), Ok((Some(0), table.clone())));
-        assert_eq!(Table::decode(&table.encode(false, &BTreeSet::new())), Ok((None, table)));
+        assert_eq!((Table::decode(&bytes), Table::base(&bytes)), (Ok(table.clone()), Some(0)));
+        assert_eq!(Table::base(&table.encode(false, &BTreeSet::new())), None);
         assert!(Table::decode(&bytes[..60]).unwrap_err().0.contains("damaged"));
         bytes[0] = 2;
         assert!(Table::decode(&bytes).unwrap_err().0.contains("newer stressd"));

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use serde::Serialize;
 
 use super::explain::{
-    account, cards, changes, limits, parameters, quoted_line, quoted_site, seen_once, workaround,
+    account, cards, changes, limits, parameters, program, quoted_line, quoted_site, seen_once,
+    workaround,
 };
 use super::figures::{self, Figure, shortened};
 use super::render::{code, render};
@@ -109,7 +110,10 @@ impl Document {
         let finding = context.finding;
         let sections = [
             ("Summary", account(finding, context.recipe).into_iter().map(text).collect()),
-            ("Steps to reproduce", steps(context)),
+            (
+                "Steps to reproduce",
+                if finding.program.is_some() { program_steps(finding) } else { steps(context) },
+            ),
             ("Evidence", evidence(context)),
             ("What matters", what_matters(finding)),
             ("Workarounds", workarounds(finding)),
@@ -150,6 +154,7 @@ fn headlines(finding: &Finding) -> Vec<(&'static str, String)> {
             format!("verified, {} of {} failed", rate.hits, rate.trials)
         }
         Some(Reproducer::NotVerified { .. }) => "not verified".into(),
+        None if !program::pastes(finding).is_empty() => "a line to paste".into(),
         None => "none".into(),
     };
     // The summary has the interval.
@@ -201,6 +206,29 @@ fn steps(context: &Context) -> Vec<Option<Block>> {
     blocks
 }
 
+fn program_steps(finding: &Finding) -> Vec<Option<Block>> {
+    let mut blocks = Vec::new();
+    for paste in program::pastes(finding) {
+        blocks.push(text(format!(
+            "To see it without stressd, put this line {}, and rebuild.",
+            program::place(&paste)
+        )));
+        blocks.push(Some(Block::Commands(paste.line)));
+    }
+    if !blocks.is_empty() {
+        blocks.push(text(
+            "stressd has not built the program with that line. The compiler may move the sleep: if \
+             the program passes, lengthen it. A hang that it brings on does not end by itself.",
+        ));
+    }
+    let replay = code(format!("stressd replay {}", finding.id()));
+    blocks.push(text(format!(
+        "With stressd, {replay} runs this command under the stored plan, also after a rebuild:"
+    )));
+    blocks.push(finding.program.as_ref().map(|program| Block::Commands(program.to_string())));
+    blocks
+}
+
 fn evidence(context: &Context) -> Vec<Option<Block>> {
     let finding = context.finding;
     let (mut blocks, mut places) = (Vec::new(), HashSet::new());
@@ -237,7 +265,13 @@ fn evidence(context: &Context) -> Vec<Option<Block>> {
             });
             blocks.push(table(["Batch", "Row", "Column", "Expected", "Got"], rows));
         }
-        Failure::Fault(_) => {}
+        Failure::Command(failure) if !failure.output.is_empty() => {
+            blocks.push(Some(Block::Listing {
+                name: "What the command printed",
+                text: failure.output.clone(),
+            }));
+        }
+        Failure::Fault(_) | Failure::Command(_) => {}
     }
     let row = |group: &WarpGroup| {
         let chain: Vec<String> = group.at.iter().map(|at| quoted_line(finding, at)).collect();
@@ -334,6 +368,9 @@ fn sightings(context: &Context) -> Vec<Option<Block>> {
     let planted = workload.is_ok_and(|workload| workload.planted_failure().is_some());
     let verdict = match cards(finding) {
         _ if planted => "This is a specimen: its bug is planted, and no sign of a bad card.".into(),
+        0 | 1 if finding.program.is_some() && !finding.case().plan.stalls.is_empty() => {
+            "One card has seen it. A failure that one stall brings on points to the code.".into()
+        }
         0 | 1 if context.known_bug.is_some() => "The bug is known from other cards too.".into(),
         0 | 1 => "One card has seen it. If other cards of this model and driver pass \
                   `stressd replay`, suspect the card."

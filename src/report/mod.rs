@@ -10,11 +10,13 @@ mod examples;
 mod explain;
 mod figures;
 mod junit;
+mod paste;
 mod render;
 mod repro;
 
 pub use bundle::{Private, bundle};
 pub use document::{Context, html, markdown};
-pub use explain::{explain, parameters};
+pub use explain::program::to_paste;
+pub use explain::{CONTROL, explain, parameters};
 pub use junit::{Check, CheckVerdict, junit};
 pub use repro::{PtxFallback, Repro, nvcc_arguments, parse_hits, reproducer};

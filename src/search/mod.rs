@@ -8,6 +8,7 @@ mod conditions;
 mod hazard;
 mod learner;
 mod plans;
+pub mod program;
 
 use std::sync::Arc;
 

@@ -26,6 +26,17 @@ pub fn visits_of(ns: u32, rng: &mut Rng) -> Visits {
     Visits { skip: skip as u16, count: log_uniform(rng, 1, most) as u16 }
 }
 
+/// Skew finds races and a uniform delay hides them, so most stalls take one warp.
+pub fn random_warps(rng: &mut Rng, warps: u32) -> u32 {
+    let warp = rng.u32(..warps);
+    match rng.u32(..8) {
+        0 => u32::MAX,
+        1 => 0xf << (warp / 4 * 4),
+        2 if warps > 1 => !(1 << warp),
+        _ => 1 << warp,
+    }
+}
+
 pub struct Planner<'a> {
     sites: &'a [Arc<Site>],
     rng: &'a mut Rng,
@@ -82,14 +93,7 @@ impl<'a> Planner<'a> {
     fn random_stall(&mut self, launches: Pick, ctas: Pick, warps: u32, scale: u32) -> Stall {
         let rng = &mut *self.rng;
         let ns = rng.u32(scale / 2..=scale);
-        let warp = rng.u32(..warps);
-        // Skew finds races and a uniform delay hides them, so most stalls take one warp.
-        let warps = match rng.u32(..8) {
-            0 => u32::MAX,
-            1 => 0xf << (warp / 4 * 4),
-            2 if warps > 1 => !(1 << warp),
-            _ => 1 << warp,
-        };
+        let warps = random_warps(rng, warps);
         let visits = visits_of(ns, rng);
         Stall {
             site: self.sites[rng.usize(..self.sites.len())].clone(),

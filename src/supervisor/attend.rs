@@ -186,6 +186,6 @@ impl<'a> Attendant<'a> {
 
 /// The driver dumped an exception, and the worker did not live to name it.
 fn died_of_exception(watch: &Watch) -> End {
-    let fault = Fault { error: "device exception".into(), launch: watch.last.launch };
+    let fault = Fault { error: Fault::UNNAMED.into(), launch: watch.last.launch };
     End::Reported(Report { algorithm: watch.last.algorithm, ..Report::of(Ending::Fault(fault)) })
 }

@@ -26,11 +26,23 @@ pub fn variables(folder: &Path, claimed_sms: u32) -> anyhow::Result<Vec<(&'stati
     install(folder, claimed_sms, &env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
 }
 
+/// Writes the stand-in into `folder`, and returns the `LD_LIBRARY_PATH` under which a child gets it.
+pub fn library_path(folder: &Path) -> anyhow::Result<OsString> {
+    put_in_front(folder, &env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
+}
+
 fn install(
     folder: &Path,
     claimed_sms: u32,
     library_path: &OsStr,
 ) -> anyhow::Result<Vec<(&'static str, OsString)>> {
+    Ok(vec![
+        ("LD_LIBRARY_PATH", put_in_front(folder, library_path)?),
+        ("STRESSD_CLAIMED_SMS", claimed_sms.to_string().into()),
+    ])
+}
+
+fn put_in_front(folder: &Path, library_path: &OsStr) -> anyhow::Result<OsString> {
     // An empty entry would be the working directory.
     let searched: Vec<PathBuf> =
         env::split_paths(library_path).filter(|entry| !entry.as_os_str().is_empty()).collect();
@@ -38,12 +50,7 @@ fn install(
     let folder = std::path::absolute(folder)?;
     let failed = || format!("cannot put the driver's stand-in in {}", folder.display());
     write(&folder, &driver).with_context(failed)?;
-    let library_path =
-        env::join_paths(iter::once(&folder).chain(&searched)).with_context(failed)?;
-    Ok(vec![
-        ("LD_LIBRARY_PATH", library_path),
-        ("STRESSD_CLAIMED_SMS", claimed_sms.to_string().into()),
-    ])
+    env::join_paths(iter::once(&folder).chain(&searched)).with_context(failed)
 }
 
 /// Each file is renamed into place, since a running child has the last one mapped.

@@ -11,7 +11,7 @@ pub use evidence::{
     Evidence, Gpm, NvmlSample, NvmlTrace, NvmlVerdict, SourceLine, Triage, WarpGroup, WarpId,
 };
 pub use nvml::power_range;
-pub use outcome::{Failure, Fault, Hang, StuckWait};
+pub use outcome::{CommandFailure, Failure, Fault, Hang, StuckWait};
 pub use rate::Rate;
 pub use signature::{Kind, SIGNATURE_VERSION, Signature};
 pub use wrong_result::{ErrorClass, WrongElement, WrongResult};

@@ -1,4 +1,4 @@
-//! The three ways in which a trial fails.
+//! The ways in which a trial fails.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,16 @@ pub enum Failure {
     Hang(Hang),
     Fault(Fault),
     WrongResult(WrongResult),
+    Command(CommandFailure),
+}
+
+/// A user's command ended, and its own check or its output says that its result was wrong.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CommandFailure {
+    /// Such as `exit status 1`.
+    pub symptom: String,
+    /// The last that it printed, or where its output first differs.
+    pub output: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +36,15 @@ pub struct Hang {
 
 impl Hang {
     pub const MAX_WAITS: usize = 64;
+}
+
+impl<S> StuckWait<S> {
+    /// A fuse records a parity whether or not its wait has one.
+    pub fn at(&self, site: &Site, has_parity: bool) -> StuckWait {
+        let StuckWait { launch, cta, warp, address, parity, .. } = *self;
+        let parity = parity.filter(|_| has_parity);
+        StuckWait { site: site.clone(), launch, cta, warp, address, parity }
+    }
 }
 
 /// `S` is a [`Site`] in a finding, and the site's number on the way from the worker.
@@ -49,13 +68,22 @@ pub struct Fault {
     pub launch: Option<u32>,
 }
 
+impl Fault {
+    /// The driver dumped it, and did not get to name it.
+    pub const UNNAMED: &str = "device exception";
+}
+
 impl Failure {
+    pub fn is_unnamed_fault(&self) -> bool {
+        matches!(self, Failure::Fault(fault) if fault.error == Fault::UNNAMED)
+    }
+
     /// Each repeat of it costs a device exception, or a hang that no fuse can end.
     pub fn is_costly(&self) -> bool {
         match self {
             Failure::Hang(hang) => hang.waits.is_empty(),
             Failure::Fault(_) => true,
-            Failure::WrongResult(_) => false,
+            Failure::WrongResult(_) | Failure::Command(_) => false,
         }
     }
 
@@ -65,6 +93,7 @@ impl Failure {
             Failure::Hang(hang) => hang.waits.first().map(|wait| wait.launch).or(hang.launch),
             Failure::Fault(fault) => fault.launch,
             Failure::WrongResult(wrong) => Some(wrong.launch),
+            Failure::Command(_) => None,
         }
     }
 }

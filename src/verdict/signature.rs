@@ -33,20 +33,38 @@ impl Signature {
             Failure::Hang(hang) => (Kind::Hang, stuck_wait(hang)),
             Failure::Fault(fault) => (Kind::Fault, fault.error.clone()),
             Failure::WrongResult(wrong) => (Kind::WrongResult, wrong.class.symptom().into()),
+            Failure::Command(command) => (Kind::WrongResult, command.symptom.clone()),
         };
         Signature { version: SIGNATURE_VERSION, family: family.into(), kind, symptom }
     }
 }
 
+impl Failure {
+    /// Whether it is the other again. A run with many stalls can hang at more waits than one of its
+    /// stalls does alone, so two hangs are alike if they share one.
+    pub fn is_like(&self, other: &Failure) -> bool {
+        match (self, other) {
+            (Failure::Hang(a), Failure::Hang(b)) if !a.waits.is_empty() => {
+                wait_texts(a).any(|text| wait_texts(b).any(|other| other == text))
+            }
+            (_, Failure::Fault(_)) if self.is_unnamed_fault() => true,
+            _ => Signature::of("", self) == Signature::of("", other),
+        }
+    }
+}
+
+fn wait_texts(hang: &Hang) -> impl Iterator<Item = &str> {
+    hang.waits.iter().map(|wait| match wait.site.own_frame() {
+        Some(frame) if !frame.text.is_empty() => {
+            frame.text.split("//").next().unwrap_or_default().trim()
+        }
+        _ => &wait.site.opcode,
+    })
+}
+
 /// One deadlock stops several waits, in any order of time, so the first in text order names it.
 fn stuck_wait(hang: &Hang) -> String {
-    let text = |site: &crate::case::Site| match site.own_frame() {
-        Some(frame) if !frame.text.is_empty() => {
-            frame.text.split("//").next().unwrap_or_default().trim().to_owned()
-        }
-        _ => site.opcode.clone(),
-    };
-    hang.waits.iter().map(|wait| text(&wait.site)).min().unwrap_or_else(|| "no fused wait".into())
+    wait_texts(hang).min().unwrap_or("no fused wait").into()
 }
 
 impl fmt::Display for Kind {

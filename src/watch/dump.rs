@@ -4,24 +4,15 @@
 //! the watch. No other pipe is ever opened: even closing one could be taken for a request.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use nix::fcntl::OFlag;
+use anyhow::{Result, bail, ensure};
 
 use super::record::Suspect;
-use crate::coredump;
+use crate::coredump::by_process;
 use crate::error::BadInput;
-
-const POLL: Duration = Duration::from_millis(250);
-/// For each of the two requests.
-const START_DEADLINE: Duration = Duration::from_secs(5);
-const FINISH_DEADLINE: Duration = Duration::from_secs(120);
 
 /// The environment in which a program can be dumped into `folder`.
 pub fn variables(folder: &Path) -> Result<BTreeMap<&'static str, String>> {
@@ -31,11 +22,9 @@ pub fn variables(folder: &Path) -> Result<BTreeMap<&'static str, String>> {
             "the path of --out must be plain text with no `%`, which the driver expands: {folder:?}"
         )));
     }
-    let (file, pipe) = (folder.join("dump.%p.%t.nvcudmp"), folder.join("pipe.%p"));
-    // What the program does on an exception, and what it prints, stay its own affair.
-    let unneeded = ["CUDA_ENABLE_COREDUMP_ON_EXCEPTION", "CUDA_COREDUMP_SHOW_PROGRESS"];
-    let all = coredump::dump_variables(&file, &pipe, false).into_iter();
-    let needed = all.filter(|(name, _)| !unneeded.contains(name));
+    // What the program does on an exception stays its own affair.
+    let all = by_process::variables(&folder, false).into_iter();
+    let needed = all.filter(|(name, _)| *name != "CUDA_ENABLE_COREDUMP_ON_EXCEPTION");
     Ok(needed.map(|(name, value)| (name, value.display().to_string())).collect())
 }
 
@@ -69,65 +58,6 @@ pub fn choose(on_gpu: &[Suspect], willing: &BTreeSet<u32>, only_gpu: bool) -> Re
         (_, Some(pid)) if only_gpu && willing.len() == 1 => Ok(*pid),
         _ => bail!("NVML does not name a process that has a pipe here: {by_hand}"),
     }
-}
-
-/// Returns the dump once it is whole.
-pub fn take(folder: &Path, pid: u32) -> Result<PathBuf> {
-    let before = dumps_of(folder, pid);
-    let new = || dumps_of(folder, pid).into_iter().find(|dump| !before.contains(dump));
-    // One byte is enough for some drivers, and others want a mebibyte.
-    for bytes in [1, 1 << 20] {
-        let pipe = folder.join(format!("pipe.{pid}"));
-        request(&pipe, bytes).with_context(|| format!("cannot write to {}", pipe.display()))?;
-        if within(START_DEADLINE, new).is_some() {
-            let mut last = None;
-            let whole = within(FINISH_DEADLINE, || {
-                let earlier = std::mem::replace(&mut last, new());
-                let settled = earlier.filter(|dump| Some(dump) == last.as_ref());
-                settled.map(|(path, ..)| path).filter(|path| coredump::require_dump(path).is_ok())
-            });
-            return whole.context("the driver did not finish the dump");
-        }
-    }
-    bail!("the driver wrote no dump")
-}
-
-fn request(pipe: &Path, bytes: usize) -> Result<()> {
-    let flags = OFlag::O_NONBLOCK | OFlag::O_NOFOLLOW;
-    let mut pipe = File::options().write(true).custom_flags(flags.bits()).open(pipe)?;
-    ensure!(pipe.metadata()?.file_type().is_fifo(), "it is no pipe");
-    let (request, deadline) = (vec![b'1'; bytes], Instant::now() + START_DEADLINE);
-    let mut rest = request.as_slice();
-    while !rest.is_empty() && Instant::now() < deadline {
-        match pipe.write(rest) {
-            Ok(written) => rest = &rest[written..],
-            Err(error) if error.kind() == ErrorKind::WouldBlock => thread::sleep(POLL / 25),
-            // The driver has read all that it wants.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Ok(())
-}
-
-/// Each with its size and time.
-fn dumps_of(folder: &Path, pid: u32) -> Vec<(PathBuf, u64, SystemTime)> {
-    let start = format!("dump.{pid}.");
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()))
-        .filter_map(|entry| {
-            let file = entry.metadata().ok()?;
-            Some((entry.path(), file.len(), file.modified().ok()?))
-        })
-        .collect()
-}
-
-fn within<T>(limit: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    (0..limit.as_millis() / POLL.as_millis()).find_map(|_| {
-        thread::sleep(POLL);
-        look()
-    })
 }
 
 #[cfg(test)]

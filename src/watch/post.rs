@@ -184,7 +184,7 @@ impl<'a> Post<'a> {
         let pid = dump::choose(on_gpu, &dump::willing(&folder), self.host.count == 1)?;
         tracing::warn!(gpu = self.gpu.index, "dumping process {pid}, which ends its CUDA context");
         Ok(thread::Builder::new().spawn(move || {
-            let path = dump::take(&folder, pid)?;
+            let path = coredump::by_process::take(&folder, pid)?;
             let triage = (toolkit.cuda_gdb().map_err(anyhow::Error::from))
                 .and_then(|gdb| coredump::triage(&path, &gdb.path, &|| cancel.was_signalled()));
             let why_not = triage.as_ref().err().map(|error| format!("{error:#}"));

@@ -48,16 +48,9 @@ pub fn list() -> Result<()> {
 
 fn describe(device: sys::CUdevice) -> Result<ListedGpu> {
     let attribute = |attribute| driver::attribute(device, attribute);
-    let id = hex::encode(result::device::get_uuid(device)?.bytes.map(|byte| byte as u8));
+    let id = result::device::get_uuid(device)?.bytes.map(|byte| byte as u8);
     Ok(ListedGpu {
-        uuid: format!(
-            "GPU-{}-{}-{}-{}-{}",
-            &id[..8],
-            &id[8..12],
-            &id[12..16],
-            &id[16..20],
-            &id[20..]
-        ),
+        uuid: crate::device::gpu_uuid(id),
         watchdog: attribute(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0,
         device: Device {
             name: result::device::get_name(device)?,

@@ -15,8 +15,8 @@ use super::executor::{Executor, Mode, Outcome, Session, Trial};
 use super::investigate::attach_dump;
 use super::ledger::Ledger;
 use super::prober::Budget;
+use super::reports;
 use super::summary::{Found, GpuSummary, Skipped, Summary, Verdict};
-use super::{reports, untested};
 use crate::case::{Case, Plan};
 use crate::corpus::Corpus;
 use crate::error::Exit;
@@ -44,7 +44,7 @@ pub struct Selftest {
 impl Selftest {
     pub fn run(&self, session: &Session, executor: &mut Executor) -> Result<Proof> {
         let started = std::time::Instant::now();
-        let mut gpu = untested(&executor.gpu);
+        let mut gpu = super::GpuSummary::untested(&executor.gpu);
         let mut ledger = Ledger::new(Corpus::at(&session.config.corpus.join(FOLDER)));
         ledger.corpus.require_writable()?;
         let (mut rows, pairs) = (Vec::new(), self.pairs(executor, &mut gpu.skipped)?);

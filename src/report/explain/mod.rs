@@ -1,6 +1,7 @@
 //! What a finding's evidence shows, in sentences. It knows kinds of failure, and no workload.
 
 mod hang;
+pub(super) mod program;
 mod wrong_result;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +14,7 @@ use crate::verdict::{Failure, Fault, SourceLine};
 use crate::workload::{self, Sources};
 
 /// The `change` of the experiment that runs the case with no stall.
-const CONTROL: &str = "no stall";
+pub const CONTROL: &str = "no stall";
 
 /// The workaround that is the control of those that let a library choose its algorithm again.
 const FIRST_CHOICE: &str = "the heuristics' first choice";
@@ -24,6 +25,7 @@ const LISTED: usize = 4;
 /// Plain-text paragraphs, with code in backticks.
 pub fn explain(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String> {
     let mut paragraphs = account(finding, recipe);
+    paragraphs.extend(program::to_paste(finding));
     paragraphs.extend(what_matters(finding));
     paragraphs.extend(workaround(finding));
     paragraphs.push(format!("Not covered: {}", limits(finding).join(" ")));
@@ -37,6 +39,7 @@ pub(super) fn account(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String>
         Failure::Hang(hang) => paragraphs.extend(hang::evidence(finding, hang)),
         Failure::Fault(fault) => paragraphs.push(exception(finding, fault)),
         Failure::WrongResult(wrong) => paragraphs.extend(wrong_result::evidence(wrong, recipe)),
+        Failure::Command(failure) => paragraphs.push(program::evidence(failure)),
     }
     paragraphs.extend(stalls(finding));
     if let Failure::Hang(hang) = finding.failure() {
@@ -46,6 +49,21 @@ pub(super) fn account(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String>
 }
 
 fn opening(finding: &Finding, recipe: Option<&Recipe>) -> String {
+    let mut text = match &finding.program {
+        Some(program) => program::opening(finding, program),
+        None => workload_opening(finding, recipe),
+    };
+    let rate = finding.minimal.as_ref().map(|minimal| minimal.rate).unwrap_or_default();
+    if rate.trials > 0 {
+        text += &format!(" Failed trials of the minimal case: {rate}.");
+    }
+    if seen_once(finding) {
+        text += " This failure was seen once, and has not been repeated.";
+    }
+    text
+}
+
+fn workload_opening(finding: &Finding, recipe: Option<&Recipe>) -> String {
     let case = finding.case();
     let dumped = finding.evidence.triage.as_ref().and_then(|triage| triage.kernel.as_ref());
     let launched = recipe.into_iter().flat_map(Recipe::launches).map(|launch| &launch.kernel);
@@ -64,13 +82,6 @@ fn opening(finding: &Finding, recipe: Option<&Recipe>) -> String {
     if let Some(recipe) = recipe {
         text += &format!(" It computes {}.", problem(&recipe.problem));
         text += &library_call(finding, recipe).unwrap_or_default();
-    }
-    let rate = finding.minimal.as_ref().map(|minimal| minimal.rate).unwrap_or_default();
-    if rate.trials > 0 {
-        text += &format!(" Failed trials of the minimal case: {rate}.");
-    }
-    if seen_once(finding) {
-        text += " This failure was seen once, and has not been repeated.";
     }
     text
 }
@@ -265,7 +276,7 @@ pub(super) fn limits(finding: &Finding) -> Vec<String> {
         }
         _ => {}
     }
-    let dumpable = !matches!(finding.failure(), Failure::WrongResult(_));
+    let dumpable = matches!(finding.failure(), Failure::Hang(_) | Failure::Fault(_));
     if dumpable && evidence.triage.is_none() && evidence.missing.is_empty() {
         limits.push("No coredump was read.".into());
     }
@@ -304,7 +315,9 @@ fn file_name(path: &str) -> &str {
 /// A line that cuda-gdb named, with its text if the file is one of the kernels'.
 pub(super) fn quoted_line(finding: &Finding, at: &SourceLine) -> String {
     let sources = Sources { edited: finding.edited_sources.clone() };
-    let file = sources.files().find(|(name, _)| file_name(name) == at.file);
+    // A user's file may have the name of a built-in one.
+    let file =
+        sources.files().find(|(name, _)| file_name(name) == at.file && finding.program.is_none());
     let text = file.and_then(|(_, text)| text.lines().nth((at.line as usize).checked_sub(1)?));
     quoted(format!("{}:{}", at.file, at.line), text.unwrap_or_default())
 }

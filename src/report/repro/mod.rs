@@ -96,7 +96,7 @@ pub fn reproducer(repro: &Repro) -> anyhow::Result<String> {
     // Only a wait that the reproducer bounds, or a wrong result, leaves the context alive.
     let (fatal, scratch_guards) = match repro.failure {
         Failure::Hang(hang) => (hang.waits.is_empty(), false),
-        Failure::Fault(_) => (true, false),
+        Failure::Fault(_) | Failure::Command(_) => (true, false),
         Failure::WrongResult(wrong) => (false, wrong.class == ErrorClass::OutOfBounds),
     };
     let claim = repro.claimed_sms().map(|sms| {

@@ -1,0 +1,68 @@
+//! A user's own command, as a finding of `stressd exec` stores it.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// It runs in the environment of whoever replays it: variables can hold secrets, and are not stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    /// The program and its arguments. No shell reads them.
+    pub command: Vec<String>,
+    pub folder: String,
+    pub same_output: bool,
+    pub force_waits: bool,
+    pub timeout: Option<Duration>,
+    /// The kernel that its stalls are in, or else the one that failed.
+    pub kernel: Option<ProgramKernel>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProgramKernel {
+    pub symbol: String,
+    /// A hash of its sites that stays the same when lines only move.
+    pub code: String,
+    /// Of its first launch.
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+}
+
+impl Program {
+    /// The `workload` of its cases.
+    pub const WORKLOAD: &str = "exec";
+}
+
+/// As it could be typed into a shell.
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let words = self.command.iter().map(String::as_str);
+        f.write_str(&shlex::try_join(words).unwrap_or_else(|_| format!("{:?}", self.command)))
+    }
+}
+
+/// A C++ symbol as its source spells it. Any other is left as it is.
+pub fn demangled(symbol: &str) -> String {
+    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    let parsed = cpp_demangle::Symbol::new(symbol).ok().filter(|_| symbol.starts_with("_Z"));
+    parsed.and_then(|name| name.demangle_with_options(&options).ok()).unwrap_or(symbol.into())
+}
+
+/// Without template arguments, which can run to pages.
+pub fn short_name(symbol: &str) -> String {
+    let name = demangled(symbol).replace("(anonymous namespace)::", "");
+    name.split('<').next().unwrap_or_default().chars().take(80).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_is_named_as_in_its_source() {
+        assert_eq!(demangled("_ZN2ns4tileILi4EEEvPf"), "ns::tile<4>");
+        assert_eq!(short_name("_ZN2ns4tileILi4EEEvPf"), "ns::tile");
+        assert_eq!(short_name("_Z8pipelinePKfPfi"), "pipeline");
+        assert_eq!([short_name("matmul_kernel"), short_name("f")], ["matmul_kernel", "f"]);
+    }
+}

@@ -1,0 +1,171 @@
+//! `stressd exec`, and the work on its findings.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, value_parser};
+use regex::Regex;
+
+use super::App;
+use super::arguments::{Hardware, minutes};
+use crate::campaign::fresh_seed;
+use crate::campaign::replay::Replay;
+use crate::case::Program;
+use crate::error::{BadInput, CannotRun, Exit};
+use crate::exec::{self, Hunt, Runner, trust};
+use crate::finding::Finding;
+
+const CONTROL_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Args)]
+pub struct Exec {
+    /// How long to hunt, minimising included; it may be a fraction [default: 10]
+    #[arg(long, value_name = "M", value_parser = minutes, allow_negative_numbers = true)]
+    pub minutes: Option<Duration>,
+    /// Stop after this many runs under stalls, not counting controls and minimising
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    runs: Option<u64>,
+    /// Stall only the kernels whose name, mangled or not, has a match
+    #[arg(long, value_name = "REGEX")]
+    kernel: Option<Regex>,
+    /// A launch that runs this long is a hang [default: 20 under NVML's hang signature, or else 600]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Stop a control that has not ended by then [default: 60, or a third of --minutes]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    control_seconds: Option<Duration>,
+    /// Stdout that differs from the controls' is a failure
+    #[arg(long)]
+    same_output: bool,
+    /// Force a wait through after 5 s, so that a hang ends by itself. The command's data is then wrong
+    #[arg(long)]
+    force_waits: bool,
+    /// Keep the end of the command's cuBLASLt log with a finding, for `run --cublaslt-log`
+    #[arg(long)]
+    keep_cublaslt_log: bool,
+    /// The same seed gives the same plans [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The GPUs that the command sees: indexes or UUIDs, or `all`
+    #[arg(long, value_name = "ID", default_value = "all")]
+    gpu: String,
+    /// The device exceptions that one finding may cause; each logs an Xid [default: 30]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+    pub max_faults: Option<u32>,
+    /// The program and its arguments. It should exit with 0 only if its results are right
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+/// For the commands that run a finding of `stressd exec` again.
+#[derive(Args)]
+pub struct Rerun {
+    /// Let a finding of `exec` run its command, though that has not been run here
+    #[arg(long)]
+    pub allow_command: bool,
+    /// Run this in place of the finding's own command
+    #[arg(last = true)]
+    pub command: Vec<String>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.1..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.1 to 1000000")
+}
+
+fn here() -> Result<String> {
+    let folder = std::env::current_dir().context("cannot read the current folder")?;
+    let not_text = |folder| BadInput(format!("the current folder's path is not UTF-8: {folder:?}"));
+    Ok(folder.into_os_string().into_string().map_err(not_text)?)
+}
+
+pub fn hunt(app: &App, options: &Exec) -> Result<Exit> {
+    let Exec { same_output, force_waits, timeout, .. } = *options;
+    let (command, folder) = (options.command.clone(), here()?);
+    if let Err(error) = which::which(&command[0]) {
+        bail!(BadInput(format!("cannot start {}: {error}", command[0])));
+    }
+    let program = Program { command, folder, same_output, force_waits, timeout, kernel: None };
+    let length = app.config.run.length;
+    let session = app.session(app.cancel.within(length))?;
+    app.corpus().require_writable()?;
+    let mut runner = Runner::new(&session, program, &options.gpu, options.kernel.clone())?;
+    runner.keeps_cublaslt_log = options.keep_cublaslt_log;
+    let hunt = Hunt {
+        runner,
+        seed: options.seed.unwrap_or_else(fresh_seed),
+        max_runs: options.runs.unwrap_or(u64::MAX),
+        control_limit: options.control_seconds.unwrap_or(CONTROL_LIMIT.min(length / 3)),
+        wants_one: false,
+    };
+    let summary = hunt.run();
+    app.terminal.print(&summary, &summary)?;
+    Ok(summary.exit())
+}
+
+impl Rerun {
+    /// What the user lets the finding run; `None` if it is a workload's.
+    pub fn program_of(&self, finding: &Finding) -> Result<Option<Program>> {
+        let Some(stored) = &finding.program else {
+            ensure!(
+                self.command.is_empty(),
+                BadInput(format!("{} is no finding of `exec`, and takes no command", finding.id()))
+            );
+            return Ok(None);
+        };
+        if !self.command.is_empty() {
+            return Ok(Some(Program {
+                command: self.command.clone(),
+                folder: here()?,
+                ..stored.clone()
+            }));
+        }
+        if !self.allow_command && !trust::has_run_here(stored) {
+            bail!(CannotRun(format!(
+                "it would run a command that stressd has not run here, in {}:\n  {stored}\n\
+                 If you trust it, pass --allow-command; or give your own command after `--`",
+                stored.folder
+            )));
+        }
+        let folder =
+            if Path::new(&stored.folder).is_dir() { stored.folder.clone() } else { here()? };
+        Ok(Some(Program { folder, ..stored.clone() }))
+    }
+}
+
+pub fn replay(
+    app: &App,
+    finding: &Finding,
+    program: Program,
+    [runs, stop_at_hits]: [u32; 2],
+    hardware: &Hardware,
+) -> Result<Replay> {
+    let session = app.session(app.cancel.clone())?;
+    let mut runner = Runner::new(&session, program, &hardware.gpu, None)?;
+    exec::replay(finding, runs, stop_at_hits, CONTROL_LIMIT, &mut runner)
+}
+
+/// A plan is shrunk from a run that has just failed, so this is a hunt that ends with its finding.
+pub fn minimize(
+    app: &App,
+    finding: &Finding,
+    program: Program,
+    runs: u32,
+    hardware: &Hardware,
+) -> Result<Exit> {
+    let stalled = program.kernel.as_ref().filter(|_| !finding.case().plan.stalls.is_empty());
+    let wanted = stalled.map(|kernel| Regex::new(&format!("^{}$", regex::escape(&kernel.symbol))));
+    let session = app.session(app.cancel.clone())?;
+    let runner = Runner::new(&session, program, &hardware.gpu, wanted.transpose()?)?;
+    let hunt = Hunt {
+        runner,
+        seed: fresh_seed(),
+        max_runs: runs.into(),
+        control_limit: CONTROL_LIMIT,
+        wants_one: true,
+    };
+    let summary = hunt.run();
+    app.terminal.print(&summary, &summary)?;
+    Ok(summary.exit())
+}

@@ -1,0 +1,217 @@
+//! A kernel as one process has it: the plans that it is sent, and the copy of its mailbox.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::kernels::Known;
+use super::wire::BANK;
+use crate::ptx::SiteInfo;
+use crate::ptx::abi::{
+    FIRED_INDEXES, Fuses, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, PLANS,
+    PROGRAM_MAILBOX_BYTES, Record, SiteId, Slot,
+};
+use crate::search::program::{Dealer, Experiment};
+use crate::verdict::{Hang, StuckWait};
+
+/// Longer than the suspend hint of a CUTLASS wait, so that beats are about this long.
+const BEAT: Duration = Duration::from_millis(20);
+const FORCE_AFTER_BEATS: u32 = 250;
+/// A wait stands while its record has been renewed within so many pulses.
+const RENEWED_WITHIN: u64 = 5;
+
+/// The first words of a mailbox: see `struct counts` in `standin/kernels.c`.
+const STARTED: usize = 0;
+const FORCED: usize = 1;
+const QUEUED: usize = 2;
+const CTAS: usize = 3;
+const THREADS: usize = 4;
+
+pub struct Loaded {
+    /// Its index among the known kernels.
+    pub known: usize,
+    pub gpu: String,
+    pub dealer: Dealer,
+    fuses: Fuses,
+    sites: HashMap<SiteId, SiteInfo>,
+    /// The number of each of the kernel's stall sites. 0 never fires.
+    ids: Vec<SiteId>,
+    /// The launch that each bank of slots was last planned from.
+    banks: [u32; PLANS / BANK as usize],
+    mailbox: Vec<u32>,
+    /// The pulse at which each record last changed.
+    renewed: HashMap<usize, u64>,
+    pub stalled_launches: u64,
+}
+
+/// A fused wait that has outlasted a beat, and has not ended.
+pub struct Standing {
+    pub wait: StuckWait,
+    pub age: Duration,
+}
+
+impl Loaded {
+    pub fn new(
+        index: usize,
+        known: &Known,
+        bases: &[Option<SiteId>],
+        gpu: String,
+        dealer: Dealer,
+        force_waits: bool,
+    ) -> Loaded {
+        let (mut sites, mut ids) = (HashMap::new(), Vec::new());
+        for (function, base) in known.functions.iter().zip(bases) {
+            for (number, info) in (1..=SiteId::MAX).zip(function) {
+                let id = base.and_then(|base| base.checked_add(number));
+                sites.extend(id.map(|id| (id, info.clone())));
+                ids.extend((info.copies > 0).then_some(id.unwrap_or(0)));
+            }
+        }
+        let force_after_beats = if force_waits { FORCE_AFTER_BEATS } else { u32::MAX };
+        let words = if known.functions.is_empty() { 64 } else { PROGRAM_MAILBOX_BYTES / 4 };
+        Loaded {
+            known: index,
+            gpu,
+            dealer,
+            fuses: Fuses { beat_ns: BEAT.as_nanos() as u32, force_after_beats },
+            sites,
+            ids,
+            banks: std::array::from_fn(|bank| bank as u32 * BANK),
+            mailbox: vec![0; words],
+            renewed: HashMap::new(),
+            stalled_launches: 0,
+        }
+    }
+
+    pub fn is_rewritten(&self) -> bool {
+        self.mailbox.len() == PROGRAM_MAILBOX_BYTES / 4
+    }
+
+    /// The answer to its introduction. The last slot is for the launches that get no stalls.
+    pub fn first_slots(&self) -> Vec<u32> {
+        if !self.is_rewritten() {
+            return Vec::new();
+        }
+        let (Dealer { launches, rows, .. }, fuses) = (&self.dealer, self.fuses);
+        let idle = Slot::new(0, *rows, fuses).0;
+        let window = vec![launches.start, launches.len() as u32, 4 * idle.len() as u32];
+        [window, self.slots(0..PLANS as u32), idle].concat()
+    }
+
+    pub fn refill(&mut self, first: u32) -> Vec<u32> {
+        self.banks[(first / BANK) as usize % self.banks.len()] = first;
+        self.slots(first..first.saturating_add(BANK))
+    }
+
+    fn slots(&self, launches: Range<u32>) -> Vec<u32> {
+        let slot = |launch| {
+            let mut slot = Slot::new(launch, self.dealer.rows, self.fuses);
+            for (row, stall) in self.dealer.deal(launch) {
+                // Index 0 is also that of an empty entry, so it means nothing.
+                let index = Some(stall.site + 1).filter(|&index| index < FIRED_INDEXES);
+                slot.add(row, self.ids[stall.site], index.unwrap_or(0), &stall);
+            }
+            slot.0
+        };
+        launches.flat_map(slot).collect()
+    }
+
+    pub fn mail(&mut self, offset: usize, words: &[u32], pulse: u64) {
+        let old = self.mailbox.iter_mut().enumerate().skip(offset);
+        for ((at, old), &new) in old.zip(words).filter(|((_, old), new)| **old != **new) {
+            *old = new;
+            match 4 * at {
+                byte @ MAILBOX_RECORDS..MAILBOX_STALLED => {
+                    _ = self.renewed.insert((byte - MAILBOX_RECORDS) / 16, pulse)
+                }
+                MAILBOX_STALLED..MAILBOX_FIRED => self.stalled_launches += 1,
+                _ => {}
+            }
+        }
+    }
+
+    pub fn started(&self) -> u32 {
+        self.mailbox[STARTED]
+    }
+
+    /// A graph's launches are seen only on the GPU, and a library's only on the host.
+    pub fn launches(&self) -> u32 {
+        if self.started() > 0 { self.started() } else { self.mailbox[QUEUED] }
+    }
+
+    pub fn was_forced(&self) -> bool {
+        self.mailbox[FORCED] != 0
+    }
+
+    /// The oldest first. Records stop when a wait is forced, so then the latest ones count.
+    pub fn standing(&self, pulse: u64) -> Vec<Standing> {
+        let now = if self.was_forced() {
+            self.renewed.values().copied().max().unwrap_or(0)
+        } else {
+            pulse
+        };
+        let recent =
+            self.renewed.iter().filter(|(_, at)| now.saturating_sub(**at) <= RENEWED_WITHIN);
+        let standing = |(record, _): (&usize, _)| {
+            let record = Record(*self.mailbox[MAILBOX_RECORDS / 4 + 4 * record..].first_chunk()?);
+            let mut wait = record.wait()?;
+            let info = self.sites.get(&wait.site)?;
+            // A record has only the low bits of its launch's number.
+            let latest = self.started().saturating_sub(1);
+            wait.launch = latest.saturating_sub(latest.wrapping_sub(wait.launch) % PLANS as u32);
+            Some(Standing { wait: wait.at(&info.site, info.has_parity), age: BEAT * record.0[3] })
+        };
+        let mut waits: Vec<Standing> = recent.filter_map(standing).collect();
+        waits.sort_by_key(|Standing { wait, age }| {
+            (Reverse(*age), wait.launch, wait.cta, wait.warp)
+        });
+        waits
+    }
+
+    pub fn hang(&self, pulse: u64) -> Hang {
+        let mut waits: Vec<StuckWait> =
+            self.standing(pulse).into_iter().map(|it| it.wait).collect();
+        waits.sort_by_key(|wait| (wait.launch, wait.cta, wait.warp));
+        let mut seen = HashSet::new();
+        let (mut waits, repeats): (Vec<_>, Vec<_>) =
+            waits.into_iter().partition(|wait| seen.insert(wait.site.clone()));
+        waits.extend(repeats);
+        waits.truncate(Hang::MAX_WAITS);
+        let launch = self.started().checked_sub(1);
+        // The slot of the launches with no stalls has no number.
+        if !self.dealer.has_stalls() {
+            waits.iter_mut().for_each(|wait| wait.launch = launch.unwrap_or(0));
+        }
+        Hang { waits, launch, forced: self.was_forced() }
+    }
+
+    /// What the CTAs that hang were given, the commonest site first.
+    pub fn suspects(&self, hang: &Hang) -> Vec<Experiment> {
+        let ctas: HashSet<_> =
+            hang.waits.iter().map(|wait| (wait.launch, wait.cta % self.dealer.rows)).collect();
+        let experiment = |(launch, row): (u32, u32)| {
+            let planned = self.banks[(launch / BANK) as usize % self.banks.len()] + launch % BANK;
+            self.dealer.experiment(planned, row)
+        };
+        let mut suspects: Vec<Experiment> = ctas.into_iter().filter_map(experiment).collect();
+        let sites: Vec<usize> = suspects.iter().map(|suspect| suspect.stalls[0].site).collect();
+        let count = |site: usize| sites.iter().filter(|&&other| other == site).count();
+        suspects.sort_by_key(|it| {
+            (Reverse(count(it.stalls[0].site)), it.stalls.len(), it.stalls[0].warps.count_ones())
+        });
+        suspects
+    }
+
+    /// Adds what it has shown in this process to what is known of it.
+    pub fn credit(&self, known: &mut Known) {
+        debug_assert!(Arc::ptr_eq(&known.kernel, &self.dealer.kernel));
+        known.has_had(self.mailbox[CTAS], self.mailbox[THREADS]);
+        known.launches += u64::from(self.launches());
+        known.stalled_launches += self.stalled_launches;
+        let fired = self.mailbox.iter().skip(MAILBOX_FIRED / 4).flat_map(|word| word.to_le_bytes());
+        let sites = fired.skip(1).take(self.ids.len()).enumerate();
+        known.stalled_sites.extend(sites.filter(|(_, fired)| *fired != 0).map(|(site, _)| site));
+    }
+}

@@ -1,0 +1,206 @@
+//! Attends one process of a command, from its first launch until it has gone: answers it with plans,
+//! and decides from its pulses whether it hangs.
+
+use std::collections::HashMap;
+use std::io::BufReader;
+use std::os::unix::net::UnixStream;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::kernels::Kernels;
+use super::loaded::Loaded;
+use super::patience::{Patience, Symptoms};
+use super::wire::{self, Activity, Introduction, Message, PULSE};
+use crate::search::program::{Experiment, RunPlan, Stalls};
+use crate::telemetry::Monitor;
+use crate::verdict::{Failure, Fault, Hang, NvmlTrace, NvmlVerdict};
+
+/// A failure on the GPU, as its process showed it.
+pub struct Alarm {
+    pub pid: u32,
+    pub gpu: String,
+    pub failure: Failure,
+    /// The index of the known kernel whose waits stand.
+    pub kernel: Option<usize>,
+    pub suspects: Vec<Experiment>,
+    pub nvml: Option<Result<NvmlTrace, String>>,
+}
+
+/// What the processes of one run have shown so far.
+#[derive(Default)]
+pub struct Board {
+    /// The first one.
+    pub alarm: Option<Alarm>,
+    /// The GPU that each process last met a kernel on.
+    pub gpus: HashMap<u32, String>,
+    /// How long each live process has been waiting.
+    pub waiting: HashMap<u32, Duration>,
+    pub longest_wait: Duration,
+    /// Those of the processes that have gone.
+    pub loaded: Vec<Loaded>,
+}
+
+/// What the processes of one run share.
+pub struct Shared<'a> {
+    pub plan: &'a RunPlan,
+    pub patience: Patience,
+    pub force_waits: bool,
+    pub monitors: &'a HashMap<String, Monitor>,
+    pub kernels: &'a Mutex<Kernels>,
+    pub board: Mutex<Board>,
+}
+
+pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Process<'a> {
+    shared: &'a Shared<'a>,
+    pid: u32,
+    /// By the number that the process gives them.
+    loaded: Vec<Loaded>,
+    /// Time is counted in pulses, so a process that was suspended does not seem to have waited.
+    pulses: u64,
+    progress: (u32, u32, u64),
+    silence: Duration,
+}
+
+pub fn attend(line: &UnixStream, shared: &Shared) -> Result<()> {
+    let (loaded, progress, silence) = Default::default();
+    let mut process = Process { shared, pid: 0, loaded, pulses: 0, progress, silence };
+    let served =
+        process.serve(line).context("a process of the command sent what stressd cannot read");
+    let mut board = lock(&shared.board);
+    board.waiting.remove(&process.pid);
+    board.loaded.append(&mut process.loaded);
+    served
+}
+
+impl Process<'_> {
+    fn serve(&mut self, mut line: &UnixStream) -> Result<()> {
+        let mut reader = BufReader::new(line);
+        while let Some(message) = wire::receive(&mut reader)? {
+            match message {
+                Message::Hello(pid) => {
+                    self.pid = pid;
+                    wire::answer(&mut line, &wire::settings(self.shared.plan.gap_us));
+                }
+                Message::Kernel(met) => wire::answer(&mut line, &self.meet(met)),
+                Message::Refill { kernel, first } => {
+                    wire::answer(&mut line, &self.kernel(kernel)?.refill(first))
+                }
+                Message::Mail { kernel, offset, words } => {
+                    let pulse = self.pulses;
+                    self.kernel(kernel)?.mail(offset, &words, pulse);
+                }
+                Message::Pulse(activity) => self.pulse(activity),
+                Message::Fault(error) => {
+                    self.raise(Failure::Fault(Fault { error, launch: None }), None, None)
+                }
+                Message::Unarmed { kernel, error } => {
+                    let known = self.kernel(kernel)?.known;
+                    let why = format!("the driver would not take its plans (error {error})");
+                    lock(self.shared.kernels).all[known].obstacle = Some(why);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn kernel(&mut self, number: usize) -> Result<&mut Loaded> {
+        self.loaded.get_mut(number).context("a kernel that it has not introduced")
+    }
+
+    fn meet(&mut self, met: Introduction) -> Vec<u32> {
+        let Shared { plan, force_waits, kernels, board, .. } = self.shared;
+        lock(board).gpus.insert(self.pid, met.gpu.clone());
+        let mut kernels = lock(kernels);
+        let (index, bases) = kernels.meet(&met);
+        let known = &kernels.all[index];
+        let no_stalls = RunPlan::of(Stalls::None, 0);
+        let plan = if known.obstacle.is_some() || known.is_left_out { &no_stalls } else { plan };
+        let dealer = plan.dealer(&known.kernel, known.ctas, known.threads.div_ceil(32));
+        let loaded = Loaded::new(index, known, &bases, met.gpu, dealer, *force_waits);
+        drop(kernels);
+        let slots = loaded.first_slots();
+        self.loaded.push(loaded);
+        slots
+    }
+
+    fn pulse(&mut self, activity: Activity) {
+        self.pulses += 1;
+        let started = self.loaded.iter().map(|kernel| u64::from(kernel.started())).sum();
+        let progress = (activity.launches, activity.calls_returned, started);
+        let is_silent =
+            activity.waits_for_gpu && std::mem::replace(&mut self.progress, progress) == progress;
+        self.silence = if is_silent { self.silence + PULSE } else { Duration::ZERO };
+
+        let standing: Vec<_> =
+            self.loaded.iter().map(|kernel| kernel.standing(self.pulses)).collect();
+        let oldest = standing
+            .iter()
+            .enumerate()
+            .filter_map(|(at, waits)| Some((waits.first()?.age, at)))
+            .max();
+        let all_seen = self.loaded.iter().all(Loaded::is_rewritten);
+        let symptoms = Symptoms {
+            standing: oldest.map_or(Duration::ZERO, |(age, _)| age),
+            polls_memory: standing
+                .iter()
+                .flatten()
+                .any(|it| !it.wait.site.opcode.starts_with("mbarrier")),
+            silence: self.silence,
+            unseen_launches: if all_seen { 1 } else { activity.launches_since_sync },
+        };
+        let mut board = lock(&self.shared.board);
+        board.waiting.insert(self.pid, symptoms.longest());
+        board.longest_wait = board.longest_wait.max(symptoms.longest());
+        let forced = self.loaded.iter().position(Loaded::was_forced);
+        if board.alarm.is_some() || (symptoms.longest().is_zero() && forced.is_none()) {
+            return;
+        }
+        drop(board);
+
+        let stuck = forced.or(oldest.map(|(_, at)| at)).map(|at| &self.loaded[at]);
+        let since = Instant::now().checked_sub(symptoms.longest()).unwrap_or_else(Instant::now);
+        let monitor =
+            stuck.or(self.loaded.last()).and_then(|kernel| self.shared.monitors.get(&kernel.gpu));
+        let trace = monitor
+            .map_or(Err("the GPU is none that stressd watches".into()), |it| it.trace(since));
+        let nvml = trace.as_ref().map_or(NvmlVerdict::Unknown, |trace| trace.verdict);
+        if forced.is_some() || self.shared.patience.is_hang(&symptoms, nvml) {
+            let unfused = Hang { waits: Vec::new(), launch: None, forced: false };
+            let hang = stuck.map_or(unfused, |kernel| kernel.hang(self.pulses));
+            self.raise(Failure::Hang(hang), stuck, Some(trace));
+        }
+    }
+
+    fn raise(
+        &self,
+        failure: Failure,
+        stuck: Option<&Loaded>,
+        nvml: Option<Result<NvmlTrace, String>>,
+    ) {
+        let suspects = match (&failure, stuck) {
+            (Failure::Hang(hang), Some(kernel)) => kernel.suspects(hang),
+            _ => Vec::new(),
+        };
+        let gpu = stuck.or(self.loaded.last()).map(|kernel| kernel.gpu.clone()).unwrap_or_default();
+        let alarm = Alarm {
+            pid: self.pid,
+            gpu,
+            failure,
+            kernel: stuck.map(|kernel| kernel.known),
+            suspects,
+            nvml,
+        };
+        let first = &mut lock(&self.shared.board).alarm;
+        // A fault's dump begins before the driver names it.
+        first.take_if(|first| {
+            first.failure.is_unnamed_fault() && matches!(alarm.failure, Failure::Fault(_))
+        });
+        first.get_or_insert(alarm);
+    }
+}

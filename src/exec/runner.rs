@@ -1,0 +1,269 @@
+//! Runs a user's command once under a plan, and says how that ended.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use regex::Regex;
+use tempfile::TempDir;
+
+use super::keeper::{Kept, Status};
+use super::kernels::Kernels;
+use super::loaded::Loaded;
+use super::output::Printed;
+use super::patience::{Patience, Repeat};
+use super::process::{Alarm, Board, Shared, lock};
+use super::watch::{Watch, Watched};
+use super::{compilers, library_log};
+use crate::campaign::{Event, Gpu, GpuLock, Session};
+use crate::cancel::Cancel;
+use crate::case::Program;
+use crate::coredump::{by_process, dump_folder};
+use crate::search::program::{RunPlan, Stalls};
+use crate::telemetry::Monitor;
+use crate::toolkit::stand_in;
+use crate::verdict::{CommandFailure, Evidence, Failure};
+
+const NVML_PERIOD: Duration = Duration::from_millis(50);
+/// A stalled run that takes this many times as long as the controls, and this much more, is cut.
+const OVERRUN: (u32, Duration) = (30, Duration::from_secs(30));
+
+/// What the command did with no stalls.
+pub struct Baseline {
+    pub printed: Printed,
+    pub took: Duration,
+    pub longest_wait: Duration,
+}
+
+pub enum Ending {
+    Passed,
+    Failed(Box<Hit>),
+    /// By a time limit or a signal, after waiting this long for the GPU.
+    Cut(Duration),
+}
+
+pub struct Hit {
+    pub failure: Failure,
+    pub gpu: String,
+    pub alarm: Option<Alarm>,
+    pub evidence: Evidence,
+    /// It lies in the run's folder.
+    pub dump: Option<PathBuf>,
+    pub cublaslt_log: Option<Vec<u8>>,
+}
+
+pub struct Run {
+    pub ending: Ending,
+    pub loaded: Vec<Loaded>,
+    pub as_control: Baseline,
+    _folder: TempDir,
+}
+
+/// What a GPU has been given.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    /// Launches with a plan of stalls.
+    pub trials: u64,
+    pub launches: u64,
+}
+
+pub struct Runner<'a> {
+    pub session: &'a Session,
+    pub program: Program,
+    pub gpus: Vec<Gpu>,
+    pub kernels: Mutex<Kernels>,
+    /// `None` until a control has run to its end.
+    pub baseline: Option<Baseline>,
+    pub tallies: BTreeMap<String, Tally>,
+    pub keeps_cublaslt_log: bool,
+    /// It lasts for all runs, so that a kernel is compiled once.
+    pub folder: TempDir,
+    variables: Vec<(&'static str, OsString)>,
+    monitors: HashMap<String, Monitor>,
+    _locks: Vec<GpuLock>,
+}
+
+impl<'a> Runner<'a> {
+    /// `choice` is that of `--gpu`, and `wanted` that of `--kernel`.
+    pub fn new(
+        session: &'a Session,
+        program: Program,
+        choice: &str,
+        wanted: Option<Regex>,
+    ) -> Result<Runner<'a>> {
+        let gpus = session.machine.select(choice)?;
+        let take = |gpu: &Gpu| GpuLock::take(&session.config.gpu.lock_folder, &gpu.uuid);
+        let locks = gpus.iter().map(take).collect::<Result<_, _>>()?;
+        let folder = dump_folder()?;
+        let mut variables = compilers::variables(folder.path(), &session.machine.toolkit)?;
+        variables.push(("LD_LIBRARY_PATH", stand_in::library_path(&folder.path().join("driver"))?));
+        if gpus.len() < session.machine.gpus.len() {
+            let uuids: Vec<&str> = gpus.iter().map(|gpu| gpu.uuid.as_str()).collect();
+            variables.push(("CUDA_VISIBLE_DEVICES", uuids.join(",").into()));
+        }
+        let monitor = |gpu: &Gpu| (gpu.uuid.clone(), Monitor::start(&gpu.uuid, NVML_PERIOD));
+        Ok(Runner {
+            session,
+            program,
+            monitors: gpus.iter().map(monitor).collect(),
+            gpus,
+            kernels: Kernels::new(wanted).into(),
+            baseline: None,
+            tallies: BTreeMap::new(),
+            keeps_cublaslt_log: false,
+            folder,
+            variables,
+            _locks: locks,
+        })
+    }
+
+    pub fn announce(&self, doing: &str) {
+        (self.session.events)(Event::Activity { gpu: self.gpus[0].index, doing });
+    }
+
+    /// The GPU of this UUID, or else the first.
+    pub fn gpu(&self, uuid: &str) -> &Gpu {
+        self.gpus.iter().find(|gpu| gpu.uuid == uuid).unwrap_or(&self.gpus[0])
+    }
+
+    /// A run with no stalls. One that passes is the baseline, or lengthens its waits.
+    pub fn control(&mut self, limit: Duration, cancel: &Cancel) -> Result<Run> {
+        let run = self.run_within(
+            &RunPlan::of(Stalls::None, 0),
+            self.patience(None, None),
+            None,
+            limit,
+            cancel,
+        )?;
+        if matches!(run.ending, Ending::Passed) {
+            let Baseline { printed, took, longest_wait } = &run.as_control;
+            let before = self.baseline.as_ref().map_or(Duration::ZERO, |known| known.longest_wait);
+            let longest_wait = before.max(*longest_wait);
+            self.baseline = Some(Baseline { printed: printed.clone(), took: *took, longest_wait });
+        }
+        Ok(run)
+    }
+
+    /// A repeat of a `confirmed` failure is caught early, and not dumped.
+    pub fn run(
+        &mut self,
+        plan: &RunPlan,
+        confirmed: Option<&Failure>,
+        cancel: &Cancel,
+    ) -> Result<Run> {
+        let baseline = self.baseline.as_ref();
+        let patience = self.patience(baseline.map(|baseline| baseline.longest_wait), confirmed);
+        let limit =
+            baseline.map_or(Duration::MAX, |baseline| baseline.took * OVERRUN.0 + OVERRUN.1);
+        self.run_within(plan, patience, confirmed, limit, cancel)
+    }
+
+    fn patience(
+        &self,
+        longest_in_controls: Option<Duration>,
+        confirmed: Option<&Failure>,
+    ) -> Patience {
+        let repeats = match confirmed {
+            Some(Failure::Hang(hang)) if hang.waits.is_empty() => Some(Repeat::Unfused),
+            Some(Failure::Hang(_)) => Some(Repeat::Fused),
+            _ => None,
+        };
+        let (timeout, unfused) = (self.program.timeout, self.session.config.hang.deadline);
+        Patience { timeout, longest_in_controls, unfused, repeats }
+    }
+
+    fn run_within(
+        &mut self,
+        plan: &RunPlan,
+        patience: Patience,
+        confirmed: Option<&Failure>,
+        limit: Duration,
+        cancel: &Cancel,
+    ) -> Result<Run> {
+        let (folder, started, dumps) = (dump_folder()?, Instant::now(), confirmed.is_none());
+        let socket = folder.path().join("socket");
+        let listener = UnixListener::bind(&socket).with_context(|| {
+            format!("cannot listen at {}: set TMPDIR to a short path", socket.display())
+        })?;
+        listener.set_nonblocking(true)?;
+        let mut variables =
+            [self.variables.clone(), by_process::variables(folder.path(), dumps)].concat();
+        variables.push(("STRESSD_EXEC_SOCKET", socket.into()));
+        if self.keeps_cublaslt_log {
+            variables.extend(library_log::variables(folder.path()));
+        }
+        let (force_waits, monitors, kernels) =
+            (self.program.force_waits, &self.monitors, &self.kernels);
+        let shared =
+            Shared { plan, patience, force_waits, monitors, kernels, board: Mutex::default() };
+        let kept = Kept::start(&self.program.command, &self.program.folder, &variables)?;
+        let watch = Watch { shared: &shared, folder: folder.path(), dumps, limit, cancel };
+        let Watched { status, printed, waited, dump } = watch.until_the_end(kept, &listener)?;
+
+        let Board { alarm, gpus, longest_wait, loaded, .. } =
+            std::mem::take(&mut *lock(&shared.board));
+        self.account(&loaded);
+        let last_gpu = gpus.into_values().next().unwrap_or_default();
+        let failure = match (&alarm, &status) {
+            (Some(alarm), _) => Some(alarm.failure.clone()),
+            (None, Some(status)) => self.judge(status, &printed).map(Failure::Command),
+            (None, None) => None,
+        };
+        let ending = match failure {
+            Some(failure) => {
+                let gpu = alarm.as_ref().map_or(last_gpu, |alarm| alarm.gpu.clone());
+                let xids =
+                    self.monitors.get(&gpu).map(|it| it.xids_since(started)).unwrap_or_default();
+                let mut evidence = Evidence { xids, ..Evidence::default() };
+                match alarm.as_ref().and_then(|alarm| alarm.nvml.clone()) {
+                    Some(Err(why)) => evidence.missing.push(format!("No NVML trace: {why}")),
+                    trace => evidence.nvml = trace.and_then(Result::ok),
+                }
+                let dump = dump.and_then(|dump| {
+                    dump.map_err(|why| {
+                        evidence.missing.push(format!("No coredump: {}", why.root_cause()))
+                    })
+                    .ok()
+                });
+                let cublaslt_log =
+                    library_log::tail(folder.path(), alarm.as_ref().map(|alarm| alarm.pid));
+                Ending::Failed(Hit { failure, gpu, alarm, evidence, dump, cublaslt_log }.into())
+            }
+            None if status.is_some() => Ending::Passed,
+            None => Ending::Cut(waited),
+        };
+        let as_control = Baseline { printed, took: started.elapsed(), longest_wait };
+        Ok(Run { ending, loaded, as_control, _folder: folder })
+    }
+
+    fn judge(&self, status: &Status, printed: &Printed) -> Option<CommandFailure> {
+        if *status != Status::Code(0) {
+            return Some(CommandFailure {
+                symptom: status.to_string(),
+                output: printed.last_words(),
+            });
+        }
+        let control = self.baseline.as_ref().filter(|_| self.program.same_output)?;
+        let output = printed.difference(&control.printed)?;
+        Some(CommandFailure { symptom: "its output differs".into(), output })
+    }
+
+    fn account(&mut self, loaded: &[Loaded]) {
+        let mut kernels = lock(&self.kernels);
+        for kernel in loaded {
+            kernel.credit(&mut kernels.all[kernel.known]);
+            let (tally, stalled) =
+                (self.tallies.entry(kernel.gpu.clone()).or_default(), &kernel.dealer.launches);
+            tally.launches += u64::from(kernel.launches());
+            if kernel.dealer.has_stalls() {
+                tally.trials += (stalled.start..stalled.end.min(kernel.started())).len() as u64;
+            }
+        }
+        let launches = loaded.iter().map(Loaded::launches).fold(0, u32::saturating_add);
+        (self.session.events)(Event::Trial { launches });
+    }
+}

@@ -1,0 +1,144 @@
+//! Watches one run of a command to its end: takes in its processes as they come, dumps the one that
+//! fails, and stops the rest.
+
+use std::net::Shutdown;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+
+use super::keeper::{Kept, Status};
+use super::library_log;
+use super::output::Printed;
+use super::process::{self, Alarm, Shared, lock};
+use crate::cancel::Cancel;
+use crate::coredump::by_process;
+use crate::verdict::{Failure, Fault};
+
+const POLL: Duration = Duration::from_millis(2);
+/// How often the run's folder is looked at.
+const FOLDER_PERIOD: Duration = Duration::from_millis(100);
+/// A run is not cut while it has been waiting this long for the GPU: that may be its hang.
+const SUSPICIOUS: Duration = Duration::from_millis(300);
+/// What such a run still gets when the time for all is up.
+const GRACE: Duration = Duration::from_secs(4);
+
+/// A process that is none of the command's may have its environment, and stay on the line.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(2);
+
+pub struct Watch<'a> {
+    pub shared: &'a Shared<'a>,
+    pub folder: &'a Path,
+    pub dumps: bool,
+    pub limit: Duration,
+    pub cancel: &'a Cancel,
+}
+
+pub struct Watched {
+    /// `None` if it was stopped.
+    pub status: Option<Status>,
+    pub printed: Printed,
+    /// How long it had been waiting for the GPU then.
+    pub waited: Duration,
+    pub dump: Option<Result<PathBuf>>,
+}
+
+impl Watch<'_> {
+    pub fn until_the_end(&self, mut kept: Kept, listener: &UnixListener) -> Result<Watched> {
+        thread::scope(|scope| {
+            let mut attendants = Vec::new();
+            let mut take_in = || {
+                while let Ok((line, _)) = listener.accept() {
+                    let ours = line.try_clone()?;
+                    let attend = move || {
+                        let served = process::attend(&line, self.shared);
+                        let _ = line.shutdown(Shutdown::Both);
+                        served
+                    };
+                    attendants.push((ours, scope.spawn(attend)));
+                }
+                Ok(())
+            };
+            let waited = self.wait(&mut kept, &mut take_in);
+            let dump = self.dumps.then(|| self.dump()).flatten();
+            let ended = kept.end();
+            let mut served = Ok(());
+            let drained_by = Instant::now() + DRAIN_DEADLINE;
+            for (line, attendant) in attendants {
+                while !attendant.is_finished() && Instant::now() < drained_by {
+                    thread::sleep(POLL);
+                }
+                let _ = line.shutdown(Shutdown::Both);
+                served = served
+                    .and(attendant.join().unwrap_or_else(|_| Err(anyhow!("stressd panicked"))));
+            }
+            // A process may fault and end before the alarm is looked at.
+            let dump = dump.or_else(|| self.dumps.then(|| self.dump()).flatten());
+            let ((status, printed), waited) = (ended?, served.and(waited)?);
+            Ok(Watched { status, printed, waited, dump })
+        })
+    }
+
+    fn wait(&self, kept: &mut Kept, take_in: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let (started, mut looked, mut due) = (Instant::now(), Instant::now(), None);
+        loop {
+            take_in()?;
+            if looked.elapsed() >= FOLDER_PERIOD {
+                looked = Instant::now();
+                self.notice_exception();
+                library_log::trim(self.folder);
+            }
+            let board = lock(&self.shared.board);
+            let waited = board.waiting.values().copied().max().unwrap_or_default();
+            let is_over = match self.cancel.is_due() {
+                true => {
+                    waited < SUSPICIOUS || due.get_or_insert_with(Instant::now).elapsed() >= GRACE
+                }
+                false => waited < SUSPICIOUS && started.elapsed() >= self.limit,
+            };
+            if board.alarm.is_some()
+                || is_over
+                || self.cancel.was_signalled()
+                || kept.has_ended()?
+            {
+                return Ok(waited);
+            }
+            drop(board);
+            thread::sleep(POLL);
+        }
+    }
+
+    /// A dump that nobody asked for is of an exception, whether or not the program hears of it.
+    fn notice_exception(&self) {
+        let mut board = lock(&self.shared.board);
+        let dumping = board.gpus.iter().find(|(pid, _)| by_process::has_begun(self.folder, **pid));
+        if let Some((&pid, gpu)) = dumping {
+            let failure = Failure::Fault(Fault { error: Fault::UNNAMED.into(), launch: None });
+            let alarm = Alarm {
+                pid,
+                gpu: gpu.clone(),
+                failure,
+                kernel: None,
+                suspects: Vec::new(),
+                nvml: None,
+            };
+            board.alarm.get_or_insert(alarm);
+        }
+    }
+
+    /// It is not cut short by a signal, which would ruin the file.
+    fn dump(&self) -> Option<Result<PathBuf>> {
+        self.notice_exception();
+        let alarm =
+            lock(&self.shared.board).alarm.as_ref().map(|alarm| (alarm.pid, alarm.failure.clone()));
+        Some(match alarm? {
+            (_, Failure::Hang(hang)) if hang.forced => {
+                Err(anyhow!("the wait had been forced through"))
+            }
+            (pid, Failure::Hang(_)) => by_process::take(self.folder, pid),
+            (pid, _) => by_process::of_exception(self.folder, pid),
+        })
+    }
+}

@@ -1,0 +1,380 @@
+//! Shrinks a failed run of a user's program to one experiment. A run costs a process, so there are
+//! a few dozen to spend: the run's experiments are halved by site, and then by warps. Each half is
+//! dealt to all CTAs of all launches, so that the failure gets likelier as they get fewer.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Probe;
+use crate::case::{Pick, Stall, Visits};
+use crate::search::program::{Experiment, RunPlan, Stalls};
+use crate::verdict::Failure;
+
+/// Lengths that a stall on every visit is tried with, the shortest first.
+const EVERY_VISIT_NS: [u32; 2] = [4000, 16_000];
+/// A stall in every CTA can hide a race between CTAs.
+const CTAS: [Pick; 4] = [
+    Pick::ALL,
+    Pick { first: 1, every: 2 },
+    Pick { first: 0, every: 2 },
+    Pick { first: 0, every: 64 },
+];
+
+pub struct FailedRun {
+    pub plan: RunPlan,
+    pub failure: Failure,
+    /// Those of the CTAs that were seen to hang, the likeliest first.
+    pub suspects: Vec<Experiment>,
+    pub experiments: Vec<Experiment>,
+    /// How often each kernel was launched.
+    pub launches: Vec<(String, u32)>,
+    /// The runs that the search took to hit it.
+    pub runs: u32,
+}
+
+pub struct ShrunkRun {
+    /// Its stalls are `None` or `Exactly`.
+    pub plan: RunPlan,
+    pub failure: Failure,
+    /// No budget cut it short.
+    pub complete: bool,
+}
+
+struct Stop;
+
+struct Shrinker<'a> {
+    run: &'a mut dyn FnMut(&RunPlan) -> Probe,
+    /// The simplest plan that has failed, and how.
+    best: RunPlan,
+    failure: Failure,
+    /// The runs without a hit after which a part counts as clean.
+    patience: u32,
+}
+
+/// `None` if no single experiment was seen to bring the failure back.
+pub fn shrink_run(failed: FailedRun, run: &mut dyn FnMut(&RunPlan) -> Probe) -> Option<ShrunkRun> {
+    let (best, failure) = (failed.plan.clone(), failed.failure.clone());
+    let mut shrinker = Shrinker { run, best, failure, patience: (2 + failed.runs).min(12) };
+    let complete = shrinker.shrink(failed).is_ok();
+    let Shrinker { best: plan, failure, .. } = shrinker;
+    matches!(plan.stalls, Stalls::None | Stalls::Exactly(_)).then_some(ShrunkRun {
+        plan,
+        failure,
+        complete,
+    })
+}
+
+impl Shrinker<'_> {
+    fn shrink(&mut self, failed: FailedRun) -> Result<(), Stop> {
+        if failed.experiments.is_empty() {
+            self.best.stalls = Stalls::None;
+        } else if self.isolate(failed.suspects, failed.experiments)? {
+            self.simplify()?;
+        } else {
+            for _ in 0..self.patience {
+                if self.take(self.with(Stalls::None), 1)? {
+                    break;
+                }
+            }
+        }
+        if self.best.gap_us > 0 {
+            self.take(RunPlan { gap_us: 0, ..self.best.clone() }, self.sure())?;
+        }
+        if let Some(Experiment { kernel, .. }) = self.experiment() {
+            let counts = failed.launches.iter().filter(|(symbol, _)| *symbol == kernel.symbol);
+            self.choose_launch(counts.map(|(_, count)| *count).max().unwrap_or(0))?;
+        }
+        Ok(())
+    }
+
+    /// Makes it the best plan if it fails in so many runs in a row.
+    fn take(&mut self, mut plan: RunPlan, runs: u32) -> Result<bool, Stop> {
+        let mut last = None;
+        for _ in 0..runs {
+            self.best.seed = self.best.seed.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+            plan.seed = self.best.seed;
+            match (self.run)(&plan) {
+                Probe::Hit(failure) => last = Some(failure),
+                Probe::Stop => return Err(Stop),
+                Probe::Miss | Probe::Other | Probe::Invalid => return Ok(false),
+            }
+        }
+        self.best = plan;
+        self.failure = last.unwrap_or_else(|| self.failure.clone());
+        Ok(true)
+    }
+
+    /// The hits that show that a change has kept the failure likely.
+    fn sure(&self) -> u32 {
+        if self.failure.is_costly() { 1 } else { 2 }
+    }
+
+    fn with(&self, stalls: Stalls) -> RunPlan {
+        RunPlan { stalls, ..self.best.clone() }
+    }
+
+    fn experiment(&self) -> Option<Experiment> {
+        match &self.best.stalls {
+            Stalls::Exactly(experiment) => Some(experiment.clone()),
+            _ => None,
+        }
+    }
+
+    fn isolate(
+        &mut self,
+        suspects: Vec<Experiment>,
+        mut all: Vec<Experiment>,
+    ) -> Result<bool, Stop> {
+        for suspect in suspects.iter().take(2) {
+            if self.alone(suspect, &CTAS[..1])? {
+                return Ok(true);
+            }
+        }
+        let first = |experiment: &Experiment| experiment.stalls[0].clone();
+        let place =
+            |it: &Experiment| (it.kernel.symbol.clone(), Arc::as_ptr(&it.kernel), first(it).site);
+        // The second stall of a pair may be the one that matters, so each also stands alone.
+        let singles = all.iter().flat_map(|experiment| {
+            experiment.stalls.iter().map(|stall| Experiment {
+                kernel: experiment.kernel.clone(),
+                stalls: vec![stall.clone()],
+            })
+        });
+        let mut singles: Vec<Experiment> = singles.collect();
+        let has_pairs = singles.len() > all.len();
+        if self.halve(&mut singles, place)? {
+            all = singles;
+        } else if !(has_pairs && self.halve(&mut all, place)?) {
+            return Ok(false);
+        }
+        self.halve(&mut all, |it| (first(it).warps.count_ones(), first(it).warps))?;
+        // Longer and on more visits, a stall mostly does all that it did before.
+        let widest = |it: &&Experiment| (first(it).visits.skip == 0, first(it).ns);
+        if let Some(widest) = all.iter().max_by_key(widest)
+            && self.alone(&changed(widest, |stall| every_visit(stall, stall.ns)), &CTAS[..3])?
+        {
+            return Ok(true);
+        }
+        let rest = |it: &Experiment| {
+            let of = |stall: &Stall<usize>| {
+                (stall.visits.skip, stall.ns, stall.site, stall.warps, stall.visits.count)
+            };
+            it.stalls.iter().map(of).collect::<Vec<_>>()
+        };
+        self.halve(&mut all, rest)?;
+        self.alone(&all[0], &CTAS)
+    }
+
+    fn alone(&mut self, experiment: &Experiment, picks: &[Pick]) -> Result<bool, Stop> {
+        for &ctas in picks {
+            if self.take(
+                self.with(Stalls::Exactly(changed(experiment, |stall| stall.ctas = ctas))),
+                1,
+            )? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Keeps the experiments of one `key` that fail. Says whether it got that far.
+    fn halve<K: Ord>(
+        &mut self,
+        all: &mut Vec<Experiment>,
+        key: impl Fn(&Experiment) -> K,
+    ) -> Result<bool, Stop> {
+        // Only hits are costly, and more parts take fewer of them.
+        let ways = if self.failure.is_costly() { 6 } else { 2 };
+        'narrowing: loop {
+            let keys: Vec<K> = all.iter().map(&key).collect::<BTreeSet<K>>().into_iter().collect();
+            if keys.len() == 1 {
+                return Ok(true);
+            }
+            let part_of = |keys: &[K]| {
+                all.iter().filter(|it| keys.binary_search(&key(it)).is_ok()).cloned().collect()
+            };
+            let parts: Vec<Arc<[Experiment]>> =
+                keys.chunks(keys.len().div_ceil(ways)).map(part_of).collect();
+            for part in parts.iter().cycle().take(parts.len() * self.patience as usize) {
+                if self.take(self.with(Stalls::Among(part.clone())), 1)? {
+                    *all = part.to_vec();
+                    continue 'narrowing;
+                }
+            }
+            return Ok(false);
+        }
+    }
+
+    /// Takes the first of the changed experiments that fails as surely.
+    fn take_first(&mut self, candidates: impl IntoIterator<Item = Experiment>) -> Result<(), Stop> {
+        for candidate in candidates {
+            let is_new = self.experiment().is_none_or(|now| now.stalls != candidate.stalls);
+            if !is_new || self.take(self.with(Stalls::Exactly(candidate)), self.sure())? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The simplest is one warp on every visit, which takes one line of source and no counter.
+    fn simplify(&mut self) -> Result<(), Stop> {
+        let Some(now) = self.experiment() else { return Ok(()) };
+        self.take_first(
+            now.stalls
+                .iter()
+                .map(|stall| Experiment { stalls: vec![stall.clone()], ..now.clone() }),
+        )?;
+        let Some(now) = self.experiment().filter(|now| now.stalls.len() == 1) else {
+            return Ok(());
+        };
+        let Stall { warps, ns, .. } = now.stalls[0];
+        let lowest = (0..32).map(|warp| 1 << warp).filter(|bit| warps & bit != 0).take(2);
+        self.take_first(lowest.map(|bit| changed(&now, |stall| stall.warps = bit)))?;
+        let Some(now) = self.experiment() else { return Ok(()) };
+        // One that only just fails would be a poor line to paste, so a short stall grows.
+        let lengths = EVERY_VISIT_NS.into_iter().chain([ns]);
+        self.take_first(lengths.map(|ns| changed(&now, |stall| every_visit(stall, ns))))
+    }
+
+    fn choose_launch(&mut self, launches: u32) -> Result<(), Stop> {
+        if launches < 2 {
+            return Ok(());
+        }
+        let during =
+            |shrinker: &Self, launches: Range<u32>| RunPlan { launches, ..shrinker.best.clone() };
+        let every = self.best.clone();
+        let likeliest = self.failure.launch().filter(|&launch| launch < launches).unwrap_or(0);
+        if self.take(during(self, likeliest..likeliest + 1), 2 * self.sure() - 1)?
+            || self.failure.is_costly()
+        {
+            return Ok(());
+        }
+        let mut narrow = || {
+            let mut range = 0..launches;
+            while range.len() > 1 {
+                let middle = range.start + range.len() as u32 / 2;
+                range = match self.take(during(self, range.start..middle), 1)? {
+                    true => range.start..middle,
+                    false => middle..range.end,
+                };
+            }
+            self.take(during(self, range), 3)
+        };
+        let narrowed = narrow();
+        // A stored stall is in one launch or in all.
+        if !matches!(narrowed, Ok(true)) {
+            self.best = every;
+        }
+        narrowed.map(drop)
+    }
+}
+
+fn changed(experiment: &Experiment, change: impl Fn(&mut Stall<usize>)) -> Experiment {
+    let mut experiment = experiment.clone();
+    experiment.stalls.iter_mut().for_each(change);
+    experiment
+}
+
+/// On as many visits as a warp's total allows.
+fn every_visit(stall: &mut Stall<usize>, ns: u32) {
+    let count = (Stall::MAX_TOTAL_NS / u64::from(ns.max(Stall::MIN_NS))) as u16;
+    (stall.ns, stall.visits) = (ns, Visits { skip: 0, count });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::search::program::Kernel;
+    use crate::verdict::{CommandFailure, Fault};
+
+    const LAUNCHES: u32 = 20;
+
+    /// Whether a launch of the second kernel fails, by its number and its stalls by row.
+    type Bug = fn(u32, &dyn Fn(u32) -> Vec<Stall<usize>>) -> bool;
+
+    fn is_late(stalls: &[Stall<usize>], warp: u32, visit: u16) -> bool {
+        stalls.iter().any(|Stall { site, warps, visits, ns, .. }| {
+            (*site, warps >> warp & 1) == (17, 1)
+                && *ns >= 3000
+                && (visits.skip..visits.skip + visits.count).contains(&visit)
+        })
+    }
+
+    /// The stall that a program with this bug shrinks to, its launches, and the runs and hits taken.
+    fn shrunk(bug: Bug, failure: &Failure, seed: u64) -> (Stall<usize>, Range<u32>, u32, u32) {
+        let kernels = [Kernel::example("first", 9), Kernel::example("second", 30)];
+        let fails = |plan: &RunPlan| {
+            let dealer = plan.dealer(&kernels[1], 128, 8);
+            (0..LAUNCHES).filter(|launch| plan.launches.contains(launch)).any(|launch| {
+                let dealt = dealer.deal(launch);
+                bug(launch, &|cta| {
+                    dealt
+                        .iter()
+                        .filter(|(row, _)| *row == cta % dealer.rows)
+                        .map(|(_, stall)| stall.clone())
+                        .collect()
+                })
+            })
+        };
+        let searched = (0..).map(|run| (run as u32 + 1, RunPlan::drawn(seed, run, true)));
+        let (runs, plan) = searched.take(500).find(|(_, plan)| fails(plan)).unwrap();
+        let experiments = kernels
+            .iter()
+            .flat_map(|kernel| plan.dealer(kernel, 128, 8).experiments(LAUNCHES))
+            .collect();
+        let launches = vec![("second".into(), LAUNCHES)];
+        let failed = FailedRun {
+            plan,
+            failure: failure.clone(),
+            suspects: Vec::new(),
+            experiments,
+            launches,
+            runs,
+        };
+        let (mut runs, mut hits) = (0, 0);
+        let shrunk = shrink_run(failed, &mut |plan| {
+            let hit = fails(plan);
+            (runs, hits) = (runs + 1, hits + u32::from(hit));
+            if hit { Probe::Hit(failure.clone()) } else { Probe::Miss }
+        })
+        .unwrap();
+        assert!(shrunk.complete && fails(&shrunk.plan) && shrunk.plan.gap_us == 0);
+        let Stalls::Exactly(Experiment { kernel, stalls }) = shrunk.plan.stalls else { panic!() };
+        assert_eq!((kernel.symbol.as_str(), stalls.len()), ("second", 1));
+        (stalls[0].clone(), shrunk.plan.launches, runs, hits)
+    }
+
+    fn exit_status() -> Failure {
+        Failure::Command(CommandFailure { symptom: "exit status 1".into(), output: String::new() })
+    }
+
+    #[test]
+    fn a_race_within_a_cta_shrinks_to_its_site_and_warp_in_a_few_dozen_runs() {
+        let bug: Bug =
+            |_, of| (0..64).any(|cta| is_late(&of(cta), 5, 0) && !is_late(&of(cta), 0, 0));
+        let fault = Failure::Fault(Fault { error: "x".into(), launch: None });
+        for seed in 0..6 {
+            let (stall, launches, runs, _) = shrunk(bug, &exit_status(), seed);
+            assert_eq!((stall.site, stall.warps, stall.ns, launches), (17, 1 << 5, 4000, 0..1));
+            assert!(runs <= 30, "{runs}");
+            let (stall, _, _, hits) = shrunk(bug, &fault, seed);
+            assert!(stall.site == 17 && hits <= 9, "{hits}");
+        }
+    }
+
+    #[test]
+    fn a_race_between_ctas_keeps_some_of_them_free() {
+        let bug: Bug = |_, of| {
+            (0..32).any(|pair| is_late(&of(2 * pair), 0, 0) && !is_late(&of(2 * pair + 1), 0, 0))
+        };
+        let (stall, ..) = shrunk(bug, &exit_status(), 1);
+        assert_eq!((stall.warps, stall.ctas), (1, Pick { first: 0, every: 2 }));
+    }
+
+    #[test]
+    fn the_one_launch_that_can_fail_is_named() {
+        let bug: Bug = |launch, of| launch == 13 && (0..64).any(|cta| is_late(&of(cta), 2, 1));
+        assert_eq!(shrunk(bug, &exit_status(), 2).1, 13..14);
+    }
+}

@@ -1,0 +1,53 @@
+//! What is said of a failure in a user's own program, where a workload's finding has its problem.
+
+use super::super::paste::{Paste, paste};
+use super::super::render::code;
+use super::quoted;
+use crate::case::{Program, short_name};
+use crate::finding::Finding;
+use crate::verdict::CommandFailure;
+
+pub fn opening(finding: &Finding, program: &Program) -> String {
+    let mut text = format!("The command {} failed on {}", code(program), finding.device.name);
+    let case = finding.case();
+    if let Some(kernel) = &program.kernel {
+        let [grid, block] = [kernel.grid, kernel.block].map(|[x, y, z]| format!("({x},{y},{z})"));
+        let how = if case.plan.stalls.is_empty() { "in" } else { "under a stall in" };
+        let name = code(short_name(&kernel.symbol));
+        text += &format!(
+            ", {how} the kernel {name} (first launched with grid {grid} and block {block})"
+        );
+    }
+    if case.conditions.gap_us > 0 {
+        text += &format!(", with up to {} µs before each launch", case.conditions.gap_us);
+    }
+    text + match (&finding.minimal, case.plan.stalls.is_empty()) {
+        (None, _) => ". Every launch had stalls of its own.",
+        (Some(_), true) => ". It needs no stall.",
+        (Some(_), false) => ". A trial is a whole run, and each kernel's launches count from 0.",
+    }
+}
+
+pub fn evidence(CommandFailure { symptom, .. }: &CommandFailure) -> String {
+    format!("No kernel hung or faulted, but the command says that it went wrong: {symptom}.")
+}
+
+pub fn pastes(finding: &Finding) -> Vec<Paste<'_>> {
+    let kernel = finding.program.as_ref().and_then(|program| program.kernel.as_ref());
+    finding.case().plan.stalls.iter().filter_map(|stall| paste(stall, kernel?)).collect()
+}
+
+/// Where a line goes.
+pub fn place(Paste { above, counter, .. }: &Paste) -> String {
+    let counter =
+        counter.map(|counter| format!(", with {} at the start of that function", code(counter)));
+    let at = quoted(code(format!("{}:{}", above.file, above.line)), &above.text);
+    format!("just above {at}{}", counter.unwrap_or_default())
+}
+
+pub fn to_paste(finding: &Finding) -> Vec<String> {
+    let sentence = |paste: Paste| {
+        format!("To see it without stressd, put {} {}.", code(&paste.line), place(&paste))
+    };
+    pastes(finding).into_iter().map(sentence).collect()
+}
