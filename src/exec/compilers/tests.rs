@@ -70,7 +70,7 @@ impl Machine {
         let file = object::File::parse(&*cubin).unwrap();
         let symbol = file.symbol_by_name(&format!("__stressd_sites_{kernel}")).unwrap();
         let section = file.section_by_index(symbol.section_index().unwrap()).unwrap();
-        Table::decode(&section.data().unwrap()[symbol.address() as usize..]).unwrap().1
+        Table::decode(&section.data().unwrap()[symbol.address() as usize..]).unwrap()
     }
 }
 
