@@ -237,6 +237,8 @@ impl<'a> Runner<'a> {
             None => Ending::Cut(waited),
         };
         let as_control = Baseline { printed, took: started.elapsed(), longest_wait };
+        let failed = matches!(ending, Ending::Failed(_));
+        tracing::debug!(took = ?as_control.took, ?longest_wait, failed, "a run with {plan}");
         Ok(Run { ending, loaded, as_control, _folder: folder })
     }
 
@@ -256,8 +258,8 @@ impl<'a> Runner<'a> {
         let mut kernels = lock(&self.kernels);
         for kernel in loaded {
             kernel.credit(&mut kernels.all[kernel.known]);
-            let (tally, stalled) =
-                (self.tallies.entry(kernel.gpu.clone()).or_default(), &kernel.dealer.launches);
+            let gpu = self.gpu(&kernel.gpu).uuid.clone();
+            let (tally, stalled) = (self.tallies.entry(gpu).or_default(), &kernel.dealer.launches);
             tally.launches += u64::from(kernel.launches());
             if kernel.dealer.has_stalls() {
                 tally.trials += (stalled.start..stalled.end.min(kernel.started())).len() as u64;

@@ -1,6 +1,7 @@
 //! Plans for a user's program, whose launches stressd does not choose. The CTAs of a launch are
 //! dealt into rows, and each row of each launch is one experiment that follows from the run's seed.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -114,6 +115,23 @@ impl RunPlan {
             seed: self.seed ^ salt,
             source,
         }
+    }
+}
+
+impl fmt::Display for RunPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.stalls {
+            Stalls::None => write!(f, "no stalls"),
+            Stalls::Drawn { .. } => write!(f, "fresh plans"),
+            Stalls::Among(experiments) => write!(f, "{} experiments", experiments.len()),
+            Stalls::Exactly(Experiment { kernel, stalls }) => {
+                (stalls.iter()).try_for_each(|stall| {
+                    write!(f, "[{}]", stall.at(kernel.sites[stall.site].clone()))
+                })
+            }
+            Stalls::Stored { .. } => write!(f, "the stored stalls"),
+        }?;
+        write!(f, " in launches {:?}, and gaps of up to {} µs", self.launches, self.gap_us)
     }
 }
 
