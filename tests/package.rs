@@ -67,12 +67,13 @@ fn the_package_unpacks_and_runs() {
 fn the_folder_of_tools_is_found_and_works_after_a_move() {
     let sandbox = Sandbox::new();
     let fetch_into = |folder: &str| {
-        Ran::of(
-            Command::new(STRESSD).args(["fetch-cuda", "13", "--into"]).arg(sandbox.path(folder)),
-        )
+        let mut fetch = Command::new(STRESSD);
+        fetch.args(["fetch-cuda", "13", "--into"]).arg(sandbox.path(folder));
+        fetch
     };
-    fetch_into("cache").exits(2).logs("holds other files");
-    fetch_into("made").exits(0);
+    Ran::of(&mut fetch_into("cache")).exits(2).logs("holds other files");
+    // With no deadline: where a toolkit is installed, the cache has nothing to copy, and it downloads.
+    assert!(fetch_into("made").status().unwrap().success());
     let (tools, program) = (sandbox.path("home/stressd-cuda"), sandbox.path("home/stressd"));
     fs::rename(sandbox.path("made"), &tools).unwrap();
     // By another process: a file that this one has open for writing leaks into other tests' forks,

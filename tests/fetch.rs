@@ -1,0 +1,94 @@
+//! `stressd fetch-cuda` on a machine with no conda client. Stand-ins play cargo and the clients.
+
+mod common;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use common::{Ran, Sandbox, names_in};
+
+/// It acts as the program that it is named after, and fails if `$HOME/NAME-fails` exists.
+const STAND_IN: &str = r#"#!/bin/sh
+name=${0##*/}
+[ "$2 $3" = 'pip --version' ] && exit
+printf '%s ' "$name" >>"$HOME/calls"
+[ -e "$HOME/$name-fails" ] && exit 1
+for word; do
+    case $last in --root | --prefix | --target) folder=$word ;; esac
+    last=$word
+done
+case $name in
+cargo) makes='bin/cx' ;;
+cx) makes='bin/micromamba' ;;
+*) makes='bin/nvcc bin/ptxas lib/libnvrtc.so.13 lib/libcublasLt.so.13' ;;
+esac
+case $folder in */cuda-gdb) makes='bin/cuda-gdb' ;; esac
+mkdir -p "$folder/bin" "$folder/lib"
+for file in $makes; do cp "$0" "$folder/$file"; done
+"#;
+
+struct Machine(Sandbox);
+
+impl Machine {
+    fn with(clients: &[&str]) -> Machine {
+        let sandbox = Sandbox::new();
+        let script = sandbox.write("bin/stand-in", STAND_IN);
+        for name in "bash cat chmod cp flock ln ls mkdir mv realpath rm touch uname".split(' ') {
+            symlink(which::which(name).unwrap(), sandbox.path("bin").join(name)).unwrap();
+        }
+        for name in clients {
+            // By another process: a file that this one has open for writing cannot be run.
+            Ran::of(Command::new("install").arg(&script).arg(sandbox.path("bin").join(name)))
+                .exits(0);
+        }
+        Machine(sandbox)
+    }
+
+    /// `--into` makes it overlook the toolkits of the real machine.
+    #[track_caller]
+    fn fetch_into(&self, folder: &str, expected_calls: &str) -> Ran {
+        self.0.write("home/calls", "");
+        let mut fetch = self.0.command(&format!("fetch-cuda 13 --into {folder}"));
+        let ran = Ran::of(fetch.env("PATH", self.0.path("bin")));
+        assert_eq!(self.0.read("home/calls").trim(), expected_calls, "{ran:?}");
+        ran
+    }
+}
+
+#[test]
+fn cargo_alone_is_enough_and_builds_a_client_only_once() {
+    let machine = Machine::with(&["cargo"]);
+    machine.fetch_into("first", "cargo cx micromamba micromamba").exits(0);
+    assert_eq!(names_in(&machine.0.path("first")), ["cuda-13", "cuda-gdb", "store"]);
+    assert_eq!(names_in(&machine.0.path("cache/stressd/client")), ["lock", "micromamba"]);
+    machine.fetch_into("first", "").exits(0);
+    machine.fetch_into("second", "micromamba micromamba").exits(0);
+}
+
+#[test]
+fn nothing_is_built_where_a_conda_client_is_installed() {
+    let machine = Machine::with(&["cargo", "python3", "mamba"]);
+    machine.fetch_into("tools", "python3 mamba").exits(0);
+}
+
+#[test]
+fn a_client_that_cannot_be_had_for_cuda_gdb_is_not_waited_for_again() {
+    let machine = Machine::with(&["cargo", "python3"]);
+    let failure = machine.0.write("home/cx-fails", "");
+    machine.fetch_into("tools", "python3 cargo cx").exits(0).logs("no cuda-gdb");
+    fs::remove_file(failure).unwrap();
+    machine.fetch_into("tools", "").exits(0).logs("client/failed").logs("no cuda-gdb");
+    fs::remove_file(machine.0.path("cache/stressd/client/failed")).unwrap();
+    machine.fetch_into("tools", "cargo cx micromamba").exits(0);
+}
+
+#[test]
+fn with_no_toolkit_it_cannot_run_and_tries_again_the_next_time() {
+    Machine::with(&[]).fetch_into("tools", "").exits(3).logs("pip, uv, a conda client or cargo");
+    let machine = Machine::with(&["cargo"]);
+    let failure = machine.0.write("home/cargo-fails", "");
+    machine.fetch_into("tools", "cargo").exits(3).logs("could not fetch CUDA 13");
+    fs::remove_file(failure).unwrap();
+    machine.fetch_into("tools", "cargo cx micromamba micromamba").exits(0);
+}
