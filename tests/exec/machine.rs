@@ -1,0 +1,150 @@
+//! A sandbox with the fake driver, its client and their kernels. `client.c` lists the client's steps.
+
+use std::fs;
+use std::ops::Deref;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+use crate::common::{Ran, Running, STRESSD, Sandbox, items, repository};
+use crate::fake_nvml::{FakeNvml, recorded};
+
+pub const KERNELS: &str = include_str!("../fixtures/exec/kernels.cu");
+
+/// The folder of the driver, the client, and `k.ptx`.
+static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("exec");
+    fs::create_dir_all(&folder).unwrap();
+    for (sources, flags) in [
+        ("driver.c device.c dump.c", "-shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1"),
+        ("client.c", "libcuda.so.1 -o client"),
+    ] {
+        let mut cc = Command::new("cc");
+        cc.args("-O1 -pthread -Wall -Wextra -Wno-unused-parameter -Werror".split(' '));
+        cc.args(sources.split(' ').map(|name| repository("tests/fixtures/exec").join(name)));
+        Ran::of(cc.args(flags.split(' ')).current_dir(&folder)).exits(0);
+    }
+    rewrite(KERNELS, &folder);
+    folder
+});
+
+fn rewrite(source: &str, folder: &Path) {
+    fs::write(folder.join("kernels.cu"), source).unwrap();
+    let mut sites = Command::new(STRESSD);
+    Ran::of(sites.args(["sites", "kernels.cu", "--emit", "k.ptx"]).current_dir(folder)).exits(0);
+}
+
+/// Its NVML always shows the hang signature, so only stressd's patience prevents a false alarm.
+pub struct Machine {
+    sandbox: Sandbox,
+    nvml: FakeNvml,
+    uuid: String,
+}
+
+impl Deref for Machine {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl Machine {
+    pub fn new() -> Machine {
+        let sandbox = Sandbox::with_gpus("none");
+        let uuid = sandbox.gpu_uuids().remove(0);
+        let nvml = FakeNvml::with_gpus(&[&uuid]);
+        nvml.play(0, &[recorded("hang_one_cta").pop().map(at_once).unwrap()]);
+        let nvml_library = nvml.variables()[0].1.join("libnvidia-ml.so.1");
+        symlink(nvml_library, sandbox.path("lib/libnvidia-ml.so.1")).unwrap();
+        fs::remove_file(sandbox.path("lib/libcuda.so.1")).unwrap();
+        symlink(BUILT.join("libcuda.so.1"), sandbox.path("lib/libcuda.so.1")).unwrap();
+        symlink(BUILT.join("client"), sandbox.path("client")).unwrap();
+        fs::copy(BUILT.join("k.ptx"), sandbox.path("k.ptx")).unwrap();
+        Machine { sandbox, nvml, uuid }
+    }
+
+    /// As a user who has edited the kernels does.
+    pub fn rebuild(&self, source: &str) {
+        rewrite(source, &self.path(""));
+    }
+
+    /// stressd with the words of `line`, and then `more` as they are.
+    pub fn start(&self, line: &str, more: &[&str]) -> Running {
+        let mut stressd = self.command(line);
+        stressd.args(more).envs([self.nvml.variables()[1]]);
+        Running::start(stressd.env("FAKE_UUID", self.uuid["GPU-".len()..].replace('-', "")))
+    }
+
+    pub fn run(&self, line: &str) -> Ran {
+        self.start(line, &[]).finish()
+    }
+
+    pub fn exec(&self, options: &str, steps: &str) -> Ran {
+        self.run(&format!("exec --seed 1 {options} -- ./client k.ptx {steps}"))
+    }
+
+    pub fn start_script(&self, options: &str, script: &str) -> Running {
+        self.start(&format!("exec --seed 1 {options} -- sh -c"), &[script])
+    }
+
+    /// Of a hunt that must end with just one finding.
+    #[track_caller]
+    pub fn find(&self, options: &str, steps: &str) -> Found {
+        Found::in_summary(self.exec(&format!("--json {options}"), steps))
+    }
+}
+
+fn at_once(mut row: Value) -> Value {
+    row["ms"] = 0.into();
+    row
+}
+
+/// The number of the line of `source` that has this comment.
+pub fn line_of(source: &str, comment: &str) -> usize {
+    1 + source.lines().position(|line| line.ends_with(comment)).unwrap()
+}
+
+pub struct Found {
+    pub summary: Value,
+    pub id: String,
+    pub folder: PathBuf,
+}
+
+impl Found {
+    #[track_caller]
+    pub fn in_summary(ran: Ran) -> Found {
+        let summary = ran.exits(1).json();
+        let [found] = items(&summary["findings"]) else { panic!("{summary:#}") };
+        let (id, folder) = (found["id"].as_str().unwrap(), found["path"].as_str().unwrap());
+        Found { id: id.into(), folder: folder.into(), summary }
+    }
+
+    pub fn file(&self, name: &str) -> String {
+        fs::read_to_string(self.folder.join(name)).unwrap()
+    }
+
+    pub fn finding(&self) -> Value {
+        serde_json::from_str(&self.file("finding.json")).unwrap()
+    }
+
+    /// It has the one stall that `device.c` fails under, and its report says where that goes.
+    #[track_caller]
+    pub fn is_minimal(&self, kind: &str, kernel: &str) -> &Found {
+        let (found, finding) = (&self.summary["findings"][0], self.finding());
+        let (minimal, report) = (&finding["minimal"], self.file("report.md"));
+        assert!(found["kind"] == kind && found["minimised"] == true, "{found:#}\n{report}");
+        assert_eq!(finding["program"]["kernel"]["symbol"], kernel, "{report}");
+        let [stall] = items(&minimal["case"]["plan"]["stalls"]) else { panic!("{report}") };
+        assert!(stall["warps"] == 1 << 2 && stall["ns"].as_u64() >= Some(400), "{stall:#}");
+        assert_eq!(minimal["rate"]["hits"], minimal["rate"]["trials"], "{report}");
+        let place = format!("kernels.cu:{}`", line_of(KERNELS, &format!("the stall of {kernel}")));
+        let paste = report.lines().find(|line| line.contains("without stressd, put"));
+        let fits = |line: &str| line.contains("threadIdx.x / 32 == 2) __nanosleep(");
+        assert!(paste.is_some_and(|line| fits(line) && line.contains(&place)), "{report}");
+        self
+    }
+}

@@ -1,0 +1,11 @@
+//! `stressd exec` as its user meets it, on the fake driver of `tests/fixtures/exec`.
+
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../fake_nvml/mod.rs"]
+mod fake_nvml;
+
+mod findings;
+mod machine;
+mod processes;
+mod verdicts;

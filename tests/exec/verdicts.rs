@@ -1,0 +1,139 @@
+//! What is flagged, what is clean, and what counts as not tested.
+
+use serde_json::{Value, json};
+
+use crate::common::{items, names_in};
+use crate::machine::{Found, KERNELS, Machine, line_of};
+
+fn kernel<'a>(summary: &'a Value, name: &str) -> &'a Value {
+    let mut kernels = items(&summary["kernels"]).iter();
+    kernels.find(|kernel| kernel["name"] == name).unwrap_or_else(|| panic!("{summary:#}"))
+}
+
+#[test]
+fn a_correct_program_is_clean_and_the_summary_says_what_was_stalled() {
+    let machine = Machine::new();
+    let script = "echo >> runs; ./client k.ptx healthy of_a_library touches_nothing";
+    let summary = machine.start_script("--json --runs 5", script).finish().exits(0).json();
+    assert_eq!([&summary["controls"], &summary["runs"], &summary["launches"]], [2, 5, 7 * 72]);
+    assert_eq!(machine.read("runs").len(), 7);
+    assert_eq!([&summary["gpus"][0]["verdict"], &summary["findings"]], [&json!("clean"), &json!([])]);
+    let healthy = kernel(&summary, "healthy");
+    assert_eq!([&healthy["launches"], &healthy["sites"], &healthy["sites_stalled"]], [168, 5, 5]);
+    assert!((100..=120).contains(&healthy["stalled_launches"].as_u64().unwrap()), "{healthy}");
+    assert!(kernel(&summary, "of_a_library")["not_stalled"].to_string().contains("not rewritten"));
+    assert!(kernel(&summary, "touches_nothing")["not_stalled"].is_string());
+    let text = machine.exec("--runs 1", "healthy of_a_library").exits(0);
+    text.prints("5 of 5").prints("Not stalled, since it was not rewritten").prints("of_a_library");
+}
+
+#[test]
+fn launches_go_on_getting_stalls_when_their_first_plans_are_used_up() {
+    let summary = Machine::new().exec("--json --runs 1", "launches=3000 healthy").exits(0).json();
+    assert!(summary["stalled_launches"].as_u64() >= Some(2900), "{summary:#}");
+}
+
+#[test]
+fn a_wrong_result_is_shrunk_to_its_kernel_and_line() {
+    let found = Machine::new().find("--runs 3", "healthy corrupts healthy");
+    found.is_minimal("wrong-result", "corrupts");
+    let report = found.file("report.md");
+    assert!(report.contains("exit status 1") && report.contains("wrong results"), "{report}");
+}
+
+#[test]
+fn a_hang_is_confirmed_dumped_and_shrunk() {
+    let found = Machine::new().find("", "hangs");
+    found.is_minimal("hang", "hangs");
+    assert_eq!(found.finding()["evidence"]["nvml"]["verdict"], "hang-signature");
+    assert!(found.folder.join("dump.nvcudmp").exists());
+    let wait = format!("kernels.cu:{}", line_of(KERNELS, "the wait of hangs"));
+    assert!(found.file("report.md").contains(&wait), "{}", found.file("report.md"));
+}
+
+#[test]
+fn a_hang_with_no_fuse_is_shrunk_too() {
+    let machine = Machine::new();
+    machine.set("minimize.max_unfused_hangs", 8);
+    let found = machine.find("--timeout 1", "freezes");
+    assert!(found.is_minimal("hang", "freezes").folder.join("dump.nvcudmp").exists());
+}
+
+#[test]
+fn a_fault_is_dumped_and_shrunk_within_its_budget() {
+    let machine = Machine::new();
+    // It hides the error, as a program that checks nothing does.
+    let script = "./client k.ptx faults 2>&1 | grep -c 'error 700' >> faults; true";
+    let found = Found::in_summary(machine.start_script("--json --max-faults 12", script).finish());
+    assert!(found.is_minimal("fault", "faults").folder.join("dump.nvcudmp").exists());
+    assert!(found.file("report.md").contains("CUDA_ERROR_ILLEGAL_ADDRESS"));
+    assert!(machine.read("faults").matches('1').count() <= 12);
+}
+
+#[test]
+fn two_bugs_are_two_findings() {
+    let summary = Machine::new().exec("--json", "corrupts faults").exits(1).json();
+    let mut kinds: Vec<_> = items(&summary["findings"]).iter().map(|it| &it["kind"]).collect();
+    kinds.sort_by_key(ToString::to_string);
+    assert_eq!(kinds, ["fault", "wrong-result"], "{summary:#}");
+}
+
+#[test]
+fn other_output_is_a_failure_only_with_same_output() {
+    let machine = Machine::new();
+    machine.exec("--runs 3", "corrupts checksum").exits(0);
+    let found = machine.find("--same-output", "corrupts checksum");
+    assert!(found.is_minimal("wrong-result", "corrupts").file("report.md").contains("1234"));
+    let unsteady = machine.start_script("--same-output", "./client k.ptx healthy; echo $$");
+    unsteady.finish().exits(3).prints("fails with no stalls").prints("output differs");
+}
+
+#[test]
+fn only_the_kernels_that_match_are_stalled() {
+    let machine = Machine::new();
+    let summary = machine.exec("--json --runs 3 --kernel ^heal", "healthy corrupts").exits(0).json();
+    assert!(kernel(&summary, "corrupts")["not_stalled"].to_string().contains("--kernel"));
+    machine.exec("--runs 2 --kernel misspelt", "corrupts").exits(3).prints("NO KERNEL WAS STALLED");
+    machine.exec("--kernel (", "healthy").exits(2).logs("--kernel");
+}
+
+#[test]
+fn a_command_that_tests_nothing_is_never_clean() {
+    let machine = Machine::new();
+    machine.run("exec -- ./missing").exits(2).logs("./missing");
+    machine.run("exec -- true").exits(3).prints("launched no kernel");
+    machine.exec("--runs 2", "of_a_library").exits(3).prints("NO KERNEL WAS STALLED");
+    machine.exec("--runs 2", "touches_nothing").exits(3).prints("NO KERNEL WAS STALLED");
+    let failing = machine.exec("", "always corrupts").exits(3);
+    failing.prints("fails with no stalls (exit status 1)").prints("wrong results");
+    machine.start_script("", "kill -SEGV $$").finish().exits(3).prints("SIGSEGV");
+    assert!(!names_in(&machine.corpus()).iter().any(|name| !name.starts_with('.')));
+}
+
+#[test]
+fn a_fault_or_a_hang_in_a_control_is_a_finding_with_its_dump() {
+    for (kind, steps) in [("fault", "always faults"), ("hang", "always hangs")] {
+        let found = Machine::new().find("--timeout 1", steps);
+        assert_eq!([&found.summary["findings"][0]["kind"], &found.summary["runs"]], [&json!(kind), &json!(0)]);
+        assert!(found.folder.join("dump.nvcudmp").exists());
+        assert!(found.file("report.md").contains("needs no stall"), "{}", found.file("report.md"));
+    }
+}
+
+#[test]
+fn a_slow_wait_and_an_idle_host_are_no_hangs() {
+    let machine = Machine::new();
+    // Each outlasts the limit that holds for a program whose controls never wait.
+    machine.exec("--runs 1", "launches=1 takes=1200 lingers takes=0 launches=9 healthy").exits(0);
+    machine.exec("--runs 1 --timeout 0.5", "healthy sleep=800 healthy").exits(0);
+}
+
+#[test]
+fn a_server_is_stopped_and_its_faults_are_found() {
+    let machine = Machine::new();
+    let mut running = machine.start_script("--json --control-seconds 0.5", "./client k.ptx faults sleep=5 again");
+    running.wait_for_log("found: ");
+    let found = Found::in_summary(running.finish());
+    found.is_minimal("fault", "faults");
+    assert!(found.summary["notes"].to_string().contains("had not ended"), "{:#}", found.summary);
+}
