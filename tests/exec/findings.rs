@@ -24,7 +24,8 @@ fn replay_follows_moved_lines_and_sees_a_fix() {
     assert_eq!(hits_and_trials(&replay("--json").exits(1)), json!([6, 6]));
 
     // The stalled line is gone, and the bug is not.
-    machine.rebuild(&KERNELS.replace("staged[threadIdx.x] = value;", "staged[threadIdx.x] = -value;"));
+    machine
+        .rebuild(&KERNELS.replace("staged[threadIdx.x] = value;", "staged[threadIdx.x] = -value;"));
     replay("").exits(1);
 
     machine.rebuild(&KERNELS.replace("BUG(corrupt);", "__syncthreads();"));
@@ -72,7 +73,15 @@ fn a_finding_from_elsewhere_runs_its_command_only_when_allowed() {
 #[test]
 fn arguments_stay_text_in_the_command_the_reports_and_the_bundle() {
     let machine = Machine::new();
-    let odd = ["two words", "it's \"so\"", "$(touch made) `touch made`", "<b>bold</b> [a](b) | ```", "", "--json", "é\nx"];
+    let odd = [
+        "two words",
+        "it's \"so\"",
+        "$(touch made) `touch made`",
+        "<b>bold</b> [a](b) | ```",
+        "",
+        "--json",
+        "é\nx",
+    ];
     let script = r#"printf '[%s]' "$@" | tee arguments; ./client k.ptx corrupts"#;
     let words = [&[script, "sh"][..], &odd].concat();
     let found = Found::in_summary(machine.start("exec --json --seed 1 -- sh -c", &words).finish());

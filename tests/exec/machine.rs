@@ -142,9 +142,8 @@ impl Found {
         assert!(stall["warps"] == 1 << 2 && stall["ns"].as_u64() >= Some(400), "{stall:#}");
         assert_eq!(minimal["rate"]["hits"], minimal["rate"]["trials"], "{report}");
         let place = format!("kernels.cu:{}`", line_of(KERNELS, &format!("the stall of {kernel}")));
-        let paste = report.lines().find(|line| line.contains("without stressd, put"));
-        let fits = |line: &str| line.contains("threadIdx.x / 32 == 2) __nanosleep(");
-        assert!(paste.is_some_and(|line| fits(line) && line.contains(&place)), "{report}");
+        assert!(report.contains(&place), "no {place} in {report}");
+        assert!(report.contains("\nif (threadIdx.x / 32 == 2) __nanosleep("), "{report}");
         self
     }
 }

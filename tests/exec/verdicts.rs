@@ -17,7 +17,10 @@ fn a_correct_program_is_clean_and_the_summary_says_what_was_stalled() {
     let summary = machine.start_script("--json --runs 5", script).finish().exits(0).json();
     assert_eq!([&summary["controls"], &summary["runs"], &summary["launches"]], [2, 5, 7 * 72]);
     assert_eq!(machine.read("runs").len(), 7);
-    assert_eq!([&summary["gpus"][0]["verdict"], &summary["findings"]], [&json!("clean"), &json!([])]);
+    assert_eq!(
+        [&summary["gpus"][0]["verdict"], &summary["findings"]],
+        [&json!("clean"), &json!([])]
+    );
     let healthy = kernel(&summary, "healthy");
     assert_eq!([&healthy["launches"], &healthy["sites"], &healthy["sites_stalled"]], [168, 5, 5]);
     assert!((100..=120).contains(&healthy["stalled_launches"].as_u64().unwrap()), "{healthy}");
@@ -35,7 +38,8 @@ fn launches_go_on_getting_stalls_when_their_first_plans_are_used_up() {
 
 #[test]
 fn a_wrong_result_is_shrunk_to_its_kernel_and_line() {
-    let found = Machine::new().find("--runs 3", "healthy corrupts healthy");
+    let machine = Machine::new();
+    let found = machine.find("--runs 3", "healthy corrupts healthy");
     found.is_minimal("wrong-result", "corrupts");
     let report = found.file("report.md");
     assert!(report.contains("exit status 1") && report.contains("wrong results"), "{report}");
@@ -43,7 +47,8 @@ fn a_wrong_result_is_shrunk_to_its_kernel_and_line() {
 
 #[test]
 fn a_hang_is_confirmed_dumped_and_shrunk() {
-    let found = Machine::new().find("", "hangs");
+    let machine = Machine::new();
+    let found = machine.find("", "hangs");
     found.is_minimal("hang", "hangs");
     assert_eq!(found.finding()["evidence"]["nvml"]["verdict"], "hang-signature");
     assert!(found.folder.join("dump.nvcudmp").exists());
@@ -91,7 +96,8 @@ fn other_output_is_a_failure_only_with_same_output() {
 #[test]
 fn only_the_kernels_that_match_are_stalled() {
     let machine = Machine::new();
-    let summary = machine.exec("--json --runs 3 --kernel ^heal", "healthy corrupts").exits(0).json();
+    let summary =
+        machine.exec("--json --runs 3 --kernel ^heal", "healthy corrupts").exits(0).json();
     assert!(kernel(&summary, "corrupts")["not_stalled"].to_string().contains("--kernel"));
     machine.exec("--runs 2 --kernel misspelt", "corrupts").exits(3).prints("NO KERNEL WAS STALLED");
     machine.exec("--kernel (", "healthy").exits(2).logs("--kernel");
@@ -113,8 +119,12 @@ fn a_command_that_tests_nothing_is_never_clean() {
 #[test]
 fn a_fault_or_a_hang_in_a_control_is_a_finding_with_its_dump() {
     for (kind, steps) in [("fault", "always faults"), ("hang", "always hangs")] {
-        let found = Machine::new().find("--timeout 1", steps);
-        assert_eq!([&found.summary["findings"][0]["kind"], &found.summary["runs"]], [&json!(kind), &json!(0)]);
+        let machine = Machine::new();
+        let found = machine.find("--timeout 1", steps);
+        assert_eq!(
+            [&found.summary["findings"][0]["kind"], &found.summary["runs"]],
+            [&json!(kind), &json!(0)]
+        );
         assert!(found.folder.join("dump.nvcudmp").exists());
         assert!(found.file("report.md").contains("needs no stall"), "{}", found.file("report.md"));
     }
@@ -131,7 +141,8 @@ fn a_slow_wait_and_an_idle_host_are_no_hangs() {
 #[test]
 fn a_server_is_stopped_and_its_faults_are_found() {
     let machine = Machine::new();
-    let mut running = machine.start_script("--json --control-seconds 0.5", "./client k.ptx faults sleep=5 again");
+    let mut running =
+        machine.start_script("--json --control-seconds 0.5", "./client k.ptx faults sleep=5 again");
     running.wait_for_log("found: ");
     let found = Found::in_summary(running.finish());
     found.is_minimal("fault", "faults");

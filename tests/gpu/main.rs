@@ -3,6 +3,7 @@
 //! They run from prebuilt files, so they read nothing of the repository. Each run has a time limit
 //! and a small budget of device exceptions, and each planted hang ends by its fuse's last resort.
 
+mod exec;
 #[allow(dead_code, reason = "the other tests use the rest")]
 #[path = "../common/process.rs"]
 mod process;
@@ -51,6 +52,13 @@ impl Bench {
 
     fn run(&self, line: &str) -> Ran {
         self.start(line).finish()
+    }
+
+    /// Where `doctor` finds a tool or a library.
+    fn tool(&self, name: &str) -> PathBuf {
+        let doctor = self.run("doctor").json();
+        let check = items(&doctor["checks"]).iter().find(|check| check["name"] == name).unwrap();
+        check["detail"].as_str().unwrap().split_once(" at ").unwrap().1.into()
     }
 
     /// Stops once the first finding is complete, and returns its folder and its `finding.json`.

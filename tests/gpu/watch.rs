@@ -3,11 +3,9 @@
 use super::*;
 
 fn build_load(bench: &Bench) {
-    let doctor = bench.run("doctor").json();
-    let nvcc = items(&doctor["checks"]).iter().find(|check| check["name"] == "nvcc").unwrap();
-    let nvcc = Path::new(nvcc["detail"].as_str().unwrap().split_once(" at ").unwrap().1);
+    let nvcc = bench.tool("nvcc");
     fs::write(bench.path("load.cu"), include_str!("load.cu")).unwrap();
-    let mut build = Command::new(nvcc);
+    let mut build = Command::new(&nvcc);
     // nvcc looks in `lib64`, and the wheels have `lib`.
     build.current_dir(&bench.0).env("LIBRARY_PATH", nvcc.with_file_name("../lib"));
     Ran::of(build.args("-arch=sm_90 -lineinfo -o load load.cu".split(' '))).exits(0);

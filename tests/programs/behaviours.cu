@@ -103,6 +103,7 @@ static void sleeping() {
   int* out = device_array<int>(1);
   sleep_for<<<1, 1>>>(3 * SECOND, out);
   expect_all(out, 1, 1);
+  plain();
 }
 
 static void host_flag() {
@@ -113,8 +114,8 @@ static void host_flag() {
   sleep(2);
   expect(cudaStreamQuery(nullptr) == cudaErrorNotReady, "the kernel waits for the host");
   *static_cast<volatile int*>(flag) = 1;
-  CHECK(cudaDeviceSynchronize());
   expect_all(out, 1, 1);
+  plain();
 }
 
 static void idle() {

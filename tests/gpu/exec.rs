@@ -1,0 +1,228 @@
+//! `stressd nvcc` and `stressd exec` on the programs of `tests/programs`. A test goes on after one
+//! of its programs has failed it, so that one run on a GPU tells of all.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::*;
+
+macro_rules! programs {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../programs/", $name)))),*] };
+}
+
+const SOURCES: [(&str, &str); 14] = programs![
+    "behaviours.cu",
+    "check.h",
+    "clock.cuh",
+    "double_arrive.cu",
+    "early_flag.cu",
+    "early_flag_publish.cu",
+    "early_read.cu",
+    "empty_count.cu",
+    "nvrtc.cpp",
+    "peer_read.cu",
+    "phase_lap.cu",
+    "product.h",
+    "refill_race.cu",
+    "semaphore_reset.cu"
+];
+
+struct Buggy {
+    name: &'static str,
+    kind: &'static str,
+    /// For nvcc, beside its own source.
+    built_with: &'static str,
+    hunted_with: &'static str,
+}
+
+const WRONG: Buggy = Buggy { name: "", kind: "wrong-result", built_with: "", hunted_with: "" };
+const HANG: Buggy = Buggy { kind: "hang", ..WRONG };
+const BUGGY: [Buggy; 8] = [
+    Buggy { name: "phase_lap", ..HANG },
+    Buggy { name: "semaphore_reset", ..HANG },
+    Buggy { name: "double_arrive", ..HANG },
+    Buggy { name: "refill_race", hunted_with: "--same-output", ..WRONG },
+    Buggy { name: "empty_count", ..WRONG },
+    Buggy { name: "peer_read", ..WRONG },
+    Buggy { name: "early_read", ..WRONG },
+    Buggy { name: "early_flag", built_with: "-rdc=true early_flag_publish.cu", ..WRONG },
+];
+
+impl Buggy {
+    fn build(&self, defines: &str) -> String {
+        let Buggy { name, built_with, .. } = self;
+        format!("{name}.cu {built_with} {defines} -o {name}")
+    }
+}
+
+impl Bench {
+    fn with_programs() -> Bench {
+        let bench = Bench::new();
+        fs::write(bench.path("stressd.toml"), "corpus = 'corpus'\n").unwrap();
+        SOURCES.iter().for_each(|(name, text)| fs::write(bench.path(name), text).unwrap());
+        bench
+    }
+
+    /// All at once.
+    fn build(&self, builds: impl IntoIterator<Item = String>) {
+        let start = |build| self.start(&format!("nvcc -arch=sm_90a {build}"));
+        for running in builds.into_iter().map(start).collect::<Vec<_>>() {
+            let built = running.finish().exits(0);
+            assert!(!built.stderr.contains("stressd"), "{}", built.stderr);
+        }
+    }
+
+    /// The arguments of nvcc that link the library which `doctor` finds.
+    fn link(&self, library: &str) -> String {
+        let path = self.tool(library);
+        format!("-Xlinker {},-rpath,{}", path.display(), path.parent().unwrap().display())
+    }
+
+    fn behaviours(&self, name: &str, flags: &str) -> String {
+        format!("behaviours.cu {} {flags} -o {name}", self.link("cuBLASLt"))
+    }
+
+    fn exec(&self, options: &str, command: &str) -> Ran {
+        self.run(&format!("exec --gpu 0 --force-waits --max-faults 8 {options} -- ./{command}"))
+    }
+
+    /// The folder of its one finding, which is of this kind.
+    fn finds(&self, kind: &str, options: &str, command: &str) -> PathBuf {
+        let summary = self.exec(&format!("--minutes 1 {options}"), command).exits(1).json();
+        let [found] = items(&summary["findings"]) else { panic!("{summary:#}") };
+        let (folder, seconds) = (self.path(found["path"].as_str().unwrap()), &summary["seconds"]);
+        println!("{command}: {} in {:.1} s", found["title"], seconds.as_f64().unwrap());
+        assert!(
+            found["kind"] == kind && found["minimised"] == true,
+            "{}",
+            read(&folder, "report.md")
+        );
+        folder
+    }
+
+    fn shrinks_to_one_stall(&self, kind: &str, options: &str, command: &str) {
+        let folder = self.finds(kind, &format!("--runs 10 {options}"), command);
+        let finding: Value = serde_json::from_str(&read(&folder, "finding.json")).unwrap();
+        let (minimal, report) = (&finding["minimal"], read(&folder, "report.md"));
+        let stall = report.lines().find(|line| line.contains("stall brought it on"));
+        let paste = report.lines().find(|line| line.contains("__nanosleep("));
+        let stall = stall.and_then(|line| line.split(" With no stall").next());
+        println!(
+            "  {}\n  {}\n  {}",
+            stall.unwrap_or_default(),
+            paste.unwrap_or_default(),
+            minimal["rate"]
+        );
+        let has_one_stall = items(&minimal["case"]["plan"]["stalls"]).len() == 1;
+        assert!(has_one_stall && paste.is_some() && share(&minimal["rate"]) >= 0.5, "{report}");
+    }
+
+    /// And a stall has fired in most launches of its runs under stalls.
+    fn passes(&self, options: &str, command: &str) {
+        let summary = self.exec(options, command).exits(0).json();
+        let count = |field: &str| summary[field].as_f64().unwrap();
+        let (stalled, launches) = (count("stalled_launches"), count("launches"));
+        println!(
+            "{command}: clean in {:.1} s, {stalled} of {launches} launches stalled",
+            count("seconds")
+        );
+        let under_stalls = launches * count("runs") / (count("runs") + count("controls"));
+        assert!(stalled >= 0.6 * under_stalls, "{summary:#}");
+    }
+}
+
+fn check_each<T>(all: impl IntoIterator<Item = T>, check: impl Fn(T)) {
+    let checks = all.into_iter().map(|one| catch_unwind(AssertUnwindSafe(|| check(one))));
+    assert_eq!(checks.filter(Result::is_err).count(), 0, "programs failed, as shown above");
+}
+
+fn finds_each(kind: &str) {
+    let bench = Bench::with_programs();
+    let programs = || BUGGY.iter().filter(|program| program.kind == kind);
+    bench.build(programs().map(|program| program.build("")));
+    check_each(programs(), |it| bench.shrinks_to_one_stall(kind, it.hunted_with, it.name));
+}
+
+#[test]
+fn the_programs_build() {
+    let bench = Bench::with_programs();
+    // There may be no driver to link with.
+    let others = [bench.behaviours("behaviours", ""), "-c nvrtc.cpp".into()];
+    bench.build(BUGGY.iter().map(|program| program.build("")).chain(others));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_finds_wrong_results() {
+    finds_each("wrong-result");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_finds_hangs() {
+    finds_each("hang");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_passes_the_fixes() {
+    let bench = Bench::with_programs();
+    bench.build(BUGGY.iter().map(|program| program.build("-DFIX")));
+    check_each(&BUGGY, |it| {
+        bench.passes(&format!("--minutes 0.5 --runs 6 {}", it.hunted_with), it.name)
+    });
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_rewrites_what_nvrtc_compiles() {
+    let bench = Bench::with_programs();
+    let build = |rest| format!("nvrtc.cpp {} -lcuda {rest}", bench.link("NVRTC"));
+    bench.build(["-o nvrtc", "-DFIX -o fixed"].map(build));
+    check_each(["ptx", "cubin"], |mode| {
+        bench.shrinks_to_one_stall("wrong-result", "", &format!("nvrtc {mode}"));
+        bench.passes("--minutes 0.5 --runs 3", &format!("fixed {mode}"));
+    });
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_follows_every_kind_of_launch() {
+    let bench = Bench::with_programs();
+    let per_thread = bench.behaviours("per_thread", "--default-stream per-thread");
+    bench.build([bench.behaviours("behaviours", ""), per_thread]);
+    let commands =
+        ["behaviours graph", "behaviours reset", "behaviours cooperative", "per_thread plain"];
+    check_each(commands, |command| bench.passes("--minutes 0.5 --runs 2", command));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_takes_no_slow_program_for_a_hang() {
+    let bench = Bench::with_programs();
+    bench.build([bench.behaviours("behaviours", "")]);
+    check_each(["slow", "sleep", "host-flag", "idle", "server"], |mode| {
+        let options = match mode {
+            "server" => "--minutes 0.1 --control-seconds 1.5",
+            _ => "--minutes 0.3 --runs 1",
+        };
+        bench.passes(options, &format!("behaviours {mode}"));
+    });
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_dumps_what_fails_with_no_stalls() {
+    let bench = Bench::with_programs();
+    bench.build([bench.behaviours("behaviours", "")]);
+    check_each([("fault", "store_to"), ("hang", "miss_barrier")], |(kind, kernel)| {
+        let folder =
+            bench.finds(kind, "--timeout 2 --keep-cublaslt-log", &format!("behaviours {kind}"));
+        let report = read(&folder, "report.md");
+        assert!(folder.join("dump.nvcudmp").exists() && report.contains(kernel), "{report}");
+        if kind == "fault" {
+            let log = folder.join("cublaslt.log");
+            let read = bench.run(&format!("run --dry-run --cublaslt-log {}", log.display()));
+            assert_eq!(read.exits(0).json()["distinct_calls"], 1);
+        }
+    });
+}
