@@ -62,13 +62,12 @@ impl Bench {
         bench
     }
 
-    /// All at once.
-    fn build(&self, builds: impl IntoIterator<Item = String>) {
+    /// All at once. Returns the warnings.
+    fn build(&self, builds: impl IntoIterator<Item = String>) -> String {
         let start = |build| self.start(&format!("nvcc -arch=sm_90a {build}"));
-        for running in builds.into_iter().map(start).collect::<Vec<_>>() {
-            let built = running.finish().exits(0);
-            assert!(!built.stderr.contains("stressd"), "{}", built.stderr);
-        }
+        let running: Vec<Running> = builds.into_iter().map(start).collect();
+        let built = running.into_iter().map(|running| running.finish().exits(0).stderr);
+        built.inspect(|warnings| print!("{warnings}")).collect()
     }
 
     /// The arguments of nvcc that link the library which `doctor` finds.
@@ -143,11 +142,13 @@ fn finds_each(kind: &str) {
 }
 
 #[test]
-fn the_programs_build() {
+fn the_programs_compile_and_keep_all_their_sites() {
     let bench = Bench::with_programs();
-    // There may be no driver to link with.
-    let others = [bench.behaviours("behaviours", ""), "-c nvrtc.cpp".into()];
-    bench.build(BUGGY.iter().map(|program| program.build("")).chain(others));
+    for (name, _) in SOURCES.iter().filter(|(name, _)| name.ends_with(".cu")) {
+        let build = format!("-cubin -rdc={} {name}", name.starts_with("early_flag"));
+        assert_eq!(bench.build([build]), "");
+    }
+    bench.build(["-c nvrtc.cpp".into()]);
 }
 
 #[test]

@@ -22,7 +22,7 @@ def matmul(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     d: tl.tensor_descriptor,
-    side: tl.int32,
+    side: tl.constexpr,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
