@@ -1,5 +1,7 @@
 //! The rewriter on hand-written and generated PTX. `tests/sites.rs` assembles its output.
 
+mod properties;
+
 use super::*;
 
 const TRITON: &str = include_str!("../../tests/fixtures/ptx/triton_matmul.ptx");
@@ -173,56 +175,4 @@ fn what_cannot_be_rewritten_is_refused_with_the_reason() {
     assert!(error(".target sm_61\n").contains("sm_70"));
     assert!(error(".target sm_80\n.address_size 32\n").contains("64-bit"));
     assert_eq!(error(&kernel("").ptx), "it has been rewritten already");
-}
-
-#[test]
-fn damaged_ptx_never_panics_and_keeps_its_instructions_in_order() {
-    let instructions = |ptx: &str| -> Vec<String> {
-        let statements = statement::split(ptx).unwrap_or_default().into_iter();
-        statements
-            .filter(|found| found.kind == Kind::Instruction)
-            .map(|found| found.text.into())
-            .collect()
-    };
-    let pieces = [
-        "{",
-        "}",
-        ";",
-        "L:",
-        "@p bra L;",
-        "\"",
-        "//",
-        "/*",
-        "é",
-        ".entry",
-        ".func",
-        "(",
-        ")",
-        "ret;",
-        "\n",
-        "@",
-        "brx.idx a, L;",
-    ];
-    let mut rng = fastrand::Rng::with_seed(7);
-    let mut rewritten_ones = 0;
-    for _ in 0..150 {
-        let mut lines: Vec<&str> =
-            TRITON.lines().filter(|line| !line.contains("mov.b32")).collect();
-        for _ in 0..rng.usize(1..4) {
-            let at = rng.usize(..lines.len());
-            match rng.bool() {
-                true => lines[at] = &lines[at][..rng.usize(..=lines[at].len())],
-                false => lines.insert(at, pieces[rng.usize(..pieces.len())]),
-            }
-        }
-        let ptx = lines.join("\n");
-        let Ok(rewritten) = rewrite_with(&ptx, Density::Full) else { continue };
-        let mut kept = instructions(&rewritten.ptx).into_iter();
-        assert!(
-            instructions(&ptx).iter().all(|original| kept.any(|found| found == *original)),
-            "{ptx}"
-        );
-        rewritten_ones += 1;
-    }
-    assert!(rewritten_ones > 50);
 }
