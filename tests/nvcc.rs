@@ -105,24 +105,23 @@ fn relocatable_code_links_into_a_library() {
 #[test]
 fn a_function_keeps_within_the_registers_that_the_linker_allows_it() {
     let sandbox = sandbox();
-    let module = |code: &str| format!(".version 8.0\n.target sm_90\n.address_size 64\n{code}");
-    let each = |line: &dyn Fn(u32) -> String| (0..VALUES).map(line).collect::<String>();
-    const VALUES: u32 = 26;
-    let loads = each(&|n| format!("ld.volatile.shared.u32 %r{n}, [{}];\n", 4 * n));
-    let stores = each(&|n| format!("st.volatile.shared.u32 [{}], %r{n};\n", 4 * n));
+    sandbox.write("f.cu", "__device__ void f(volatile int* flag) { while (!*flag) {} }\n");
     sandbox.write(
-        "f.ptx",
-        module(&format!(
-            ".visible .func f() {{ .reg .b32 %r<99>;\n{loads}bar.sync 0;\n{stores}ret; }}\n"
-        )),
+        "k.cu",
+        "__device__ void f(volatile int*);\n__global__ void __maxnreg__(32) k(int* p) { f(p); }\n",
     );
-    sandbox.write(
-        "k.ptx",
-        module(".extern .func f();\n.visible .entry k() .maxnreg 32 { call f; ret; }\n"),
-    );
-    sandbox.run("nvcc -arch=sm_90 -dc f.ptx k.ptx").exits(0).logs("`f` has ");
+    build(&sandbox, "-arch=sm_90 -dc f.cu k.cu");
     build(&sandbox, "-arch=sm_90 -dlink -cubin f.o k.o -o linked.cubin");
-    assert!(rewritten_in(&sandbox, "linked.cubin").contains(&"k".into()));
+    assert_eq!(rewritten_in(&sandbox, "linked.cubin"), ["_Z1fPVi", "_Z1kPi"]);
+
+    // In older PTX, a function cannot be given a limit.
+    let mut nvcc = sandbox.program(tool("nvcc").unwrap().to_str().unwrap());
+    Ran::of(nvcc.args(["-arch=sm_90", "-rdc=true", "-ptx", "f.cu"])).exits(0);
+    let version = regex::Regex::new(r"\.version \S+").unwrap();
+    sandbox.write("f.ptx", &*version.replace(&sandbox.read("f.ptx"), ".version 8.0"));
+    sandbox.run("nvcc -arch=sm_90 -dc f.ptx").exits(0).logs("`_Z1fPVi` has no sites");
+    build(&sandbox, "-arch=sm_90 -dlink -cubin f.o k.o -o linked.cubin");
+    assert_eq!(rewritten_in(&sandbox, "linked.cubin"), ["_Z1kPi"]);
 }
 
 #[test]
@@ -180,7 +179,7 @@ fn kernels_on_cccl_keep_their_sites() {
          extern \"C\" __global__ void scan(int* p) {{\n  using Scan = cub::BlockScan<int, 256>;\n  \
          __shared__ Scan::TempStorage storage;\n  Scan(storage).InclusiveSum(p[threadIdx.x], p[threadIdx.x]);\n}}\n"
     ));
-    build(&sandbox, "-arch=sm_90 -cubin cccl.cu");
+    build(&sandbox, "-arch=sm_90 -w -cubin cccl.cu");
     let rewritten = rewritten_in(&sandbox, "cccl.cubin");
     for kernel in
         ["library_barrier", "grid_barrier", "poll_with_barrier", "scan", "_Z8wait_forPVii"]

@@ -67,12 +67,20 @@ pub enum Density {
     Untouched,
 }
 
+#[derive(Clone, Copy)]
+pub enum RegisterLimit {
+    /// For an entry and all that it calls.
+    WithCallees(u32),
+    /// For the function's own code.
+    Local(u32),
+}
+
 pub struct Options<'a> {
     pub delivery: Delivery,
     /// For the function of this name.
     pub density: &'a dyn Fn(&str) -> Density,
-    /// A register limit for each entry named.
-    pub max_registers: &'a BTreeMap<String, u32>,
+    /// For each function named, unless it has a limit of its own.
+    pub max_registers: &'a BTreeMap<String, RegisterLimit>,
     /// Looks up a path from a `.file` directive.
     pub source: &'a dyn Fn(&str) -> SourceFile,
 }
@@ -146,9 +154,13 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
         if let Some(limit) = options
             .max_registers
             .get(function.name)
-            .filter(|_| !function.header.text.contains(".maxnreg"))
+            .filter(|_| !function.header.text.contains("maxnreg "))
         {
-            insertions.push((function.header.span.end, format!(".maxnreg {limit}\n")));
+            let directive = match limit {
+                RegisterLimit::WithCallees(most) => format!(".maxnreg {most}\n"),
+                RegisterLimit::Local(most) => format!(".local_maxnreg {most}\n"),
+            };
+            insertions.push((function.header.span.end, directive));
         }
         threads
             .extend(block_size(function.header.text).map(|size| (function.name.to_owned(), size)));

@@ -7,12 +7,10 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 
 use super::usage::{ModuleUsage, Usage};
-use crate::ptx::{self, Delivery, Density, Options, Rewritten, SourceFile};
+use crate::ptx::{self, Delivery, Density, Options, RegisterLimit, Rewritten, SourceFile};
 
 /// What a register limit may add to a kernel's spills before fewer sites are the smaller change.
 const TOLERATED_SPILL_BYTES: u32 = 64;
-/// The driver provides these, so the linker does not count their registers.
-const SYSTEM_CALLS: [&str; 4] = ["vprintf", "__assertfail", "malloc", "free"];
 const MAX_NAMED_IN_A_NOTE: usize = 3;
 
 #[derive(Clone)]
@@ -52,8 +50,8 @@ enum Change {
 struct Attempt {
     before: Usage,
     most_registers: u32,
-    /// The linker refuses an entry whose limit is below what a callee uses.
-    can_be_limited: bool,
+    /// `None` if ptxas takes none.
+    limit: Option<RegisterLimit>,
     limited: bool,
     density: Density,
     /// What took its last sites away.
@@ -69,7 +67,7 @@ impl Attempt {
             Density::Untouched => return false,
             _ if after.notices > self.before.notices => self.thin_out(Change::Serialises),
             _ if after.registers > self.most_registers => {
-                match self.can_be_limited && !self.limited {
+                match self.limit.is_some() && !self.limited {
                     true => self.limited = true,
                     false => self.thin_out(Change::Crowds),
                 }
@@ -117,12 +115,17 @@ type Attempts = BTreeMap<String, Attempt>;
 
 fn first_attempts(before: &ModuleUsage, rewritten: &Rewritten) -> Attempts {
     let attempt = |(name, &usage): (&String, &Usage)| {
-        let mut callees = rewritten.calls.get(name).into_iter().flatten();
-        let links = before.relocatable && callees.any(|it| !SYSTEM_CALLS.contains(&it.as_str()));
+        let most_registers = same_occupancy(usage.registers, rewritten.threads.get(name).copied());
+        let calls = rewritten.calls.get(name).is_some_and(|callees| !callees.is_empty());
+        // The linker refuses an entry whose limit is below what a callee uses.
+        let limit = match before.relocatable && (calls || !usage.is_entry) {
+            true => RegisterLimit::Local(most_registers),
+            false => RegisterLimit::WithCallees(most_registers),
+        };
         let attempt = Attempt {
             before: usage,
-            most_registers: same_occupancy(usage.registers, rewritten.threads.get(name).copied()),
-            can_be_limited: usage.is_entry && !links,
+            most_registers,
+            limit: Some(limit),
             limited: false,
             density: Density::Full,
             cause: None,
@@ -150,6 +153,21 @@ fn densities<'a>(
     densities
 }
 
+/// ptxas 13 takes none in PTX that is older than 8.8. Returns whether any was in force.
+fn drop_local_limits(attempts: &mut Attempts) -> bool {
+    let mut dropped = false;
+    for attempt in attempts.values_mut() {
+        if let Some(RegisterLimit::Local(_)) = attempt.limit {
+            attempt.limit = None;
+            if std::mem::take(&mut attempt.limited) {
+                attempt.thin_out(Change::Crowds);
+                dropped = true;
+            }
+        }
+    }
+    dropped
+}
+
 fn note(attempts: &Attempts) -> Option<String> {
     let mut notes: Vec<String> = attempts.iter().filter_map(|(name, it)| it.note(name)).collect();
     if notes.len() > MAX_NAMED_IN_A_NOTE {
@@ -171,13 +189,20 @@ pub fn instrument(
         let density = &|name: &str| densities.get(name).copied().unwrap_or(Density::Full);
         let limited =
             attempts.iter().filter(|(_, it)| it.limited && it.density != Density::Untouched);
-        let max_registers = &limited.map(|(name, it)| (name.clone(), it.most_registers)).collect();
+        let max_registers =
+            &limited.filter_map(|(name, it)| Some((name.clone(), it.limit?))).collect();
         ptx::rewrite(original, &Options { delivery, density, max_registers, source })
     };
     let mut rewritten = rewrite(&Attempts::new(), &BTreeMap::new())?;
     let mut attempts = first_attempts(&ModuleUsage::of(&assemble(original)?), &rewritten);
     loop {
-        let assembled = assemble(&rewritten.ptx)?;
+        let assembled = match assemble(&rewritten.ptx) {
+            Err(_) if drop_local_limits(&mut attempts) => {
+                rewritten = rewrite(&attempts, &rewritten.calls)?;
+                continue;
+            }
+            assembled => assembled?,
+        };
         let mut again = false;
         for (name, after) in ModuleUsage::of(&assembled).functions {
             again |= attempts.get_mut(&name).is_some_and(|attempt| attempt.judge(after));

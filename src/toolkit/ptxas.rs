@@ -87,7 +87,16 @@ impl Ptxas<'_> {
             let (ptx, cubin) = (stem.with_extension("ptx"), stem.with_extension("cubin"));
             fs::write(&ptx, text)?;
             let mut command = Command::new(&self.program);
-            command.args(&self.options).arg("-v").arg(&ptx).arg("-o").arg(&cubin);
+            // A warning that only the rewriting causes is not the user's to fix.
+            let applies = |option: &&OsString| {
+                text == original || (*option != "-Werror" && *option != "--warning-as-error")
+            };
+            command
+                .args(self.options.iter().filter(applies))
+                .arg("-v")
+                .arg(&ptx)
+                .arg("-o")
+                .arg(&cubin);
             let ran = command.output().with_context(|| self.cannot_start())?;
             let log = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
             if !ran.status.success() {
@@ -127,22 +136,25 @@ impl Ptxas<'_> {
             let module = ptxas.rewrite(&original);
             saw(&original, module.as_ref())?;
             if let Some(module) = module {
-                let given = match gives {
-                    Gives::Rewritten => &module.assembled,
-                    Gives::Original => &module.original,
-                };
-                return self.deliver(given, output);
+                return self.deliver(&module, gives, output);
             }
         }
         let error = Command::new(&self.program).args(&self.options).exec();
         Err(error).with_context(|| self.cannot_start())
     }
 
-    fn deliver(&self, assembled: &Assembled, output: &Path) -> Result<()> {
+    /// The warnings are the original's, and what `-v` says is true of the cubin that is given.
+    fn deliver(&self, module: &Module, gives: Gives, output: &Path) -> Result<()> {
+        let assembled = match gives {
+            Gives::Rewritten => &module.assembled,
+            Gives::Original => &module.original,
+        };
         fs::write(output, fs::read(&assembled.cubin)?)
             .with_context(|| format!("cannot write {}", output.display()))?;
         let verbose = self.options.iter().any(|option| option == "-v" || option == "--verbose");
-        for line in assembled.log.lines().filter(|line| verbose || !is_verbose(line)) {
+        let warnings = module.original.log.lines().filter(|line| !is_verbose(line));
+        for line in warnings.chain(assembled.log.lines().filter(|line| verbose && is_verbose(line)))
+        {
             writeln!(io::stderr(), "{line}")?;
         }
         Ok(())
