@@ -63,6 +63,21 @@ struct walk {
   struct head entry;
 };
 
+// What follows the head of a table that translation units share.
+struct rest {
+  uint64_t address, bytes;
+};
+
+static CUresult read_rest(struct walk *walk, struct head **head, size_t *bytes) {
+  struct rest rest;
+  memcpy(&rest, *head + 1, sizeof rest);
+  *bytes = sizeof **head + rest.bytes;
+  *head = or_die(realloc(*head, *bytes + 1));
+  memset(*head + 1, 0, rest.bytes + 1);
+  CUresult error = DRIVER_CALL(cuMemcpyDtoHAsync_v2, (Word)(*head + 1), rest.address, rest.bytes, walk->stream);
+  return error ? error : DRIVER_CALL(cuStreamSynchronize, walk->stream);
+}
+
 static CUresult read_table(struct walk *walk, const char *function) {
   static uint32_t next_base = FIRST_FUNC_BASE;
   char *symbol = NULL;
@@ -80,6 +95,7 @@ static CUresult read_table(struct walk *walk, const char *function) {
   struct head *head = or_die(calloc(1, bytes + 1));
   error = DRIVER_CALL(cuMemcpyDtoHAsync_v2, (Word)head, address, bytes, walk->stream);
   if (!error) error = DRIVER_CALL(cuStreamSynchronize, walk->stream);
+  if (!error && head->version == TABLE_VERSION && bytes == sizeof *head + sizeof(struct rest)) error = read_rest(walk, &head, &bytes);
   bool is_known = !error && head->version == TABLE_VERSION && head->calls_bytes <= bytes - sizeof *head;
   if (walk->seen_count == 1) {
     if (is_known) walk->entry = *head;

@@ -50,7 +50,7 @@ fn every_image_of_a_program_is_rewritten_and_its_host_code_runs() {
     fs::create_dir(sandbox.path("kept")).unwrap();
     build(
         &sandbox,
-        "--options-file targets.rsp --threads 2 -maxrregcount 40 -no-compress -MD -MF main.d \
+        "--options-file targets.rsp --threads 2 -no-compress -MD -MF main.d \
          --keep --keep-dir kept -c main.cu",
     );
     build(&sandbox, "main.o -o main");
@@ -74,7 +74,7 @@ fn ptx_and_debug_builds_are_rewritten_once() {
     assert!(
         count(&sandbox, "main.ptx", "__stressd_") > 0 && count(&sandbox, "main.ptx", ".loc") > 0
     );
-    build(&sandbox, "-cubin main.ptx");
+    build(&sandbox, "-cubin -maxrregcount 40 main.ptx");
     build(&sandbox, "-G -Werror all-warnings -arch=sm_90 -cubin main.cu -o debug.cubin");
     for cubin in ["main.cubin", "debug.cubin"] {
         assert_eq!(rewritten_in(&sandbox, cubin), ["_Z1kPi"]);
@@ -100,6 +100,18 @@ fn relocatable_code_links_into_a_library() {
     build(&sandbox, "-arch=sm_90 -dlink -cubin a.o b.o -o linked.cubin");
     assert_eq!(rewritten_in(&sandbox, "linked.cubin"), ["_Z1kILi1EEvPi", "_Z4waitPVi"]);
     build(&sandbox, "-arch=sm_90 -shared a.o b.o -o libk.so");
+}
+
+#[test]
+fn units_that_each_call_through_a_pointer_link() {
+    let sandbox = sandbox();
+    for name in ["a", "much_longer_name"] {
+        let source = "__device__ void NAME() { __syncthreads(); }\n\
+                      __global__ void call_NAME(void (**f)()) { f[1] = NAME; f[threadIdx.x](); }\n";
+        sandbox.write(&format!("{name}.cu"), source.replace("NAME", name));
+    }
+    build(&sandbox, "-arch=sm_90 -dc a.cu much_longer_name.cu");
+    build(&sandbox, "-arch=sm_90 -dlink a.o much_longer_name.o");
 }
 
 #[test]

@@ -46,7 +46,8 @@ pub fn instrument<'a>(
                 .framed(inner, &snippets::Function { slot, is_entry, sites: ids, publishes_to }),
         );
         let table = Table { sites: own_sites, density };
-        declarations += &table.declare(name, is_entry, &calls);
+        let is_shared = function.header.text.starts_with(".weak");
+        declarations += &table.declare(name, is_entry, is_shared, &calls);
         if is_entry {
             declarations += &snippets::ring(".weak ", &own_ring, 2);
         }
@@ -56,7 +57,7 @@ pub fn instrument<'a>(
         let funcs = functions.iter().filter(|function| !function.is_entry);
         let funcs = funcs.map(|function| function.name.to_owned()).collect();
         let no_sites = Table { sites: Vec::new(), density: Density::Full };
-        declarations += &no_sites.declare(ANY_FUNC, false, &funcs);
+        declarations += &no_sites.declare(ANY_FUNC, false, true, &funcs);
     }
     declarations + "\n"
 }

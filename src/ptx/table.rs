@@ -6,6 +6,9 @@
 //! launches so far, the number of sites, and the size of the next part. That part is the names of the
 //! functions that it calls, each ended by a zero. The rest is a [`Table`] as deflated JSON.
 //! `standin/kernels.c` fills in the head.
+//!
+//! The linker wants all copies of a weak symbol to have one size. So where several translation units
+//! may have a table of one name, its head is followed by the address and the size of the rest.
 
 use std::collections::BTreeSet;
 use std::io::{BufReader, Read};
@@ -52,19 +55,33 @@ impl Table {
         bytes
     }
 
-    /// Weak, since a template is in every translation unit that uses it.
+    /// `is_shared` says that other translation units may have it too, as with a template.
     pub(super) fn declare(
         &self,
         function: &str,
         is_entry: bool,
+        is_shared: bool,
         calls: &BTreeSet<String>,
     ) -> String {
         let mut bytes = self.encode(is_entry, calls);
         bytes.resize(bytes.len().next_multiple_of(4), 0);
-        let words = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word).to_string());
-        let words: Vec<String> = words.collect();
-        let (name, count) = (symbol(function), words.len());
-        format!("\n.weak .global .align 16 .u32 {name}[{count}] = {{{}}};", words.join(","))
+        let array = |name: &str, bytes: &[u8]| {
+            let words =
+                bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word).to_string());
+            let words: Vec<String> = words.collect();
+            format!(".global .align 16 .u32 {name}[{}] = {{{}}};", words.len(), words.join(","))
+        };
+        let name = symbol(function);
+        if !is_shared {
+            return format!("\n.weak {}", array(&name, &bytes));
+        }
+        let ((head, rest), of_rest) =
+            (bytes.split_at(4 * HEAD_WORDS), format!("__stressd_rest_{function}"));
+        let head = head.as_chunks().0.iter().map(|&pair| u64::from_le_bytes(pair).to_string());
+        let items: Vec<String> =
+            head.chain([format!("generic({of_rest})"), rest.len().to_string()]).collect();
+        let (rest, count, items) = (array(&of_rest, rest), items.len(), items.join(","));
+        format!("\n{rest}\n.weak .global .align 16 .u64 {name}[{count}] = {{{items}}};")
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Table, PtxError> {
