@@ -24,6 +24,7 @@ mod search;
 mod supervisor;
 mod telemetry;
 mod toolkit;
+mod trace;
 mod verdict;
 mod watch;
 mod worker;

@@ -229,6 +229,12 @@ impl<'r, 'a> Investigation<'r, 'a> {
         if self.control.hits == 0 || stalled.is_some() {
             finding.experiments.push(Experiment { change: CONTROL.into(), rate: self.control });
         }
+        if stalled.is_some() && hit.dump.is_some() {
+            finding.not_covered.push(
+                "The coredump is of the first hit, in which other warps and CTAs were stalled too"
+                    .into(),
+            );
+        }
         let stuck = self.stuck_kernel(hit);
         let dumped = finding.evidence.triage.as_ref().and_then(|triage| triage.kernel.as_deref());
         let failed_in =

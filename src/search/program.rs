@@ -12,6 +12,8 @@ use crate::case::{Pick, Site, Stall, Visits};
 use crate::workload::log_uniform;
 
 const MAX_ROWS: u32 = 64;
+/// Launches take turns: one sweeps the (site, warp) pairs, one has a single site, and one is random.
+const TURNS: u64 = 3;
 /// A program's launches are further apart than a worker's, so its sweep has longer stalls.
 const SWEEP_NS: (u32, u32) = (2_000, 50_000);
 /// The latest launches of a kernel whose experiments are kept as suspects of a failed run.
@@ -165,9 +167,13 @@ impl Dealer {
         let mut dealt = Vec::new();
         let rng =
             &mut Rng::with_seed(self.seed ^ u64::from(launch).wrapping_mul(0xd134_2543_de82_ef95));
-        let sweeps = (u64::from(launch) ^ self.seed).is_multiple_of(2);
+        let turn = u64::from(launch) + self.seed % TURNS;
+        let (round, sweeps) = ((turn / TURNS) as u32, turn.is_multiple_of(TURNS));
+        // Where all CTAs must get past one place, a stall before it in any hides one after it.
+        let focus = (turn % TURNS == 1).then(|| self.seed as usize % (1 << 20) + round as usize);
         // A launch lasts as long as its longest stall, so its stalls are of one scale.
-        let (low, high) = if sweeps { SWEEP_NS } else { (2 * Stall::MIN_NS, Stall::MAX_NS) };
+        let (low, high) =
+            if sweeps || focus.is_some() { SWEEP_NS } else { (2 * Stall::MIN_NS, Stall::MAX_NS) };
         let (scale, half_free) = (log_uniform(rng, low, high), self.rows > 1 && rng.bool());
         for row in 0..self.rows {
             // Races between CTAs need some that run ahead freely.
@@ -179,13 +185,11 @@ impl Dealer {
                         .filter(|stall| stall.ctas.contains(row))
                         .map(|stall| (row, stall.clone())),
                 ),
-                Source::Drawn { .. } if sweeps => {
-                    dealt.push((row, self.swept(launch / 2, row, scale)))
-                }
+                Source::Drawn { .. } if sweeps => dealt.push((row, self.swept(round, row, scale))),
                 _ if is_free => {}
                 Source::Drawn { with_pairs } => {
                     let count = 1 + usize::from(*with_pairs && rng.u32(..4) == 0);
-                    dealt.extend((0..count).map(|_| (row, self.random(rng, scale))));
+                    dealt.extend((0..count).map(|_| (row, self.random(rng, focus, scale))));
                 }
                 Source::Among(experiments) => {
                     let stalls = rng.choice(experiments).into_iter().flat_map(|one| &one.stalls);
@@ -205,10 +209,15 @@ impl Dealer {
         everywhere(site as usize, 1 << warp, Visits { skip: 0, count: 4 }, ns)
     }
 
-    fn random(&self, rng: &mut Rng, scale: u32) -> Stall<usize> {
+    fn random(&self, rng: &mut Rng, site: Option<usize>, scale: u32) -> Stall<usize> {
         let ns = rng.u32(scale / 2..=scale);
         let (warps, visits) = (random_warps(rng, self.warps), visits_of(ns, rng));
-        everywhere(rng.usize(..self.kernel.sites.len()), warps, visits, ns)
+        everywhere(
+            site.unwrap_or_else(|| rng.usize(..)) % self.kernel.sites.len(),
+            warps,
+            visits,
+            ns,
+        )
     }
 
     /// What this CTA was given in this launch.
@@ -259,9 +268,12 @@ mod tests {
             2000
         );
         assert_eq!(plans[7], dealer.deal(7));
-        let early = plans[..8].iter().flatten().filter(|(_, stall)| stall.lone_warp() != 0);
+        let early = plans[..15].iter().flatten().filter(|(_, stall)| stall.lone_warp() != 0);
         let cells: HashSet<_> = early.map(|(_, stall)| (stall.site, stall.warps)).collect();
         assert_eq!(cells.len(), 30 * 8);
+        let lone =
+            plans[..93].iter().filter(|plan| plan.iter().all(|it| it.1.site == plan[0].1.site));
+        assert_eq!(lone.map(|plan| plan[0].1.site).collect::<HashSet<_>>().len(), 30);
         assert!(plans.iter().flatten().all(|(_, stall)| stall.total_ns() <= Stall::MAX_TOTAL_NS));
     }
 

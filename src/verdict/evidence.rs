@@ -11,6 +11,9 @@ pub struct Evidence {
     pub nvml: Option<NvmlTrace>,
     pub xids: Vec<u64>,
     pub triage: Option<Triage>,
+    /// The last moments of one CTA that hung.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<crate::trace::Trace>,
     pub missing: Vec<String>,
 }
 
