@@ -68,11 +68,11 @@ fn a_hang_with_no_fuse_is_shrunk_too() {
 fn a_fault_is_dumped_and_shrunk_within_its_budget() {
     let machine = Machine::new();
     // It hides the error, as a program that checks nothing does.
-    let script = "./client k.ptx faults 2>&1 | grep -c 'error 700' >> faults; true";
+    let script = "./client k.ptx faults; true";
     let found = Found::in_summary(machine.start_script("--json --max-faults 12", script).finish());
     assert!(found.is_minimal("fault", "faults").folder.join("dump.nvcudmp").exists());
     assert!(found.file("report.md").contains("CUDA_ERROR_ILLEGAL_ADDRESS"));
-    assert!(machine.read("faults").matches('1').count() <= 12);
+    assert_eq!(machine.read("exceptions").len(), 12);
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_slow_wait_and_an_idle_host_are_no_hangs() {
     let machine = Machine::new();
     // Each outlasts the limit that holds for a program whose controls never wait.
     machine.exec("--runs 1", "launches=1 takes=1200 lingers takes=0 launches=9 healthy").exits(0);
-    machine.exec("--runs 1 --timeout 0.5", "healthy sleep=800 healthy").exits(0);
+    machine.exec("--runs 1 --timeout 1", "healthy sleep=1200 healthy").exits(0);
 }
 
 #[test]
