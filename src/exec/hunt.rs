@@ -11,7 +11,7 @@ use super::summary::ExecSummary;
 use crate::campaign::Found;
 use crate::error::CannotRun;
 use crate::search::program::{RunPlan, Stalls};
-use crate::verdict::{CommandFailure, Failure, Rate};
+use crate::verdict::{CommandFailure, Failure, Kind, Rate};
 
 /// Failures that no kernel's stalls explain end the hunt after so many, since they cannot be avoided.
 const MAX_UNEXPLAINED: u32 = 3;
@@ -74,7 +74,8 @@ impl Hunt<'_> {
                         )));
                     }
                     progress.notes.push(format!(
-                        "{cut} and was stopped, so a wait must last longer to count as a hang"
+                        "{cut} and was stopped, so a wait must last longer to count as a hang, \
+                         and a wrong result shows only if the command ends with it"
                     ));
                     break;
                 }
@@ -118,8 +119,13 @@ impl Hunt<'_> {
                 Ending::Failed(hit) => {
                     let is_costly = hit.failure.is_costly();
                     let control = Rate { hits: 0, trials: progress.controls };
-                    let investigated =
-                        Investigation::new(&mut self.runner, control).run(run, plan, since_hit)?;
+                    let investigated = Investigation::new(&mut self.runner, control)
+                        .run(run, plan, since_hit)
+                        .inspect_err(|error| {
+                            if !is_costly && error.is::<CannotRun>() {
+                                progress.retract_unexplained();
+                            }
+                        })?;
                     unexplained += u32::from(!investigated.blames_a_kernel);
                     let is_over = match investigated.blames_a_kernel {
                         true => !lock(&self.runner.kernels).any_to_stall(),
@@ -142,6 +148,15 @@ impl Hunt<'_> {
 }
 
 impl Progress {
+    /// Once the command has failed with no stalls, its earlier failures that no stall brought back
+    /// are no findings either.
+    fn retract_unexplained(&mut self) {
+        let unexplained = |found: &mut Found| found.kind == Kind::WrongResult && !found.minimised;
+        for found in self.findings.extract_if(.., unexplained).filter(|found| found.new) {
+            let _ = std::fs::remove_dir_all(found.path);
+        }
+    }
+
     fn count(&mut self, Investigated { found, .. }: Investigated) {
         // An earlier hit that could not be shrunk has moved into this finding's folder.
         self.findings.retain(|known| known.path.exists());

@@ -27,6 +27,7 @@ const MEASURED_RUNS: u32 = 10;
 /// Shrinking may take this many runs of a slow command, even if that is over `minimize.seconds`.
 const SHRINKING_RUNS: u32 = 50;
 const MEASURING_TIME: Duration = Duration::from_secs(8);
+const LEAST_OUTLASTED: Duration = Duration::from_secs(1);
 
 pub struct Investigated {
     pub found: Found,
@@ -186,7 +187,9 @@ impl<'r, 'a> Investigation<'r, 'a> {
             return Probe::Stop;
         }
         // A command that never ends has passed once it has outlasted the run that failed by far.
-        let outlasted = first.as_control.took * 4;
+        let is_hang = matches!(failure, Failure::Hang(_));
+        let stood = if is_hang { first.as_control.longest_wait } else { Duration::ZERO };
+        let outlasted = (first.as_control.took.saturating_sub(stood) * 4).max(LEAST_OUTLASTED);
         let limited =
             if self.runner.baseline.is_some() { cancel.clone() } else { cancel.within(outlasted) };
         let probed = match self.runner.run(plan, Some(failure), &limited).map(|run| run.ending) {

@@ -82,6 +82,8 @@ pub struct Runner<'a> {
     pub keeps_cublaslt_log: bool,
     /// It lasts for all runs, so that a kernel is compiled once.
     pub folder: TempDir,
+    /// The longest wait of a control that was stopped. It is enough to judge a hang's repeats by.
+    longest_in_cut_control: Option<Duration>,
     variables: Vec<(&'static str, OsString)>,
     monitors: HashMap<String, Monitor>,
     _locks: Vec<GpuLock>,
@@ -113,6 +115,7 @@ impl<'a> Runner<'a> {
             gpus,
             kernels: Kernels::new(wanted).into(),
             baseline: None,
+            longest_in_cut_control: None,
             tallies: BTreeMap::new(),
             keeps_cublaslt_log: false,
             folder,
@@ -144,6 +147,8 @@ impl<'a> Runner<'a> {
             let before = self.baseline.as_ref().map_or(Duration::ZERO, |known| known.longest_wait);
             let longest_wait = before.max(*longest_wait);
             self.baseline = Some(Baseline { printed: printed.clone(), took: *took, longest_wait });
+        } else if matches!(run.ending, Ending::Cut(_)) {
+            self.longest_in_cut_control = Some(run.as_control.longest_wait);
         }
         Ok(run)
     }
@@ -156,7 +161,9 @@ impl<'a> Runner<'a> {
         cancel: &Cancel,
     ) -> Result<Run> {
         let baseline = self.baseline.as_ref();
-        let patience = self.patience(baseline.map(|baseline| baseline.longest_wait), confirmed);
+        let longest_wait = baseline.map(|baseline| baseline.longest_wait);
+        let for_repeats = confirmed.and(self.longest_in_cut_control);
+        let patience = self.patience(longest_wait.or(for_repeats), confirmed);
         let limit =
             baseline.map_or(Duration::MAX, |baseline| baseline.took * OVERRUN.0 + OVERRUN.1);
         self.run_within(plan, patience, confirmed, limit, cancel)

@@ -139,12 +139,20 @@ fn a_slow_wait_and_an_idle_host_are_no_hangs() {
 }
 
 #[test]
-fn a_server_is_stopped_and_its_faults_are_found() {
+fn a_hang_in_a_server_is_found_and_its_repeats_are_caught_early() {
     let machine = Machine::new();
-    let mut running =
-        machine.start_script("--json --control-seconds 0.5", "./client k.ptx faults sleep=5 again");
-    running.wait_for_log("found: ");
-    let found = Found::in_summary(running.finish());
-    found.is_minimal("fault", "faults");
+    let found = machine.find("--control-seconds 0.5 --timeout 2", "hangs sleep=5 again");
     assert!(found.summary["notes"].to_string().contains("had not ended"), "{:#}", found.summary);
+    found.is_minimal("hang", "hangs");
+}
+
+#[test]
+fn a_command_that_fails_now_and_then_by_itself_leaves_no_finding() {
+    let machine = Machine::new();
+    // Its second run under stalls fails, and so do all from its 26th on.
+    let script =
+        "echo >> runs; n=$(wc -l < runs); ./client k.ptx healthy; [ $n != 4 -a $n -lt 26 ]";
+    let ran = machine.start_script("", script).finish().exits(3).prints("fails with no stalls");
+    assert_eq!(ran.stderr.matches("found: ").count(), 2, "{}", ran.stderr);
+    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
 }
