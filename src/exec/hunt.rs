@@ -118,11 +118,12 @@ impl Hunt<'_> {
                 ))),
                 Ending::Failed(hit) => {
                     let is_costly = hit.failure.is_costly();
+                    let is_own_verdict = matches!(hit.failure, Failure::Command(_));
                     let control = Rate { hits: 0, trials: progress.controls };
                     let investigated = Investigation::new(&mut self.runner, control)
                         .run(run, plan, since_hit)
                         .inspect_err(|error| {
-                            if !is_costly && error.is::<CannotRun>() {
+                            if is_own_verdict && error.is::<CannotRun>() {
                                 progress.retract_unexplained();
                             }
                         })?;

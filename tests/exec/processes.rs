@@ -22,15 +22,15 @@ fn alive(machine: &Machine) -> Vec<String> {
 /// Returns once a server has launched kernels under stalls, in the run after its control.
 fn serving(machine: &Machine) -> Running {
     let script = format!(
-        "{CHILDREN}; ./client k.ptx healthy; echo >> served; exec ./client k.ptx healthy sleep=5 again"
+        "{CHILDREN}; ./client k.ptx healthy; echo $$ >> served; exec ./client k.ptx healthy sleep=5 again"
     );
-    machine.write("served", "");
+    ["served", "pids"].iter().for_each(|file| drop(machine.write(file, "")));
     let mut running = machine.start_script("--json --control-seconds 0.5", &script);
     running.wait_for_log("under stalls");
-    let before = machine.read("served").len();
-    // The first of those may be this run's already, so its client is the proof.
+    // The control has gone by now, so a live process that has served is of the stalled run.
     running.wait_for("a stalled run", |_| {
-        machine.read("served").len() > before.min(1) && alive(machine).len() == 3
+        let alive = alive(machine);
+        alive.len() == 3 && machine.read("served").lines().any(|pid| alive.contains(&pid.into()))
     });
     running
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::common::{items, names_in};
+use crate::common::{items, repository};
 use crate::machine::{Found, KERNELS, Machine, line_of};
 
 fn kernel<'a>(summary: &'a Value, name: &str) -> &'a Value {
@@ -113,7 +113,7 @@ fn a_command_that_tests_nothing_is_never_clean() {
     let failing = machine.exec("", "always corrupts").exits(3);
     failing.prints("fails with no stalls (exit status 1)").prints("wrong results");
     machine.start_script("", "kill -SEGV $$").finish().exits(3).prints("SIGSEGV");
-    assert!(!names_in(&machine.corpus()).iter().any(|name| !name.starts_with('.')));
+    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
 }
 
 #[test]
@@ -155,4 +155,23 @@ fn a_command_that_fails_now_and_then_by_itself_leaves_no_finding() {
     let ran = machine.start_script("", script).finish().exits(3).prints("fails with no stalls");
     assert_eq!(ran.stderr.matches("found: ").count(), 2, "{}", ran.stderr);
     assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
+}
+
+#[test]
+fn the_end_of_the_cublaslt_log_is_kept_on_request() {
+    let machine = Machine::new();
+    let log = repository("tests/fixtures/cublaslt/pytorch-h200-13.1.log");
+    let script = r#"cp "$0" "$(echo "$CUBLASLT_LOG_FILE" | sed s/%i/$$/)"; exec ./client k.ptx always faults"#;
+    let options = "exec --json --keep-cublaslt-log -- sh -c";
+    let found =
+        Found::in_summary(machine.start(options, &[script, log.to_str().unwrap()]).finish());
+    assert_eq!(found.file("cublaslt.log"), machine.read(log));
+}
+
+#[test]
+fn a_wait_that_was_forced_through_is_a_hang_whatever_the_command_says() {
+    let machine = Machine::new();
+    let found = machine.find("--force-waits", "launches=1 always hangs");
+    assert_eq!(found.summary["findings"][0]["kind"], "hang");
+    assert!(found.file("report.md").contains("forced through"), "{}", found.file("report.md"));
 }
