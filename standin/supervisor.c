@@ -18,6 +18,7 @@ static struct sockaddr_un address = {.sun_family = AF_UNIX};
 static int line = -1;
 // A forked child has the line, and neither the thread nor any use of the driver.
 static _Atomic pid_t owner;
+static atomic_bool awaits_answer;
 static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER, pulsing = PTHREAD_MUTEX_INITIALIZER;
 
 __attribute__((constructor)) static void find_supervisor(void) {
@@ -60,10 +61,12 @@ void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t byte
 }
 
 char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes) {
+  awaits_answer = true;
   tell(kind, kernel, payload, bytes);
   transfer((char *)answer_bytes, sizeof *answer_bytes, false);
   char *answer = or_die(malloc(*answer_bytes + 1ull));
   transfer(answer, *answer_bytes, false);
+  awaits_answer = false;
   return answer;
 }
 
@@ -71,7 +74,9 @@ static void pulse(void) {
   if (!is_connected()) return;
   pthread_mutex_lock(&pulsing);
   send_mail();
-  const struct activity now = activity();
+  struct activity now = activity();
+  // The time that stressd takes over its plans is no sign of a hang.
+  if (awaits_answer) now.waits_for_gpu = false;
   tell(PULSE, 0, &now, sizeof now);
   pthread_mutex_unlock(&pulsing);
 }
