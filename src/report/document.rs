@@ -10,6 +10,7 @@ use super::explain::{
 };
 use super::figures::{self, Figure, shortened};
 use super::render::{code, render};
+use super::trace::Moments;
 use crate::finding::{Experiment, Finding, Reproducer};
 use crate::recipe::Recipe;
 use crate::verdict::{Failure, Kind, Rate, WarpGroup};
@@ -272,6 +273,12 @@ fn evidence(context: &Context) -> Vec<Option<Block>> {
             }));
         }
         Failure::Fault(_) | Failure::Command(_) => {}
+    }
+    if let Some(moments) = finding.evidence.timeline.as_ref().and_then(Moments::of) {
+        blocks.push(text(moments.summary()));
+        blocks.push(Some(Block::Figure(Figure::Timeline(moments.timeline()))));
+        let rows = moments.rows().into_iter().map(|row| row.map(Cell::from));
+        blocks.push(table(Moments::HEAD, rows));
     }
     let row = |group: &WarpGroup| {
         let chain: Vec<String> = group.at.iter().map(|at| quoted_line(finding, at)).collect();

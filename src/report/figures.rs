@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::trace::Timeline;
 use crate::case::Site;
 use crate::finding::SweepCell;
 use crate::recipe::Recipe;
@@ -29,6 +30,7 @@ pub enum Figure {
         n: Option<u32>,
         runs: Vec<Run>,
     },
+    Timeline(Timeline),
 }
 
 #[derive(Serialize)]

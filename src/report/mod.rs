@@ -13,6 +13,7 @@ mod junit;
 mod paste;
 mod render;
 mod repro;
+mod trace;
 
 pub use bundle::{Private, bundle};
 pub use document::{Context, html, markdown};
@@ -20,3 +21,4 @@ pub use explain::program::to_paste;
 pub use explain::{CONTROL, explain, parameters};
 pub use junit::{Check, CheckVerdict, junit};
 pub use repro::{PtxFallback, Repro, nvcc_arguments, parse_hits, reproducer};
+pub use trace::{pressure_page, timeline_svg};

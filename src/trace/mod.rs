@@ -1,8 +1,18 @@
 //! Where the warps of one launch waited, and how a kernel's time follows the bandwidth left to it.
 
+#[cfg(test)]
+pub mod examples;
+mod moments;
+mod perfetto;
+mod sensitivity;
+mod waits;
+
 use serde::{Deserialize, Serialize};
 
 use crate::case::Site;
+pub use perfetto::perfetto;
+pub use sensitivity::Sensitivity;
+pub use waits::{WaitRow, Waits};
 
 /// One launch of one kernel. Times are nanoseconds since its first traced warp started.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -322,7 +322,7 @@ pub(super) fn quoted_line(finding: &Finding, at: &SourceLine) -> String {
     quoted(format!("{}:{}", at.file, at.line), text.unwrap_or_default())
 }
 
-fn noun(count: usize, singular: &str) -> String {
+pub(super) fn noun(count: usize, singular: &str) -> String {
     if count == 1 { singular.into() } else { format!("{singular}s") }
 }
 
@@ -337,7 +337,7 @@ fn list(items: impl IntoIterator<Item = String>) -> String {
 }
 
 /// Such as "warp 3" or "warps 0-2 and 4-7".
-fn numbered(singular: &str, numbers: &BTreeSet<u32>) -> String {
+pub(super) fn numbered(singular: &str, numbers: &BTreeSet<u32>) -> String {
     let numbers: Vec<u32> = numbers.iter().copied().collect();
     let runs = numbers.chunk_by(|a, b| b - a == 1).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
