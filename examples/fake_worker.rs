@@ -1,10 +1,14 @@
 //! A worker with no GPU, for the tests in `tests/`, which start it through `tools.worker`. It speaks
-//! the protocol of `src/protocol.rs`. Usage: `fake_worker FOLDER list|serve`.
+//! the protocol of `src/protocol.rs`. Usage: `fake_worker FOLDER list|calibrate|serve`.
 //!
 //! `FOLDER/bugs` has one bug for each GPU, with commas between them. It is read for each job, so a
 //! test can fix or break a GPU under a running stressd. `FOLDER/events` gets a line for each `start`,
 //! `fault`, `hang` and `dump`, and `busy` once a worker has answered 40 jobs. A dump that has begun
 //! (`dumping`) lasts while `FOLDER/hold-dump` exists.
+//!
+//! `FOLDER/timer-step` holds the step of the timer, which is also the least that a sleep takes: 32 ns
+//! with no such file. The event `calibrate` is a measurement, and `too-fine` a trial whose stalls or
+//! fuses are too short for that step.
 //!
 //! | bug | what the GPU does |
 //! |---|---|
@@ -132,6 +136,24 @@ impl Gpu {
         events.unwrap().write_all(format!("{event} {}\n", process::id()).as_bytes()).unwrap();
     }
 
+    fn timer_step(&self) -> u64 {
+        fs::read_to_string(self.folder.join("timer-step")).map_or(32, |step| step.parse().unwrap())
+    }
+
+    fn calibrate(&self) {
+        self.note("calibrate");
+        let step = self.timer_step();
+        let sleeps = [100, 200, 400, 800, 1600, 3200, 6400, 25_600, 100_000].map(|asked: u64| {
+            let [least, median, most] = [asked / 2, asked, 2 * asked].map(|ns| ns.max(step));
+            json!({ "asked_ns": asked, "least_ns": least, "median_ns": median, "most_ns": most })
+        });
+        let null = json!({ "ctas": 132, "threads": 128, "launch_to_end_ns": 9000, "start_spread_ns": step });
+        let figures = json!({
+            "null_kernels": [null], "timer_step_ns": step, "timer_read_ns": 20, "sleeps": sleeps,
+        });
+        println!("{figures}");
+    }
+
     fn dump(&self) {
         eprintln!("coredump: Starting GPU coredump generation");
         self.note("dumping");
@@ -186,6 +208,12 @@ impl Gpu {
         let grid = step["Launch"]["grid"].as_array();
         let ctas: u64 = grid.map_or(0, |grid| grid.iter().map(number).product());
         let stalls = job["stalls"].as_array().unwrap();
+        let step = self.timer_step();
+        if number(&job["fuses"]["beat_ns"]) < 500 * step
+            || stalls.iter().any(|stall| number(&stall["ns"]) < step / 4)
+        {
+            self.note("too-fine");
+        }
         let fires = |stall: &Value| {
             bug != "deaf"
                 && number(&stall["ctas"]["first"]) < ctas
@@ -258,5 +286,6 @@ fn main() {
         return println!("{}", json!({ "cuda": 13000, "gpus": gpus }));
     }
     let visible = env::var("CUDA_VISIBLE_DEVICES").unwrap();
-    gpus.iter().find(|gpu| gpu.uuid() == visible).unwrap().serve();
+    let gpu = gpus.iter().find(|gpu| gpu.uuid() == visible).unwrap();
+    if arguments[2] == "calibrate" { gpu.calibrate() } else { gpu.serve() }
 }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::calibration::{Calibration, Timing};
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
     pub name: String,
@@ -14,6 +16,8 @@ pub struct Device {
     pub threads_per_sm: u32,
     /// The device memory that one trial may use, in bytes.
     pub memory_budget: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<Calibration>,
 }
 
 /// As NVML and nvidia-smi spell it.
@@ -31,6 +35,10 @@ impl Device {
     pub fn arch(&self) -> String {
         let suffix = if matches!(self.capability, 90 | 100) { "a" } else { "" };
         format!("sm_{}{suffix}", self.capability)
+    }
+
+    pub fn timing(&self) -> Timing {
+        self.calibration.as_ref().map_or(Timing::ASSUMED, Calibration::timing)
     }
 
     pub fn has_tma(&self) -> bool {
@@ -52,6 +60,7 @@ impl Device {
             shared_per_sm: shared_kib * 1024,
             threads_per_sm,
             memory_budget: PROFILE_MEMORY,
+            calibration: None,
         };
         [
             profile("A100", 80, 108, 164, 2048),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::calibration::Timing;
 use crate::case::{Conditions, Stall};
 use crate::device::Device;
 use crate::ptx::abi::{Fuses, SiteId};
@@ -153,7 +154,7 @@ impl Job {
             conditions: Conditions::default(),
             data_seed: 1,
             stalls: Vec::new(),
-            fuses: Fuses::IN_PLACE,
+            fuses: Fuses::in_place(Timing::ASSUMED),
             harness,
             cubin: None,
             cublaslt: None,

@@ -27,7 +27,7 @@ use crate::workload::{self, Sources, recipe_for};
 
 const NVML_PERIOD: Duration = Duration::from_millis(50);
 /// Under a display's watchdog, a fuse's last resort must come before the driver's.
-const WATCHDOG_BEATS: u32 = 1500;
+const WATCHDOG_LIMIT: Duration = Duration::from_millis(1500);
 
 /// What becomes of a fused wait that stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -189,12 +189,13 @@ impl Executor {
         let recipe = self.recipe(case)?;
         let build =
             recipe.source.as_ref().map(|source| self.compiler.build(source, cancel)).transpose()?;
+        let timing = self.gpu.device.timing();
         let fuses = match mode {
-            Mode::Forcing => Fuses::FORCING,
+            Mode::Forcing => Fuses::forcing(timing),
             Mode::InPlace if self.gpu.watchdog => {
-                Fuses { force_after_beats: WATCHDOG_BEATS, ..Fuses::IN_PLACE }
+                Fuses::in_place(timing).forced_after(WATCHDOG_LIMIT)
             }
-            Mode::InPlace => Fuses::IN_PLACE,
+            Mode::InPlace => Fuses::in_place(timing),
         };
         // Only a library asks the driver for the SM count; a generated kernel gets it by its recipe.
         let (mut process, mut cublaslt) = (None, None);

@@ -1,6 +1,7 @@
 //! Campaigns: the search on every GPU, and the work on single findings.
 
 pub mod bench;
+mod calibrate;
 mod coverage;
 pub mod dry_run;
 mod event;
@@ -165,10 +166,11 @@ impl Campaign {
         &self,
         session: &Session,
         gpu: &Gpu,
-        _lock: &GpuLock,
+        lock: &GpuLock,
         gpus: usize,
         investigated: &Mutex<HashSet<Signature>>,
     ) -> (GpuSummary, Vec<Found>) {
+        let gpu = &session.calibrated(gpu, lock);
         let (mut summary, mut findings) = (GpuSummary::untested(gpu), Vec::new());
         let ended = self
             .search(&gpu.device, gpu.index, session.no_cublaslt(), &mut summary.skipped)

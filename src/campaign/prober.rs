@@ -116,6 +116,10 @@ impl Oracle for Prober<'_> {
             && self.executor.recipe(one) == self.executor.recipe(other)
     }
 
+    fn shortest_stall_ns(&self) -> u32 {
+        self.executor.gpu.device.timing().shortest_stall_ns
+    }
+
     fn geometry(&self, case: &Case) -> Option<(u32, u32)> {
         self.executor.recipe(case).ok().map(|recipe| recipe.geometry())
     }

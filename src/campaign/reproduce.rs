@@ -28,8 +28,8 @@ const RUN_DEADLINE: Duration = Duration::from_secs(30);
 const RETUNINGS: [(u32, u32); 4] = [(1, 1), (4, 1), (16, 1), (1, 4)];
 /// The hits after which a reproducer stops, where each is costly.
 pub const COSTLY_HITS: u32 = 3;
-/// A fuse in the reproducer's PTX forces after 50 ms, far above any stall.
-const FALLBACK_FUSES: Fuses = Fuses { beat_ns: 1_000_000, force_after_beats: 50 };
+/// A fuse in the reproducer's PTX forces after this, far above any stall.
+const FALLBACK_LIMIT: Duration = Duration::from_millis(50);
 
 pub struct Reproduction {
     finding: Finding,
@@ -101,7 +101,8 @@ impl Reproduction {
         let mut best: Option<(Rate, Program)> = None;
         let (mut tried, mut missed) = (Vec::new(), 0);
         for (times, over) in RETUNINGS {
-            let retuned = retune(&case, times, over);
+            let retuned =
+                retune(&case, times, over, self.finding.device.timing().shortest_stall_ns);
             if tried.contains(&retuned.plan) {
                 continue;
             }
@@ -138,7 +139,7 @@ impl Reproduction {
             stalls: &stalls,
             launches,
             ctas: self.recipe.ctas(),
-            fuses: FALLBACK_FUSES,
+            fuses: Fuses::in_place(self.finding.device.timing()).forced_after(FALLBACK_LIMIT),
             state: 0,
             mailbox: 0,
         };
@@ -213,11 +214,11 @@ impl Reproduction {
     }
 }
 
-fn retune(case: &Case, times: u32, over: u32) -> Case {
+fn retune(case: &Case, times: u32, over: u32, shortest_ns: u32) -> Case {
     let mut case = case.clone();
     for stall in case.plan.stalls.iter_mut().filter(|_| times != over) {
         let longest = (Stall::MAX_TOTAL_NS / u64::from(stall.visits.count.max(1))) as u32;
-        stall.ns = (stall.ns.saturating_mul(times) / over).max(Stall::MIN_NS).min(longest);
+        stall.ns = (stall.ns.saturating_mul(times) / over).max(shortest_ns).min(longest);
     }
     case
 }

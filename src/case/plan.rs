@@ -66,6 +66,7 @@ impl Plan {
 }
 
 impl Stall {
+    /// On any GPU. One that sleeps coarsely has a longer shortest stall, by its calibration.
     pub const MIN_NS: u32 = 100;
     pub const MAX_NS: u32 = 100_000;
     /// A launch lasts as long as its slowest warp, so each warp's sleep is capped.

@@ -233,6 +233,7 @@ pub struct Sites {
 #[derive(Subcommand)]
 pub enum Worker {
     List,
+    Calibrate { cubin: PathBuf },
     Serve,
     Once { job: PathBuf },
     Nvrtc { job: PathBuf },

@@ -70,6 +70,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
     if let Command::Worker(role) = &arguments.command {
         let ended = match role {
             Worker::List => worker::list(),
+            Worker::Calibrate { cubin } => worker::calibrate(cubin),
             Worker::Serve => worker::serve(),
             Worker::Once { job } => worker::once(job),
             Worker::Nvrtc { job } => worker::compile(job),
@@ -158,8 +159,8 @@ impl App {
     ) -> Result<T> {
         let session = self.session(self.cancel.clone())?;
         let gpu = &session.machine.select(choice)?[0];
-        let _lock = GpuLock::take(&self.config.gpu.lock_folder, &gpu.uuid)?;
-        let mut executor = Executor::new(&session, gpu)?;
+        let lock = GpuLock::take(&self.config.gpu.lock_folder, &gpu.uuid)?;
+        let mut executor = Executor::new(&session, &session.calibrated(gpu, &lock))?;
         let result = work(&mut executor, &session);
         let stopped = executor.stop();
         stopped.and(result)

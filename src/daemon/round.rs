@@ -198,7 +198,8 @@ impl Round<'_> {
                 continue;
             }
             tracing::info!(gpu = self.gpu.index, "taking up {id}, which was left unfinished");
-            let finished = Executor::new(session, self.gpu).and_then(|mut executor| {
+            let gpu = session.calibrated(self.gpu, &self.lock);
+            let finished = Executor::new(session, &gpu).and_then(|mut executor| {
                 let finished = replay::finish(stored, &mut executor, session);
                 executor.stop().and(finished)
             });

@@ -102,7 +102,12 @@ impl Hunt<'_> {
                 self.runner.announce("running the command under stalls");
             }
             let can_stall = lock(&self.runner.kernels).any_to_stall();
-            let plan = RunPlan::drawn(self.seed, progress.runs, can_stall);
+            let plan = RunPlan::drawn(
+                self.seed,
+                progress.runs,
+                can_stall,
+                self.runner.shortest_stall_ns(),
+            );
             let run = self.runner.run(&plan, None, cancel)?;
             (progress.runs, since_hit) = (progress.runs + 1, since_hit + 1);
             progress.ended_runs += u64::from(!matches!(run.ending, Ending::Cut(_)));

@@ -53,8 +53,9 @@ pub fn replay(
         let own = stored
             .clone()
             .filter(|_| !searches || run.is_multiple_of(2) && (run == 0 || stored_fired));
-        let plan =
-            own.clone().unwrap_or_else(|| RunPlan::drawn(case.data_seed.into(), run.into(), true));
+        let plan = own.clone().unwrap_or_else(|| {
+            RunPlan::drawn(case.data_seed.into(), run.into(), true, runner.shortest_stall_ns())
+        });
         let cancel = if runner.baseline.is_some() {
             session.cancel.clone()
         } else {

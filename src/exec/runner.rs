@@ -99,7 +99,8 @@ impl<'a> Runner<'a> {
     ) -> Result<Runner<'a>> {
         let gpus = session.machine.select(choice)?;
         let take = |gpu: &Gpu| GpuLock::take(&session.config.gpu.lock_folder, &gpu.uuid);
-        let locks = gpus.iter().map(take).collect::<Result<_, _>>()?;
+        let locks: Vec<_> = gpus.iter().map(take).collect::<Result<_, _>>()?;
+        let gpus = session.all_calibrated(&gpus, &locks);
         let folder = dump_folder()?;
         let mut variables = compilers::variables(folder.path(), &session.machine.toolkit)?;
         variables.push(("LD_LIBRARY_PATH", stand_in::library_path(&folder.path().join("driver"))?));
@@ -126,6 +127,11 @@ impl<'a> Runner<'a> {
 
     pub fn announce(&self, doing: &str) {
         (self.session.events)(Event::Activity { gpu: self.gpus[0].index, doing });
+    }
+
+    /// One that each of its GPUs honours.
+    pub fn shortest_stall_ns(&self) -> u32 {
+        self.gpus.iter().map(|gpu| gpu.device.timing().shortest_stall_ns).fold(0, u32::max)
     }
 
     /// The GPU of this UUID, or else the first.

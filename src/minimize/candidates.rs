@@ -43,6 +43,9 @@ pub fn fitted(mut case: Case, oracle: &dyn Oracle) -> Option<Case> {
         for stall in &mut case.plan.stalls {
             stall.launches = within(stall.launches, case.conditions.burst);
             stall.ctas = within(stall.ctas, ctas);
+            if stall.ns < oracle.shortest_stall_ns() {
+                set_length(stall, oracle.shortest_stall_ns());
+            }
             if stall.warps & warp_mask(warps) == 0 {
                 stall.warps = 1 << (warps.clamp(1, 32) - 1);
             }

@@ -186,10 +186,11 @@ pub fn sweep_stall(minimal: &Case, sites: &[Site], oracle: &mut dyn Oracle) -> V
 
     // Each launch of a burst takes the stall, so a long burst makes slow trials.
     let max_trials = if minimal.conditions.burst <= 16 { 8 } else { 3 };
+    let shortest_ns = oracle.shortest_stall_ns();
     let mut trials = Trials::new(oracle, Effort { hits: None });
     let mut cells = Vec::new();
     for site in [own.as_ref()].into_iter().chain(others.into_iter().map(|at| &sites[at])) {
-        for ns in SWEEP_NS {
+        for ns in SWEEP_NS.into_iter().filter(|&ns| ns >= shortest_ns) {
             let case = with_stall(minimal, 0, |stall| {
                 stall.site = Arc::new(site.clone());
                 set_length(stall, ns);

@@ -26,7 +26,7 @@ pub use schedule::shrink;
 pub use statistics::{runs_to_show_fixed, trials_to_show_fixed};
 pub use trials::measure;
 
-use crate::case::{Case, Need};
+use crate::case::{Case, Need, Stall};
 use crate::verdict::{Failure, Rate};
 
 /// What one trial showed.
@@ -53,6 +53,11 @@ pub trait Oracle {
     /// Whether the two would run the very same thing. It is free.
     fn alike(&self, one: &Case, other: &Case) -> bool {
         one == other
+    }
+
+    /// The GPU does not honour a shorter one.
+    fn shortest_stall_ns(&self) -> u32 {
+        Stall::MIN_NS
     }
 }
 

@@ -317,7 +317,8 @@ mod tests {
                 })
             })
         };
-        let searched = (0..).map(|run| (run as u32 + 1, RunPlan::drawn(seed, run, true)));
+        let searched =
+            (0..).map(|run| (run as u32 + 1, RunPlan::drawn(seed, run, true, Stall::MIN_NS)));
         let (runs, plan) = searched.take(500).find(|(_, plan)| fails(plan)).unwrap();
         let experiments = kernels
             .iter()

@@ -160,7 +160,8 @@ impl Search<'_> {
                 let (case, ns) = (search.case(), search.stall(index).ns);
                 let lasting = |ns| with_stall(&case, index, |stall| set_length(stall, ns));
                 let mut edge = ns;
-                for shorter in LENGTHS.into_iter().filter(|&shorter| shorter < ns) {
+                let useful = search.trials.oracle.shortest_stall_ns()..ns;
+                for shorter in LENGTHS.into_iter().filter(|length| useful.contains(length)) {
                     if search.holds(lasting(shorter))?.is_some() {
                         edge = shorter;
                         break;

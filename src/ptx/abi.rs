@@ -6,9 +6,11 @@
 //! which stays readable while the GPU hangs and after it has faulted.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::calibration::Timing;
 use crate::case::{Plan, Stall};
 use crate::verdict::StuckWait;
 
@@ -65,9 +67,18 @@ pub struct Fuses {
 impl Fuses {
     /// A hang stands long enough to be watched and dumped. After 5 s it ends by itself, even if
     /// nobody is left to kill the worker.
-    pub const IN_PLACE: Fuses = Fuses { beat_ns: 1_000_000, force_after_beats: 5000 };
+    pub fn in_place(Timing { beat_ns, .. }: Timing) -> Fuses {
+        Fuses { beat_ns, force_after_beats: 0 }.forced_after(Duration::from_secs(5))
+    }
+
     /// For repeats of a confirmed hang: it costs a few milliseconds and not a new process.
-    pub const FORCING: Fuses = Fuses { beat_ns: 500_000, force_after_beats: 6 };
+    pub fn forcing(Timing { beat_ns, .. }: Timing) -> Fuses {
+        Fuses { beat_ns: beat_ns / 2, force_after_beats: 6 }
+    }
+
+    pub fn forced_after(self, time: Duration) -> Fuses {
+        Fuses { force_after_beats: (time.as_nanos() / u128::from(self.beat_ns)) as u32, ..self }
+    }
 }
 
 /// What a slot is made from.
@@ -234,7 +245,7 @@ mod tests {
             stalls,
             launches: 4,
             ctas: 3,
-            fuses: Fuses::FORCING,
+            fuses: Fuses::forcing(Timing::ASSUMED),
             state: 7 << 32 | 8,
             mailbox: 9,
         }
@@ -273,7 +284,10 @@ mod tests {
         ];
         let sites =
             |waits: Vec<StuckWait<SiteId>>| waits.iter().map(|wait| wait.site).collect::<Vec<_>>();
-        assert_eq!(sites(Record::standing_when_forced(&records, Fuses::FORCING)), [2, 3]);
+        assert_eq!(
+            sites(Record::standing_when_forced(&records, Fuses::forcing(Timing::ASSUMED))),
+            [2, 3]
+        );
         let later = [records[0], records[1], record(2, 900), records[3]];
         let expected =
             StuckWait { site: 2, launch: 2, cta: 40, warp: 3, address: 1024, parity: Some(1) };

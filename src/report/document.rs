@@ -344,7 +344,9 @@ fn environment(finding: &Finding) -> Option<Block> {
     let rows = (known.map(|(name, value)| [name.to_owned(), value.clone()])).chain(variables.map(
         |(name, value)| [code(name), code(shortened(&shorten_uuids(value), MAX_VALUE_CHARS))],
     ));
-    table(["Part", "Value"], rows.map(|row| row.map(Cell::from)))
+    let timing = (finding.device.calibration.as_ref())
+        .map(|figures| [format!("Timing of {}", finding.device.name), figures.to_string()]);
+    table(["Part", "Value"], rows.chain(timing).map(|row| row.map(Cell::from)))
 }
 
 /// Cuts each GPU's UUID to its first group, which tells cards apart and identifies none.

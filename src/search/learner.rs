@@ -56,13 +56,14 @@ pub struct Learner {
     /// A wait that came close, on the case where it did.
     leads: Vec<(usize, Arc<Ground>)>,
     owed: u32,
+    shortest_ns: u32,
     rng: Rng,
 }
 
 impl Learner {
-    pub fn new(sites: &[Arc<Site>], rng: Rng) -> Learner {
+    pub fn new(sites: &[Arc<Site>], shortest_ns: u32, rng: Rng) -> Learner {
         let seen = vec![Seen::default(); sites.len()];
-        Learner { sites: sites.to_vec(), seen, leads: Vec::new(), owed: OWED, rng }
+        Learner { sites: sites.to_vec(), seen, leads: Vec::new(), owed: OWED, shortest_ns, rng }
     }
 
     /// Trials of another variant teach nothing, since none of their sites is one of these.
@@ -159,7 +160,7 @@ impl Learner {
 
     fn stall(&mut self, (site, warps): Spot, class: usize, launches: Pick, ctas: Pick) -> Stall {
         let lengths = &Stall::LENGTHS[class];
-        let ns = log_uniform(&mut self.rng, *lengths.start(), *lengths.end());
+        let ns = log_uniform(&mut self.rng, self.shortest_ns.max(*lengths.start()), *lengths.end());
         let visits = visits_of(ns, &mut self.rng);
         Stall { site: self.sites[site].clone(), launches, ctas, warps, visits, ns }
     }
@@ -192,8 +193,9 @@ mod tests {
     }
 
     fn swept(sites: &[Arc<Site>], close_waits: &[Arc<Site>]) -> (Learner, Vec<Stall>) {
-        let (mut learner, mut rng) = (Learner::new(sites, Rng::with_seed(1)), Rng::with_seed(2));
-        let mut planner = Planner::new(sites, &mut rng);
+        let (mut learner, mut rng) =
+            (Learner::new(sites, Stall::MIN_NS, Rng::with_seed(1)), Rng::with_seed(2));
+        let mut planner = Planner::new(sites, Stall::MIN_NS, &mut rng);
         let conditions = Conditions { burst: 16, ..Conditions::default() };
         let case = Case { conditions, ..Case::plain("gemm", Params::default()) };
         let mut fired = Vec::new();
@@ -238,7 +240,7 @@ mod tests {
     fn another_variants_trials_teach_nothing() {
         let (mut other, _) = swept(&sites(), &[]);
         let case = other.follow_up(false).unwrap();
-        let mut learner = Learner::new(&sites(), Rng::with_seed(1));
+        let mut learner = Learner::new(&sites(), Stall::MIN_NS, Rng::with_seed(1));
         learner.learn(Lesson { case: &case, ctas: CTAS, fired: &[0, 1], close_waits: &[] });
         assert_eq!(learner.follow_up(true), None);
     }

@@ -62,6 +62,7 @@ pub struct Episode {
     pub first_replay: bool,
     /// The CTAs and warps of each case.
     geometry: Vec<(u32, u32)>,
+    shortest_stall_ns: u32,
     rng: Rng,
 }
 
@@ -106,6 +107,7 @@ impl Search {
             source: None,
             first_replay,
             geometry: Vec::new(),
+            shortest_stall_ns: self.device.timing().shortest_stall_ns,
             rng: rng.fork(),
         };
         for group in groups {
@@ -136,11 +138,11 @@ impl Search {
 impl Episode {
     /// Gives the cases their plans, once the variant's sites are known.
     pub fn plan(&mut self, sites: &[Arc<Site>]) -> Option<Learner> {
-        let mut planner = Planner::new(sites, &mut self.rng);
+        let mut planner = Planner::new(sites, self.shortest_stall_ns, &mut self.rng);
         for (case, &(ctas, warps)) in self.cases.iter_mut().zip(&self.geometry) {
             case.plan = planner.next(case.conditions.burst, ctas, warps);
         }
-        (!sites.is_empty()).then(|| Learner::new(sites, self.rng.fork()))
+        (!sites.is_empty()).then(|| Learner::new(sites, self.shortest_stall_ns, self.rng.fork()))
     }
 }
 

@@ -39,6 +39,7 @@ pub fn random_warps(rng: &mut Rng, warps: u32) -> u32 {
 
 pub struct Planner<'a> {
     sites: &'a [Arc<Site>],
+    shortest_ns: u32,
     rng: &'a mut Rng,
     plans: u32,
     /// How many (site, warp) pairs have been swept, counting repeats.
@@ -46,8 +47,8 @@ pub struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(sites: &'a [Arc<Site>], rng: &'a mut Rng) -> Planner<'a> {
-        Planner { sites, rng, plans: 0, swept: 0 }
+    pub fn new(sites: &'a [Arc<Site>], shortest_ns: u32, rng: &'a mut Rng) -> Planner<'a> {
+        Planner { sites, shortest_ns, rng, plans: 0, swept: 0 }
     }
 
     /// Every (site, warp) pair comes once before any random plan. After that one plan in eight
@@ -63,7 +64,8 @@ impl<'a> Planner<'a> {
         let mut stalls = Vec::new();
         for launches in launch_classes {
             // A launch lasts as long as its longest stall, so its stalls are of one scale.
-            let (low, high) = if sweeping { SWEEP_NS } else { (2 * Stall::MIN_NS, Stall::MAX_NS) };
+            let (low, high) =
+                if sweeping { SWEEP_NS } else { (2 * self.shortest_ns, Stall::MAX_NS) };
             let scale = log_uniform(self.rng, low, high);
             // Races between CTAs need some that run ahead freely.
             let half_free = !sweeping && cta_classes.len() > 1 && self.rng.bool();
@@ -116,7 +118,7 @@ mod tests {
         let sites: Vec<Arc<Site>> =
             (1..=30).map(|line| Site::example("bar.sync", line, "sync();").into()).collect();
         let mut rng = Rng::with_seed(2);
-        let mut planner = Planner::new(&sites, &mut rng);
+        let mut planner = Planner::new(&sites, Stall::MIN_NS, &mut rng);
         (0..count).map(|_| planner.next(launches, ctas, 12)).collect()
     }
 

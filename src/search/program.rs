@@ -40,6 +40,7 @@ pub enum Stalls {
     /// Fresh ones for every launch.
     Drawn {
         with_pairs: bool,
+        shortest_ns: u32,
     },
     /// Each row gets one of these.
     Among(Arc<[Experiment]>),
@@ -72,9 +73,10 @@ impl RunPlan {
 
     /// The search's run of this number. Gaps hide races between launches, so few runs have them,
     /// unless they are all that there is to vary.
-    pub fn drawn(seed: u64, run: u64, can_stall: bool) -> RunPlan {
+    pub fn drawn(seed: u64, run: u64, can_stall: bool, shortest_ns: u32) -> RunPlan {
         let mut rng = Rng::with_seed(seed ^ run.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let plan = RunPlan::of(Stalls::Drawn { with_pairs: run >= 4 }, rng.u32(..).into());
+        let plan =
+            RunPlan::of(Stalls::Drawn { with_pairs: run >= 4, shortest_ns }, rng.u32(..).into());
         let has_gaps = (run % 4 == 3) == can_stall;
         RunPlan { gap_us: if has_gaps { log_uniform(&mut rng, 2, 1000) } else { 0 }, ..plan }
     }
@@ -83,8 +85,8 @@ impl RunPlan {
     pub fn dealer(&self, kernel: &Arc<Kernel>, ctas: u32, warps: u32) -> Dealer {
         let ours = |experiment: &Experiment| Arc::ptr_eq(&experiment.kernel, kernel);
         let source = match &self.stalls {
-            Stalls::Drawn { with_pairs } if !kernel.sites.is_empty() => {
-                Source::Drawn { with_pairs: *with_pairs }
+            Stalls::Drawn { with_pairs, shortest_ns } if !kernel.sites.is_empty() => {
+                Source::Drawn { with_pairs: *with_pairs, shortest_ns: *shortest_ns }
             }
             Stalls::Among(all) => {
                 Source::Among(all.iter().filter(|it| ours(it)).cloned().collect())
@@ -138,7 +140,7 @@ impl fmt::Display for RunPlan {
 }
 
 enum Source {
-    Drawn { with_pairs: bool },
+    Drawn { with_pairs: bool, shortest_ns: u32 },
     Among(Vec<Experiment>),
     Exactly(Vec<Stall<usize>>),
 }
@@ -172,8 +174,12 @@ impl Dealer {
         // Where all CTAs must get past one place, a stall before it in any hides one after it.
         let focus = (turn % TURNS == 1).then(|| self.seed as usize % (1 << 20) + round as usize);
         // A launch lasts as long as its longest stall, so its stalls are of one scale.
-        let (low, high) =
-            if sweeps || focus.is_some() { SWEEP_NS } else { (2 * Stall::MIN_NS, Stall::MAX_NS) };
+        let (low, high) = match self.source {
+            Source::Drawn { shortest_ns, .. } if !sweeps && focus.is_none() => {
+                (2 * shortest_ns, Stall::MAX_NS)
+            }
+            _ => SWEEP_NS,
+        };
         let (scale, half_free) = (log_uniform(rng, low, high), self.rows > 1 && rng.bool());
         for row in 0..self.rows {
             // Races between CTAs need some that run ahead freely.
@@ -187,7 +193,7 @@ impl Dealer {
                 ),
                 Source::Drawn { .. } if sweeps => dealt.push((row, self.swept(round, row, scale))),
                 _ if is_free => {}
-                Source::Drawn { with_pairs } => {
+                Source::Drawn { with_pairs, .. } => {
                     let count = 1 + usize::from(*with_pairs && rng.u32(..4) == 0);
                     dealt.extend((0..count).map(|_| (row, self.random(rng, focus, scale))));
                 }
@@ -261,7 +267,8 @@ mod tests {
 
     #[test]
     fn every_launch_has_its_own_plan_and_a_few_sweep_every_site_and_warp() {
-        let dealer = RunPlan::drawn(5, 9, true).dealer(&Kernel::example("k", 30), 500, 8);
+        let dealer =
+            RunPlan::drawn(5, 9, true, Stall::MIN_NS).dealer(&Kernel::example("k", 30), 500, 8);
         let plans: Vec<_> = (0..2000).map(|launch| dealer.deal(launch)).collect();
         assert_eq!(
             plans.iter().map(|plan| format!("{plan:?}")).collect::<HashSet<_>>().len(),

@@ -1,6 +1,7 @@
 //! The hidden `worker` subcommands: the only processes that load CUDA, and the only unsafe code.
 
 mod areas;
+mod calibrate;
 mod cublaslt;
 mod driver;
 mod harness;
@@ -46,6 +47,13 @@ pub fn list() -> Result<()> {
     Ok(serde_json::to_writer(io::stdout(), &listing)?)
 }
 
+/// `worker calibrate CUBIN`: prints the calibration of the first visible GPU.
+pub fn calibrate(cubin: &Path) -> Result<()> {
+    driver::init()?;
+    let device = describe(driver::open_context()?)?.device;
+    Ok(serde_json::to_writer(io::stdout(), &calibrate::measure(cubin, &device)?)?)
+}
+
 fn describe(device: sys::CUdevice) -> Result<ListedGpu> {
     let attribute = |attribute| driver::attribute(device, attribute);
     let id = result::device::get_uuid(device)?.bytes.map(|byte| byte as u8);
@@ -62,6 +70,7 @@ fn describe(device: sys::CUdevice) -> Result<ListedGpu> {
             threads_per_sm: attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
             // SAFETY: the device is the driver's own.
             memory_budget: unsafe { result::device::total_mem(device) }? as u64,
+            calibration: None,
         },
     })
 }

@@ -3,6 +3,7 @@
 //! They run from prebuilt files, so they read nothing of the repository. Each run has a time limit
 //! and a small budget of device exceptions, and each planted hang ends by its fuse's last resort.
 
+mod calibration;
 mod exec;
 #[allow(dead_code, reason = "the other tests use the rest")]
 #[path = "../common/process.rs"]

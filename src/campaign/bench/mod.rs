@@ -1,5 +1,6 @@
 //! Measures stressd itself, each figure beside its baseline from the same run.
 
+mod calibration;
 mod detection;
 mod kernels;
 mod rates;
@@ -20,6 +21,8 @@ use crate::verdict::Signature;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Group {
+    /// The null kernel, the timer and nanosleep, and the limits that follow from them
+    Calibration,
     /// Specimens found, beside plain repetition and compute-sanitizer
     Specimens,
     /// Findings in 500,000 stalled launches of the correct workloads
@@ -111,6 +114,7 @@ impl Bench<'_> {
         self.executor.untouched = false;
         self.executor.abandon()?;
         match self.group {
+            Group::Calibration => self.calibration(),
             Group::Specimens => self.specimens(),
             Group::FalseAlarms => self.false_alarms(),
             Group::SharedGpu => self.shared_gpu(),

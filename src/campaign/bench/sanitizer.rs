@@ -13,15 +13,14 @@ use regex::Regex;
 
 use crate::cancel::Cancel;
 use crate::protocol::Job;
-use crate::ptx::abi::Fuses;
 use crate::toolkit::run_bounded;
 
 /// Most of a run is the start of the tool, on the CPU.
 pub const AT_ONCE: usize = 4;
 const DEADLINE: Duration = Duration::from_secs(60);
 const DEADLOCK_MS: &str = "1000";
-/// They end a hang after the tool's timeout, and within seconds even while several share the GPU.
-const FUSES: Fuses = Fuses { force_after_beats: 1500, ..Fuses::IN_PLACE };
+/// The fuses end a hang after the tool's timeout, and within seconds even while several share the GPU.
+const FORCED_AFTER: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy)]
 pub enum Check {
@@ -52,7 +51,8 @@ pub fn flags(
     cancel: &Cancel,
 ) -> Result<bool> {
     let mut file = tempfile::NamedTempFile::new()?;
-    file.write_all(&serde_json::to_vec(&Job { fuses: FUSES, ..job.clone() })?)?;
+    let fuses = job.fuses.forced_after(FORCED_AFTER);
+    file.write_all(&serde_json::to_vec(&Job { fuses, ..job.clone() })?)?;
     let mut command = Command::new(tool);
     command.args(["--tool", &check.to_string()]).env("CUDA_VISIBLE_DEVICES", gpu);
     if let Check::Races = check {
