@@ -147,9 +147,9 @@ impl Gpu {
             let [least, median, most] = [asked / 2, asked, 2 * asked].map(|ns| ns.max(step));
             json!({ "asked_ns": asked, "least_ns": least, "median_ns": median, "most_ns": most })
         });
-        let null = json!({ "ctas": 132, "threads": 128, "launch_to_end_ns": 9000, "start_spread_ns": step });
+        let empty = json!({ "ctas": 132, "threads": 128, "launch_to_end_ns": 9000, "start_spread_ns": step });
         let figures = json!({
-            "null_kernels": [null], "timer_step_ns": step, "timer_read_ns": 20, "sleeps": sleeps,
+            "null_kernels": [empty], "timer_step_ns": step, "timer_read_ns": 20, "sleeps": sleeps,
         });
         println!("{figures}");
     }
