@@ -173,10 +173,10 @@ fn what_cannot_be_rewritten_is_built_as_it_is_with_a_warning() {
     let ptx = ".version 8.0\n.target sm_80\n.address_size 64\n.entry k() { bar.sync 0; ret; }\n";
     for (ptx, cause) in [
         (ptx.replace("sm_80", "sm_60"), "sm_70 or later"),
-        (ptx.replace("bar.sync 0", ".reg .b64 sd_site"), "ptxas refuses its rewritten form"),
+        (ptx.replace("bar.sync 0", ".reg .b64 sd_site"), "ptxas would fail"),
     ] {
         sandbox.write("k.ptx", &ptx);
-        sandbox.run("nvcc -arch=sm_80 -cubin k.ptx").exits(0).logs("left as it is").logs(cause);
+        sandbox.run("nvcc -arch=sm_80 -cubin k.ptx").exits(0).logs("stressd: warning").logs(cause);
         assert!(rewritten_in(&sandbox, "k.cubin").is_empty() && sandbox.read("k.ptx") == ptx);
     }
     sandbox.run("nvcc -arch=sm_90 -dlto -dc main.cu").exits(0).logs("-dlto are not rewritten");

@@ -11,16 +11,21 @@ use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
 use std::{env, fs, iter};
 
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use super::ptxas::{Gives, Module, Ptxas, read_ptx};
+use super::run_bounded;
 use crate::error::CannotRun;
 
 /// Tells the stand-ins their folder, where `real/` links to the tools that they stand in for.
 const FOLDER: &str = "STRESSD_NVCC_FOLDER";
+/// Which GPU embedded PTX is taken to be for, on a machine that has none.
+const ASSUMED_CAPABILITY: u32 = 90;
+const QUERY_DEADLINE: Duration = Duration::from_secs(10);
 
 /// What `nvcc --dryrun` printed.
 struct DryRun {
@@ -149,22 +154,44 @@ impl Step {
         Ok(Ptxas { program: self.real("ptxas")?, options, warn: &warn })
     }
 
-    /// Where one step leaves a module's rewritten PTX for the next.
-    fn kept(&self, original: &str) -> PathBuf {
-        self.folder.join(hex::encode(&Sha256::digest(original)[..16])).with_extension("ptx")
+    /// The target for which the driver is likely to assemble this PTX: that of this machine's GPU.
+    fn likely_target(&self, ptx: &str) -> Result<String> {
+        let ptxas = self.ptxas(Vec::new())?;
+        let query = Command::new(ptxas.program.with_file_name("__nvcc_device_query"));
+        let answer = run_bounded(query, QUERY_DEADLINE, &|| false).ok();
+        let capability = answer.and_then(|it| it.stdout.split(',').next()?.trim().parse().ok());
+        Ok(ptxas.target_on(capability.unwrap_or(ASSUMED_CAPABILITY), ptx))
     }
 
-    fn keep(&self, original: &str, module: Option<&Module>) -> Result<()> {
-        // Under --threads, two targets may be assembled from one PTX at once.
+    fn rewrite(
+        &self,
+        original: &str,
+        target: &str,
+        options: &[OsString],
+    ) -> Result<Option<Module>> {
+        let options = [options, &[format!("-arch={target}").into()]].concat();
+        Ok(self.ptxas(options)?.rewrite(original))
+    }
+
+    /// Where one step leaves a module's rewritten PTX for the next.
+    fn kept(&self, original: &str, target: &str) -> PathBuf {
+        let key = Sha256::new().chain_update(original).chain_update(target).finalize();
+        self.folder.join(hex::encode(&key[..16])).with_extension("ptx")
+    }
+
+    fn keep(&self, original: &str, target: &str, module: Option<&Module>) -> Result<()> {
+        // Under --threads, another step may be reading it.
         let file = tempfile::NamedTempFile::new_in(&self.folder)?;
         fs::write(&file, module.map_or(original, |module| &module.ptx))?;
-        file.persist(self.kept(original))?;
+        file.persist(self.kept(original, target))?;
         Ok(())
     }
 
     fn assemble(&self, arguments: &[OsString]) -> Result<ExitStatus> {
-        self.ptxas(arguments.into())?
-            .stand_in(Gives::Rewritten, &|ptx, module| self.keep(ptx, module))?;
+        let target = arguments.iter().find_map(|word| word.to_str()?.strip_prefix("-arch="));
+        let keep =
+            |ptx: &str, module: Option<&Module>| self.keep(ptx, target.unwrap_or_default(), module);
+        self.ptxas(arguments.into())?.stand_in(Gives::Rewritten, &keep)?;
         Ok(ExitStatus::default())
     }
 
@@ -183,13 +210,16 @@ impl Step {
                 fatbinary.arg(argument);
                 continue;
             };
-            if !self.kept(&original).exists() {
-                let module =
-                    self.ptxas(options.clone())?.for_target_of(&original).rewrite(&original);
-                self.keep(&original, module.as_ref())?;
+            let target = self.likely_target(&original)?;
+            if !self.kept(&original, &target).exists() {
+                self.keep(
+                    &original,
+                    &target,
+                    self.rewrite(&original, &target, &options)?.as_ref(),
+                )?;
             }
             let mut image = OsString::from(format!("{kind},file="));
-            image.push(self.kept(&original));
+            image.push(self.kept(&original, &target));
             fatbinary.arg(image);
         }
         Err(fatbinary.exec()).context("cannot start fatbinary")
@@ -198,14 +228,18 @@ impl Step {
     fn emit(&self, arguments: &[OsString]) -> Result<ExitStatus> {
         let status = Command::new(self.real("cicc")?).args(arguments).status()?;
         let passes = |option: &str| arguments.iter().any(|word| word == option);
-        let output = arguments.iter().skip_while(|word| *word != "-o").nth(1).map(Path::new);
+        let value = |option: &str| arguments.iter().skip_while(|word| *word != option).nth(1);
+        let output = value("-o").map(Path::new);
         let is_ptx = status.success() && !passes("--emit-optix-ir") && !passes("-lto");
         match output.filter(|_| is_ptx) {
             Some(output) if output.is_file() && !output.is_symlink() => {
                 let Some(original) = read_ptx(output, &warn) else { return Ok(status) };
-                let options = passes("--device-c").then(|| "--compile-only".into());
-                let ptxas = self.ptxas(options.into_iter().collect())?.for_target_of(&original);
-                if let Some(module) = ptxas.rewrite(&original) {
+                let limit = value("-maxreg").map(|most| ["-maxrregcount".into(), most.clone()]);
+                let mut options: Vec<OsString> = limit.into_iter().flatten().collect();
+                options.extend(passes("--device-c").then(|| "--compile-only".into()));
+                if let Some(module) =
+                    self.rewrite(&original, &self.likely_target(&original)?, &options)?
+                {
                     fs::write(output, module.ptx)?;
                 }
             }

@@ -40,10 +40,19 @@ pub enum Gives {
 }
 
 impl Ptxas<'_> {
-    /// For PTX that the driver will assemble: it is checked on the target that it names.
-    pub fn for_target_of(mut self, ptx: &str) -> Self {
-        self.options.extend(ptx::target(ptx).map(|target| format!("-arch={target}").into()));
-        self
+    /// What to check PTX on that the driver will assemble for a GPU of this compute capability.
+    /// Registers differ from one target to the next, and ptxas may fail on only one.
+    pub fn target_on(&self, capability: u32, ptx: &str) -> String {
+        let (own, of_gpu) = (ptx::target(ptx).unwrap_or_default(), format!("sm_{capability}"));
+        // A target such as sm_90a runs on no later GPU.
+        let is_older = own.trim_start_matches("sm_").parse().is_ok_and(|own: u32| own < capability);
+        let is_known = || {
+            let help = Command::new(&self.program).arg("--help").output();
+            help.is_ok_and(|help| {
+                String::from_utf8_lossy(&help.stdout).contains(&format!("'{of_gpu}'"))
+            })
+        };
+        if is_older && is_known() { of_gpu } else { own.into() }
     }
 
     pub fn rewrite(&self, original: &str) -> Option<Module> {
@@ -60,16 +69,19 @@ impl Ptxas<'_> {
         if !has_code || original.contains("__stressd_") {
             return None;
         }
-        let name = describe(original);
+        let name = || describe(original, source);
         match self.instrument(original, source) {
             Ok((module, note)) => {
-                note.inspect(|note| (self.warn)(&format!("{name}: {note}")));
+                note.inspect(|note| (self.warn)(&format!("{}: {note}", name())));
                 Some(module)
             }
             Err(error) => {
                 let reason = format!("{error:#}");
                 let reason = reason.lines().next().unwrap_or_default();
-                (self.warn)(&format!("{name} is left as it is, and cannot be stalled: {reason}"));
+                (self.warn)(&format!(
+                    "{} is left as it is, and cannot be stalled: {reason}",
+                    name()
+                ));
                 None
             }
         }
@@ -182,11 +194,32 @@ fn is_verbose(line: &str) -> bool {
     (line.starts_with("ptxas info") && !line.contains(": (C")) || line.contains("bytes stack frame")
 }
 
-/// PTX passes through temporary files, so a warning names it by its first source file or kernel.
-fn describe(ptx: &str) -> String {
-    let after = |word: &str| Some(ptx.split_once(word)?.1.lines().next()?.trim());
-    let file = || after(".file")?.split('"').nth(1);
-    let kernel = || after(".entry")?.split('(').next();
+/// PTX passes through temporary files, so a warning names it by the user's source or by a kernel.
+fn describe(ptx: &str, source: &dyn Fn(&str) -> SourceFile) -> String {
+    let after = |word| ptx.split(word).skip(1).filter_map(|rest: &str| rest.lines().next());
+    let files = after(".file").filter_map(|line| line.split('"').nth(1)).map(source);
+    let file = files.min_by_key(|file| file.library).map(|file| file.name);
+    let kernel = || Some(after(".entry").next()?.split('(').next()?.trim().into());
     let target = ptx::target(ptx).map(|target| format!(" for {target}")).unwrap_or_default();
-    format!("the PTX of {}{target}", file().or_else(kernel).unwrap_or("a module"))
+    format!("the PTX of {}{target}", file.or_else(kernel).unwrap_or("a module".into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::toolkit::Toolkit;
+
+    #[test]
+    fn ptx_is_checked_on_the_gpus_target_if_it_can_be() {
+        let program = Toolkit::locate(None, None).ptxas().unwrap().path.clone();
+        let ptxas = Ptxas { program, options: Vec::new(), warn: &|_| {} };
+        for (own, capability, expected) in [
+            ("sm_75", 90, "sm_90"),
+            ("sm_90", 80, "sm_90"),
+            ("sm_90a", 100, "sm_90a"),
+            ("sm_80", 990, "sm_80"),
+        ] {
+            assert_eq!(ptxas.target_on(capability, &format!(".target {own}")), expected);
+        }
+    }
 }

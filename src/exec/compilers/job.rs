@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::ptx::{self, SourceFile};
+use crate::ptx::SourceFile;
 use crate::toolkit::user_source;
 
 /// How a module is being given to the driver.
@@ -36,11 +36,8 @@ impl Job<'_> {
     }
 
     /// Those with which NVRTC, or the driver, would assemble it.
-    pub fn ptxas_options(&self, original: &str, load: &Load) -> Vec<String> {
-        let target = ptx::target(original).unwrap_or_default();
-        let runs_on_later = load.is_ptx && target.ends_with(|last: char| last.is_ascii_digit());
-        let arch = load.capability.filter(|_| runs_on_later).map(|number| format!("sm_{number}"));
-        let mut options = vec![format!("-arch={}", arch.as_deref().unwrap_or(target))];
+    pub fn ptxas_options(&self, target: &str, load: &Load) -> Vec<String> {
+        let mut options = vec![format!("-arch={target}")];
         let (mut registers, mut links, mut lines) = (None, load.links, "-lineinfo");
         let mut given = self.fields('o');
         while let Some(option) = given.next() {
@@ -78,7 +75,7 @@ mod tests {
         let jit = Load { is_ptx: true, registers: Some(40), ..cubin };
         for (target, load, given, expected) in [
             ("sm_80", &cubin, "o-arch=sm_80\0o-DA=1", "-arch=sm_80 -lineinfo"),
-            ("sm_80", &jit, "", "-arch=sm_90 -maxrregcount=40 -lineinfo"),
+            ("sm_90", &jit, "", "-arch=sm_90 -maxrregcount=40 -lineinfo"),
             ("sm_90a", &jit, "o-G\0o-rdc=true", "-arch=sm_90a -maxrregcount=40 --compile-only -g"),
             (
                 "sm_90",
@@ -87,7 +84,7 @@ mod tests {
                 "-arch=sm_90 -O2 -v --fmad=false -maxrregcount=64 -lineinfo",
             ),
         ] {
-            let options = Job(given).ptxas_options(&format!(".target {target}"), load);
+            let options = Job(given).ptxas_options(target, load);
             assert_eq!(options.join(" "), expected);
         }
     }

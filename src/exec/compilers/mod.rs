@@ -161,11 +161,11 @@ impl Stash {
         let job = Job(&String::from_utf8_lossy(&fields));
         let original = job.fields('p').next().context("it has no PTX")?;
         let beside_nvrtc = job.fields('l').map(|it| Path::new(it).with_file_name("../bin/ptxas"));
-        let ptxas = Ptxas {
-            program: self.ptxas(beside_nvrtc)?,
-            options: job.ptxas_options(original, load).into_iter().map(Into::into).collect(),
-            warn: &|text| self.warn(text),
-        };
+        let program = self.ptxas(beside_nvrtc)?;
+        let mut ptxas = Ptxas { program, options: Vec::new(), warn: &|text| self.warn(text) };
+        let target =
+            ptxas.target_on(load.capability.filter(|_| load.is_ptx).unwrap_or(0), original);
+        ptxas.options.extend(job.ptxas_options(&target, load).into_iter().map(Into::into));
         Ok(match ptxas.rewrite_with(original, &|path| job.source(path)) {
             Some(module) if load.is_ptx => module.ptx.into(),
             Some(module) => fs::read(&module.assembled.cubin)?,

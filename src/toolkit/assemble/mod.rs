@@ -1,6 +1,9 @@
 //! Rewrites PTX and assembles it without changing a kernel's nature: each rewritten kernel keeps
 //! the original's occupancy and brings no new serialisation of wgmma, or else it gets fewer sites.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
@@ -11,6 +14,8 @@ use crate::ptx::{self, Delivery, Density, Options, RegisterLimit, Rewritten, Sou
 
 /// What a register limit may add to a kernel's spills before fewer sites are the smaller change.
 const TOLERATED_SPILL_BYTES: u32 = 64;
+/// Finding the function that ptxas fails on takes several runs, so this is not done without end.
+const MAX_REFUSALS: u32 = 12;
 const MAX_NAMED_IN_A_NOTE: usize = 3;
 
 #[derive(Clone)]
@@ -43,10 +48,12 @@ enum Change {
     Serialises,
     Crowds,
     Spills,
+    Refused,
 }
 
 /// How one function is being rewritten. All of a module's move on together, one step for each run
 /// of ptxas, so that the runs do not grow with their number.
+#[derive(Clone)]
 struct Attempt {
     before: Usage,
     most_registers: u32,
@@ -105,6 +112,7 @@ impl Attempt {
         let change = match self.cause? {
             Change::Serialises => "ptxas would serialise wgmma",
             Change::Crowds => "fewer CTAs would fit on an SM",
+            Change::Refused => "ptxas would fail",
             Change::Spills => "it would spill registers",
         };
         Some(format!("`{name}` has {kept}: with more, {change}"))
@@ -168,6 +176,22 @@ fn drop_local_limits(attempts: &mut Attempts) -> bool {
     dropped
 }
 
+/// ptxas does not say which function it failed on, so this halves those that are rewritten. `None`
+/// if it also fails with none.
+fn first_refused(attempts: &Attempts, assembles: &dyn Fn(&Attempts) -> bool) -> Option<String> {
+    let rewritten = attempts.iter().filter(|(_, it)| it.density != Density::Untouched);
+    let names: Vec<&String> = rewritten.map(|(name, _)| name).collect();
+    let counts: Vec<usize> = (0..names.len()).collect();
+    let refused_from = counts.partition_point(|&count| {
+        let mut fewer = attempts.clone();
+        for name in &names[count..] {
+            fewer.entry((*name).clone()).and_modify(|it| it.density = Density::Untouched);
+        }
+        assembles(&fewer)
+    });
+    Some(names[refused_from.checked_sub(1)?].clone())
+}
+
 fn note(attempts: &Attempts) -> Option<String> {
     let mut notes: Vec<String> = attempts.iter().filter_map(|(name, it)| it.note(name)).collect();
     if notes.len() > MAX_NAMED_IN_A_NOTE {
@@ -195,13 +219,25 @@ pub fn instrument(
     };
     let mut rewritten = rewrite(&Attempts::new(), &BTreeMap::new())?;
     let mut attempts = first_attempts(&ModuleUsage::of(&assemble(original)?), &rewritten);
+    let mut refusals = 0;
     loop {
         let assembled = match assemble(&rewritten.ptx) {
-            Err(_) if drop_local_limits(&mut attempts) => {
+            Ok(assembled) => assembled,
+            Err(error) if delivery == Delivery::Parameter || refusals == MAX_REFUSALS => {
+                return Err(error);
+            }
+            Err(error) => {
+                refusals += 1;
+                if !drop_local_limits(&mut attempts) {
+                    let assembles = |fewer: &Attempts| {
+                        rewrite(fewer, &rewritten.calls).is_ok_and(|it| assemble(&it.ptx).is_ok())
+                    };
+                    let name = first_refused(&attempts, &assembles).ok_or(error)?;
+                    attempts.entry(name).and_modify(|it| it.thin_out(Change::Refused));
+                }
                 rewritten = rewrite(&attempts, &rewritten.calls)?;
                 continue;
             }
-            assembled => assembled?,
         };
         let mut again = false;
         for (name, after) in ModuleUsage::of(&assembled).functions {
@@ -216,104 +252,5 @@ pub fn instrument(
             bail!("it cannot be rewritten: {}", note.unwrap_or_default());
         }
         rewritten = rewrite(&attempts, &rewritten.calls)?;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::cell::Cell;
-
-    use super::*;
-
-    const BODY: &str = "{\nld.shared.u32 %r1, [%r2];\nbar.sync 0;\nret;\n}\n";
-    const SERIALISED: &str = "Potential Performance Loss: wgmma in the function 'k'";
-
-    /// The kernel `easy` takes anything. For `k`, ptxas is played by a function from the number of
-    /// its sites, and a limit's presence, to its log. Also returns how often ptxas ran.
-    fn instrument_with(
-        ptxas: impl Fn(usize, bool) -> (u32, u32, &'static str),
-    ) -> (Instrumented, u32) {
-        let runs = Cell::new(0);
-        let entry = |name, registers, spills| {
-            format!(
-                "ptxas info    : Compiling entry function '{name}' for 'sm_90a'\n    0 bytes stack frame, \
-                 {spills} bytes spill stores, 0 bytes spill loads\nptxas info    : Used {registers} registers\n"
-            )
-        };
-        let assemble = |ptx: &str| {
-            runs.set(runs.get() + 1);
-            let k = ptx.split_once(".entry k").unwrap().1;
-            let (registers, spills, notice) =
-                ptxas(k.matches("stressd: site").count(), k.contains(".maxnreg 64"));
-            let log =
-                format!("{notice}\n{}{}", entry("easy", 20, 0), entry("k", registers, spills));
-            Ok(Assembled { ptx: PathBuf::new(), cubin: PathBuf::new(), log })
-        };
-        let ptx = format!(
-            ".version 8.0\n.target sm_90a\n.address_size 64\n.func f()\n{BODY}.entry easy()\n{BODY}\
-             .entry k() .maxntid 256, 1, 1\n{}",
-            BODY.replace("ret;", "call f; ret;")
-        );
-        let source = |name: &str| SourceFile { name: name.into(), text: None, library: false };
-        (instrument(&ptx, Delivery::Ring, &source, &assemble).unwrap(), runs.get())
-    }
-
-    /// Of `easy`, `k` and the function that `k` calls.
-    fn sites(kept: &Instrumented) -> [usize; 3] {
-        let sites = || kept.rewritten.sites.iter();
-        ["easy", "k", "f"].map(|name| sites().filter(|it| it.site.function == name).count())
-    }
-
-    #[test]
-    fn occupancy_has_steps_that_depend_on_the_block() {
-        assert_eq!(same_occupancy(20, Some(256)), 32);
-        assert_eq!(same_occupancy(90, Some(256)), 128);
-        assert_eq!(same_occupancy(90, None), 96);
-        assert_eq!(same_occupancy(140, Some(384)), 168);
-        assert_eq!(same_occupancy(140, Some(256)), 255);
-    }
-
-    #[test]
-    fn a_module_that_takes_its_sites_is_assembled_twice() {
-        let (kept, runs) = instrument_with(|_, _| (62, 0, ""));
-        assert_eq!((sites(&kept), kept.note, runs), ([2, 2, 2], None, 2));
-    }
-
-    #[test]
-    fn a_register_limit_keeps_occupancy_and_all_sites() {
-        let (kept, _) =
-            instrument_with(|sites, limited| (if sites == 0 || limited { 62 } else { 70 }, 0, ""));
-        assert_eq!((sites(&kept), &kept.note), ([2, 2, 2], &None));
-        assert_eq!(kept.rewritten.ptx.matches(".maxnreg").count(), 1);
-    }
-
-    #[test]
-    fn only_the_kernel_whose_wgmma_would_be_serialised_loses_sites() {
-        let (kept, runs) =
-            instrument_with(|sites, _| (62, 0, if sites > 1 { SERIALISED } else { "" }));
-        assert_eq!((sites(&kept), runs), ([2, 1, 1], 3));
-        assert!(kept.note.unwrap().ends_with("with more, ptxas would serialise wgmma"));
-    }
-
-    #[test]
-    fn a_kernel_that_takes_nothing_is_left_as_it_is() {
-        let first = Cell::new(true);
-        let (kept, _) = instrument_with(|_, _| (if first.take() { 62 } else { 70 }, 0, ""));
-        assert_eq!(sites(&kept), [2, 0, 0]);
-        assert!(!kept.rewritten.ptx.split_once(".entry k").unwrap().1.contains("stressd"));
-        assert!(kept.note.unwrap().starts_with("`k` has no sites and no fuses"));
-    }
-
-    #[test]
-    fn sites_are_dropped_for_spills_only_if_that_ends_them() {
-        for (spills_from, expected, note) in [(2, 1, "would spill"), (1, 2, "`k` spills")] {
-            let (kept, _) = instrument_with(|sites, limited| match (sites, limited) {
-                (0, _) => (62, 0, ""),
-                (_, true) => (64, if sites >= spills_from { 400 } else { 0 }, ""),
-                (_, false) => (80, 0, ""),
-            });
-            assert_eq!(sites(&kept), [2, expected, expected]);
-            assert!(kept.note.unwrap().contains(note));
-        }
     }
 }
