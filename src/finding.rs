@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::case::{Case, Need, Program, Site};
 use crate::device::Device;
+use crate::search::program::RunPlan;
 use crate::verdict::{Evidence, Failure, Rate, Signature};
 
 pub const FINDING_VERSION: u32 = 1;
@@ -204,6 +205,14 @@ impl Finding {
     /// The case to replay: the minimal one if there is one.
     pub fn case(&self) -> &Case {
         self.minimal.as_ref().map_or(&self.first.case, |minimal| &minimal.case)
+    }
+
+    /// The plan of [`Finding::case`] for a run of a command.
+    pub fn plan(&self) -> RunPlan {
+        let of_program = self.program.as_ref().and_then(|program| program.kernel.as_ref());
+        let of_stall = self.case().plan.stalls.first().map(|stall| &stall.site.function);
+        let symbol = of_program.map(|kernel| &kernel.symbol).or(of_stall);
+        RunPlan::stored(self.case(), symbol.map_or("", String::as_str))
     }
 
     /// How [`Finding::case`] failed.

@@ -8,9 +8,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "standin.h"
+#include "kernel.h"
 
-enum { CU_STREAM_NON_BLOCKING = 1, CU_STREAM_CAPTURE_MODE_RELAXED = 2, PORTABLE_AND_MAPPED = 3 };
+enum { PORTABLE_AND_MAPPED = 3 };
 enum { TABLE_VERSION = 1, FIRST_FUNC_BASE = 0x8000, UNNUMBERED = 0xc000 };
 // A mailbox is sent in pieces of this size, as they change.
 enum { PIECE = 256, BUCKETS = 1024 };
@@ -22,21 +22,6 @@ struct head {
   uint32_t first_launch, launches, slot_bytes, started, sites, calls_bytes;
 };
 
-// The start of a mailbox. The GPU writes the first two words, and the host the rest.
-struct counts {
-  uint32_t started, forced, queued, ctas, threads;
-};
-
-struct kernel {
-  struct kernel *older;
-  uint32_t id, mailbox_bytes, slot_bytes;
-  // Launches below this number have had a plan.
-  uint32_t planned;
-  Word context, state, mailbox_on_gpu, slots;
-  volatile struct counts *mailbox;
-  char *as_last_sent;
-};
-
 static struct handle {
   struct handle *next;
   Word function, context;
@@ -44,8 +29,7 @@ static struct handle {
 } *handles[BUCKETS];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-// Kernels are never freed, so that the pulse can read them with no lock.
-static struct kernel *_Atomic newest;
+struct kernel *_Atomic newest;
 
 // What the supervisor is told of a new kernel. Its name follows, and then each table after its size.
 struct introduction {
@@ -116,26 +100,33 @@ static CUresult read_table(struct walk *walk, const char *function) {
 // Each slot starts with two addresses, which only this process knows.
 static CUresult upload(const struct kernel *kernel, uint32_t first, char *slots, uint32_t bytes, Word stream) {
   const Word addresses[] = {kernel->state, kernel->mailbox_on_gpu};
-  for (uint32_t at = 0; at < bytes; at += kernel->slot_bytes) memcpy(slots + at, addresses, sizeof addresses);
-  return DRIVER_CALL(cuMemcpyHtoDAsync_v2, kernel->slots + (Word)first * kernel->slot_bytes, (Word)slots, bytes, stream);
+  for (uint32_t at = 0; at < bytes; at += kernel->orders.slot_bytes) memcpy(slots + at, addresses, sizeof addresses);
+  return DRIVER_CALL(cuMemcpyHtoDAsync_v2, kernel->slots + (Word)first * kernel->orders.slot_bytes, (Word)slots, bytes, stream);
 }
 
-// The answer is the head's three words from `first_launch` on, and then the slots.
-static CUresult arm(struct kernel *kernel, struct walk *walk, char *answer, uint32_t bytes) {
-  const uint32_t words = 3 * sizeof(uint32_t);
-  struct head *head = &walk->entry;
-  Word mailbox = (Word)kernel->mailbox, state = 0;
-  memcpy((char *)head + offsetof(struct head, first_launch), answer, words);
-  CUresult error = DRIVER_CALL(cuMemHostRegister_v2, mailbox, kernel->mailbox_bytes, PORTABLE_AND_MAPPED);
-  if (!error) error = DRIVER_CALL(cuMemHostGetDevicePointer_v2, (Word)&kernel->mailbox_on_gpu, mailbox, 0);
-  if (!error) error = DRIVER_CALL(cuMemAlloc_v2, (Word)&state, settings.state_bytes + bytes - words);
+void *zeroed_pages(size_t bytes) {
+  void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return or_die(pages == MAP_FAILED ? NULL : pages);
+}
+
+CUresult map_to_gpu(volatile void *pages, size_t bytes, Word *address) {
+  CUresult error = DRIVER_CALL(cuMemHostRegister_v2, (Word)pages, bytes, PORTABLE_AND_MAPPED);
+  return error ? error : DRIVER_CALL(cuMemHostGetDevicePointer_v2, (Word)address, (Word)pages, 0);
+}
+
+// Its device memory is the state, the tracks of a trace, and the slots.
+static CUresult arm(struct kernel *kernel, struct walk *walk, char *slots, uint32_t bytes) {
+  const struct orders *orders = &kernel->orders;
+  const Word zeroed = (Word)settings.state_bytes + orders->trace_bytes;
+  CUresult error = map_to_gpu(kernel->mailbox, kernel->mailbox_bytes, &kernel->mailbox_on_gpu);
+  if (!error) error = DRIVER_CALL(cuMemAlloc_v2, (Word)&kernel->state, zeroed + bytes);
   if (error) return error;
-  kernel->state = state;
-  kernel->slots = head->slots = state + settings.state_bytes;
-  kernel->slot_bytes = head->slot_bytes;
+  struct head *head = &walk->entry;
+  head->first_launch = orders->first_launch, head->launches = orders->launches, head->slot_bytes = orders->slot_bytes;
+  kernel->slots = head->slots = kernel->state + zeroed;
   kernel->planned = settings.slots;
-  error = DRIVER_CALL(cuMemsetD8Async, state, 0, settings.state_bytes, walk->stream);
-  if (!error) error = upload(kernel, 0, answer + words, bytes - words, walk->stream);
+  error = DRIVER_CALL(cuMemsetD8Async, kernel->state, 0, zeroed, walk->stream);
+  if (!error) error = upload(kernel, 0, slots, bytes, walk->stream);
   if (!error) error = DRIVER_CALL(cuMemcpyHtoDAsync_v2, walk->seen[0], (Word)head, sizeof *head, walk->stream);
   return error ? error : DRIVER_CALL(cuStreamSynchronize, walk->stream);
 }
@@ -154,9 +145,7 @@ static struct kernel *new_kernel(Word context, bool is_rewritten) {
   kernel->id = kernel->older ? kernel->older->id + 1 : 0;
   kernel->context = context;
   kernel->mailbox_bytes = is_rewritten ? settings.mailbox_bytes : PIECE;
-  // The pages are this library's own, so they stay readable when the context has gone.
-  void *pages = mmap(NULL, kernel->mailbox_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  kernel->mailbox = or_die(pages == MAP_FAILED ? NULL : pages);
+  kernel->mailbox = zeroed_pages(kernel->mailbox_bytes);
   kernel->as_last_sent = or_die(calloc(1, kernel->mailbox_bytes));
   return kernel;
 }
@@ -186,21 +175,23 @@ static struct kernel *introduce(Word function, Word context, struct shape shape)
     kernel = new_kernel(context, !error && walk.entry.version);
     uint32_t answer_bytes = 0;
     char *answer = ask(KERNEL, kernel->id, message, (uint32_t)bytes, &answer_bytes);
-    if (answer_bytes && walk.seen && (error = arm(kernel, &walk, answer, answer_bytes))) {
+    const uint32_t slot_bytes = answer_bytes - sizeof kernel->orders;
+    memcpy(&kernel->orders, answer, sizeof kernel->orders);
+    if (slot_bytes && walk.seen && (error = arm(kernel, &walk, answer + sizeof kernel->orders, slot_bytes))) {
       kernel->slots = 0;
       tell(UNARMED, kernel->id, &error, sizeof error);
     }
     free(answer);
     newest = kernel;
   }
+  follow_trace(kernel);
   if (walk.stream) DRIVER_CALL(cuStreamDestroy_v2, walk.stream);
   free(walk.seen);
   free(message);
   return kernel;
 }
 
-// Another thread may be capturing a graph, which allocating would otherwise end.
-static void exchange_capture_mode(int *mode) { DRIVER_CALL(cuThreadExchangeStreamCaptureMode, (Word)mode); }
+void exchange_capture_mode(int *mode) { DRIVER_CALL(cuThreadExchangeStreamCaptureMode, (Word)mode); }
 
 // Replaces the plans that launches have left behind. Nothing waits for the copy: it is early by
 // hundreds of launches, and a launch that it misses repeats an old plan.
@@ -234,8 +225,8 @@ static uint32_t volume(const uint32_t sides[3]) {
   return product < UINT32_MAX ? (uint32_t)product : UINT32_MAX;
 }
 
-void prepare_kernel(Word function, struct shape shape, bool is_launch) {
-  if (!function) return;
+struct kernel *prepare_kernel(Word function, struct shape shape, bool is_launch) {
+  if (!function) return NULL;
   connect_once();
   const Word context = current_context();
   const uint32_t ctas = volume(shape.grid), threads = volume(shape.block);
@@ -250,12 +241,14 @@ void prepare_kernel(Word function, struct shape shape, bool is_launch) {
     *bucket = handle;
     exchange_capture_mode(&mode);
   }
-  volatile struct counts *counts = handle->kernel->mailbox;
+  struct kernel *kernel = handle->kernel;
+  volatile struct counts *counts = kernel->mailbox;
   counts->queued += is_launch;
   if (ctas > counts->ctas) counts->ctas = ctas;
   if (threads > counts->threads) counts->threads = threads;
-  refill(handle->kernel);
+  refill(kernel);
   pthread_mutex_unlock(&lock);
+  return kernel;
 }
 
 // Only a kernel with a handle is sure to have its memory still.

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "standin.h"
+#include "kernel.h"
 
 enum { CU_GRAPH_NODE_TYPE_KERNEL = 0, CU_GRAPH_NODE_TYPE_GRAPH = 4 };
 
@@ -62,13 +62,17 @@ CUresult query(Call *real, Word *args) {
 
 // The handle of a kernel may be given to another afterwards.
 CUresult unload(Call *real, Word *args) {
+  fetch_last_traces();
   CUresult result = may_block(real, args);
   forget_handles();
+  forget_timing_tools();
   return result;
 }
 
-static CUresult launch_after_gap(Call *real, Word *args) {
+static CUresult launch_after_gap(struct kernel *kernel, Word stream, Call *real, Word *args) {
   uint64_t number = ++launches;
+  CUresult result;
+  if (launch_timed(kernel, stream, real, args, &result)) return result;
   if (settings.gap_us) {
     // It spins, since a sleep would not come in under 50 microseconds.
     uint64_t end = now_ns() + (number * 0x9e3779b97f4a7c15 >> 32) % (settings.gap_us * 1000ull);
@@ -79,29 +83,33 @@ static CUresult launch_after_gap(Call *real, Word *args) {
 }
 
 // Loading a kernel can wait for the GPU, in here as in the launch itself.
-static void prepare(Word function, struct shape shape, bool is_launch) {
+static struct kernel *prepare(Word function, struct shape shape, bool is_launch) {
   blocked_threads++;
-  prepare_kernel(function, shape, is_launch);
+  struct kernel *kernel = prepare_kernel(function, shape, is_launch);
   blocked_threads--;
+  return kernel;
 }
 
 CUresult launch(Call *real, Word *args) {
   struct shape shape;
   for (int side = 0; side < 3; side++) shape.grid[side] = (uint32_t)args[1 + side], shape.block[side] = (uint32_t)args[4 + side];
-  prepare(args[0], shape, true);
-  return launch_after_gap(real, args);
+  return launch_after_gap(prepare(args[0], shape, true), args[8], real, args);
 }
 
 CUresult launch_with_config(Call *real, Word *args) {
-  // A CUlaunchConfig starts with the shape.
-  if (args[0]) prepare(args[1], *(const struct shape *)args[0], true);
-  return launch_after_gap(real, args);
+  // The start of a CUlaunchConfig.
+  const struct config {
+    struct shape shape;
+    uint32_t shared_bytes;
+    Word stream;
+  } *config = (const struct config *)args[0];
+  return config ? launch_after_gap(prepare(args[1], config->shape, true), config->stream, real, args) : forward(real, args);
 }
 
 CUresult launch_graph(Call *real, Word *args) {
   connect_once();
   refill_all_kernels();
-  return launch_after_gap(real, args);
+  return launch_after_gap(NULL, 0, real, args);
 }
 
 static void prepare_graph(Word graph) {

@@ -39,17 +39,8 @@ struct activity activity(void);
 // modules.c
 Hook load_file, load_data, load_data_with_options, load_library, link_data, link_file;
 
-// kernels.c
-struct shape {
-  uint32_t grid[3], block[3];
-};
-void prepare_kernel(Word function, struct shape shape, bool is_launch);
-void refill_all_kernels(void);
-void forget_handles(void);
-void send_mail(void);
-
 // supervisor.c; src/exec/wire.rs is the other side.
-enum message { HELLO = 1, KERNEL, REFILL, MAIL, PULSE, FAULT, UNARMED };
+enum message { HELLO = 1, KERNEL, REFILL, MAIL, PULSE, FAULT, UNARMED, TRACE, TIME };
 struct settings {
   uint32_t gap_us, pulse_us, mailbox_bytes, state_bytes, slots, bank;
 };
@@ -62,4 +53,5 @@ void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t byte
 // The caller frees the answer. One thread asks at a time.
 char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes);
 void report_fault(const char *error);
+void start_thread(void *(*work)(void *));
 void *or_die(void *allocated);

@@ -11,7 +11,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "standin.h"
+#include "kernel.h"
 
 struct settings settings;
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -89,6 +89,16 @@ static void *keep_pulsing(void *unused) {
   return unused;
 }
 
+// The program's signals are not for it.
+void start_thread(void *(*work)(void *)) {
+  sigset_t all, before;
+  pthread_t thread;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  if (pthread_create(&thread, NULL, work, NULL)) die("cannot start a thread");
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
 static void connect_now(void) {
   line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (line < 0 || connect(line, (struct sockaddr *)&address, sizeof address)) die("cannot reach the supervisor");
@@ -99,13 +109,7 @@ static void connect_now(void) {
   memcpy(&settings, answer, sizeof settings);
   free(answer);
   owner = pid;
-  // The program's signals are not for this thread.
-  sigset_t all, before;
-  pthread_t thread;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  if (pthread_create(&thread, NULL, keep_pulsing, NULL)) die("cannot start a thread");
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  start_thread(keep_pulsing);
 }
 
 // A program's own clean-up can still launch, so the last pulse comes after that.

@@ -71,6 +71,7 @@ struct Pending {
 }
 
 pub struct Executor {
+    pub session: Session,
     pub gpu: Gpu,
     pub compiler: Arc<Compiler>,
     pub cublaslt: Result<Tool, CannotRun>,
@@ -130,6 +131,7 @@ impl Executor {
             health_check: Job::health_check(harness.cubin.clone()),
         };
         Ok(Executor {
+            session: session.clone(),
             gpu: gpu.clone(),
             compiler,
             cublaslt: machine.cublaslt(config),

@@ -19,9 +19,9 @@ use crate::config::Config;
 use crate::corpus::{self, Stored};
 use crate::finding::{Finding, Minimal, Observation};
 use crate::minimize::{self, Effort};
-use crate::supervisor::Capture;
+use crate::supervisor::{Capture, OutOfUse};
 use crate::verdict::{Kind, Rate};
-use crate::{coredump, workload};
+use crate::{coredump, exec, workload};
 
 pub const DUMP_FILE: &str = "dump.nvcudmp";
 pub const CUT_SHORT: &str =
@@ -104,6 +104,9 @@ impl<'a> Investigation<'a> {
         let for_the_reproducer = withheld.min(COSTLY_HITS);
         self.prober.budget.left += for_the_reproducer;
         self.reproduce(reproduction)?;
+        if seen_again {
+            self.record_last_moments()?;
+        }
         if seen_again && !explain_first {
             self.explain()?;
         }
@@ -242,6 +245,28 @@ impl<'a> Investigation<'a> {
                 finding.evidence = capture.evidence;
             }
         })
+    }
+
+    fn record_last_moments(&mut self) -> Result<()> {
+        let can_record =
+            self.stored.finding.signature.kind == Kind::Hang && !self.calls_a_library();
+        let budget = &mut self.prober.budget;
+        if !can_record || budget.left == 0 || self.cancel.is_due() {
+            return Ok(());
+        }
+        budget.spend(budget.every_hit.into());
+        self.announce("recording the last moments of");
+        // One process at a time has the GPU.
+        self.prober.executor.abandon()?;
+        match exec::workload::timeline(self.prober.executor, &self.stored.finding, self.cancel) {
+            Ok(timeline) => self.save(|finding| finding.evidence.timeline = Some(timeline))?,
+            Err(error) if error.is::<OutOfUse>() => return Err(error),
+            Err(error) => self.not_covered.push(format!(
+                "It has no timeline: {}",
+                reports::without_paths(&format!("{error:#}"))
+            )),
+        }
+        Ok(())
     }
 
     fn triage(&mut self) -> Result<()> {

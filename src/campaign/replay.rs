@@ -25,7 +25,7 @@ pub struct Replay {
 
 /// Edited kernels are stored with a finding to be read. They run only from the user's own folder,
 /// since a finding can come from anywhere.
-fn require_its_kernels(finding: &Finding, session: &Session) -> Result<(), CannotRun> {
+pub fn require_its_kernels(finding: &Finding, session: &Session) -> Result<(), CannotRun> {
     let folder = session.config.tools.kernels.as_ref();
     let is_there = |file: &&String| folder.is_some_and(|folder| folder.join(file).is_file());
     match finding.edited_sources.keys().find(|file| !is_there(file)) {

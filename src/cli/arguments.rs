@@ -105,6 +105,8 @@ pub enum Command {
     },
     /// List the stall sites and fuses of a .cu or .ptx file (needs no GPU)
     Sites(Sites),
+    /// Show where a kernel's warps wait, or whether it is bound by bandwidth
+    Trace(super::trace::Trace),
     /// Explain a device coredump (needs no GPU)
     Triage { core: PathBuf },
     /// Watch other processes' use of the GPUs for hangs. It launches nothing

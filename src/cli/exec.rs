@@ -16,8 +16,6 @@ use crate::error::{BadInput, CannotRun, Exit};
 use crate::exec::{self, Hunt, Runner, trust};
 use crate::finding::Finding;
 
-const CONTROL_LIMIT: Duration = Duration::from_secs(60);
-
 #[derive(Args)]
 pub struct Exec {
     /// How long to hunt, minimising included; it may be a fraction [default: 10]
@@ -69,7 +67,7 @@ pub struct Rerun {
     pub command: Vec<String>,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.1..=1e6).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.1 to 1000000")
 }
@@ -80,23 +78,35 @@ fn here() -> Result<String> {
     Ok(folder.into_os_string().into_string().map_err(not_text)?)
 }
 
+/// The command in the current folder, with no other settings.
+pub fn program_here(command: &[String]) -> Result<Program> {
+    let name = command.first().context(BadInput("there is no command".into()))?;
+    which::which(name).map_err(|error| BadInput(format!("cannot start {name}: {error}")))?;
+    let (command, folder) = (command.into(), here()?);
+    Ok(Program {
+        command,
+        folder,
+        same_output: false,
+        force_waits: false,
+        timeout: None,
+        kernel: None,
+    })
+}
+
 pub fn hunt(app: &App, options: &Exec) -> Result<Exit> {
     let Exec { same_output, force_waits, timeout, .. } = *options;
-    let (command, folder) = (options.command.clone(), here()?);
-    if let Err(error) = which::which(&command[0]) {
-        bail!(BadInput(format!("cannot start {}: {error}", command[0])));
-    }
-    let program = Program { command, folder, same_output, force_waits, timeout, kernel: None };
+    let program = Program { same_output, force_waits, timeout, ..program_here(&options.command)? };
     let length = app.config.run.length;
     let session = app.session(app.cancel.within(length))?;
     app.corpus().require_writable()?;
     let mut runner = Runner::new(&session, program, &options.gpu, options.kernel.clone())?;
+    runner.limit = options.control_seconds.unwrap_or(runner.limit.min(length / 3));
     runner.keeps_cublaslt_log = options.keep_cublaslt_log;
     let hunt = Hunt {
         runner,
         seed: options.seed.unwrap_or_else(fresh_seed),
         max_runs: options.runs.unwrap_or(u64::MAX),
-        control_limit: options.control_seconds.unwrap_or(CONTROL_LIMIT.min(length / 3)),
+
         wants_one: false,
     };
     let summary = hunt.run();
@@ -143,7 +153,7 @@ pub fn replay(
 ) -> Result<Replay> {
     let session = app.session(app.cancel.clone())?;
     let mut runner = Runner::new(&session, program, &hardware.gpu, None)?;
-    exec::replay(finding, runs, stop_at_hits, CONTROL_LIMIT, &mut runner)
+    exec::replay(finding, runs, stop_at_hits, &mut runner)
 }
 
 /// A plan is shrunk from a run that has just failed, so this is a hunt that ends with its finding.
@@ -158,13 +168,7 @@ pub fn minimize(
     let wanted = stalled.map(|kernel| Regex::new(&format!("^{}$", regex::escape(&kernel.symbol))));
     let session = app.session(app.cancel.clone())?;
     let runner = Runner::new(&session, program, &hardware.gpu, wanted.transpose()?)?;
-    let hunt = Hunt {
-        runner,
-        seed: fresh_seed(),
-        max_runs: runs.into(),
-        control_limit: CONTROL_LIMIT,
-        wants_one: true,
-    };
+    let hunt = Hunt { runner, seed: fresh_seed(), max_runs: runs.into(), wants_one: true };
     let summary = hunt.run();
     app.terminal.print(&summary, &summary)?;
     Ok(summary.exit())

@@ -15,6 +15,7 @@ mod run;
 mod selftest;
 mod sites;
 mod terminal;
+mod trace;
 mod watch;
 
 use std::process::ExitCode;
@@ -103,6 +104,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
             app.terminal.print(&triage, &triage)?;
             Ok(Exit::Clean)
         }
+        Command::Trace(options) => trace::trace(&app, &options),
         Command::Watch(options) => watch::watch(&app, &options),
         Command::Selftest(options) => selftest::prove(&app, &options),
         Command::Bench(options) => bench::measure(&app, &options),

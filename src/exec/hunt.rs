@@ -23,7 +23,6 @@ pub struct Hunt<'a> {
     pub seed: u64,
     /// The most runs with fresh plans.
     pub max_runs: u64,
-    pub control_limit: Duration,
     /// It ends with its first finding.
     pub wants_one: bool,
 }
@@ -54,7 +53,7 @@ impl Hunt<'_> {
         let (cancel, same_output) = (&self.runner.session.cancel, self.runner.program.same_output);
         self.runner.announce("running the controls, with no stalls");
         for _ in 0..if same_output { 3 } else { 2 } {
-            let run = self.runner.control(self.control_limit, cancel)?;
+            let run = self.runner.control(cancel)?;
             progress.controls += 1;
             match &run.ending {
                 Ending::Failed(hit) => {
@@ -108,6 +107,9 @@ impl Hunt<'_> {
                 can_stall,
                 self.runner.shortest_stall_ns(),
             );
+            let has_an_end = self.runner.baseline.is_some();
+            // A command whose end was not seen gets ever longer runs, in case it has one.
+            self.runner.limit = self.runner.limit.saturating_add(self.runner.limit / 2);
             let run = self.runner.run(&plan, None, cancel)?;
             (progress.runs, since_hit) = (progress.runs + 1, since_hit + 1);
             progress.ended_runs += u64::from(!matches!(run.ending, Ending::Cut(_)));
@@ -116,6 +118,7 @@ impl Hunt<'_> {
                 Ending::Cut(waited) if cancel.is_due() => {
                     refuse_if_unresolved(*waited, cancel.was_signalled())?
                 }
+                Ending::Cut(_) if !has_an_end => {}
                 Ending::Cut(_) => bail!(CannotRun(format!(
                     "a run under stalls was stopped after {:.0?}, far longer than its controls took. \
                      It was not waiting for the GPU, so its host code may have hung",

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::hunt::refuse_if_it_fails_unstalled;
+use super::measure::Measurer;
 use super::process::lock;
 use super::runner::{Ending, Hit, Run, Runner};
 use super::trust;
@@ -89,6 +90,7 @@ impl<'r, 'a> Investigation<'r, 'a> {
         let blames_a_kernel = shrunk
             .as_ref()
             .is_some_and(|(shrunk, _)| matches!(shrunk.plan.stalls, Stalls::Exactly(_)));
+        self.record_last_moments(&mut finding, shrunk.as_ref().map(|(shrunk, _)| shrunk), hit);
         self.complete(&mut finding, hit, shrunk);
         if self.control.hits > 0
             && let Err(refusal) = refuse_if_it_fails_unstalled(&hit.failure)
@@ -208,6 +210,34 @@ impl<'r, 'a> Investigation<'r, 'a> {
             self.control.record(matches!(probed, Probe::Hit(_)));
         }
         probed
+    }
+
+    /// It comes before the kernel is left out of the search.
+    fn record_last_moments(
+        &mut self,
+        finding: &mut Finding,
+        shrunk: Option<&ShrunkRun>,
+        hit: &Hit,
+    ) {
+        let Some(ShrunkRun { plan, failure: failure @ Failure::Hang(_), .. }) = shrunk else {
+            return;
+        };
+        let stuck = hit.alarm.as_ref().and_then(|alarm| alarm.kernel);
+        let kernels = lock(&self.runner.kernels);
+        let is_traced =
+            stuck.map_or(kernels.all.iter().any(|it| it.is_traced), |at| kernels.all[at].is_traced);
+        drop(kernels);
+        let (launches, expected) = (plan.launches.clone(), Some(failure.clone()));
+        let timeline = match is_traced && self.control.hits == 0 && self.error.is_none() {
+            true => Measurer { runner: self.runner, launches, expected }.last_moments(&plan.stalls),
+            false => {
+                Err(anyhow!("`stressd trace` records one, of a program built with STRESSD_TRACE=1"))
+            }
+        };
+        match timeline {
+            Ok(timeline) => finding.evidence.timeline = Some(timeline),
+            Err(error) => finding.not_covered.push(format!("It has no timeline: {error:#}")),
+        }
     }
 
     fn complete(&self, finding: &mut Finding, hit: &Hit, shrunk: Option<(ShrunkRun, Rate)>) {

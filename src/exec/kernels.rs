@@ -21,6 +21,10 @@ pub struct Known {
     /// Why it gets no stalls.
     pub obstacle: Option<String>,
     pub has_fewer_sites: bool,
+    /// `--kernel` matches it.
+    pub is_wanted: bool,
+    /// It can record its waits.
+    pub is_traced: bool,
     /// The most that a launch has had.
     pub ctas: u32,
     pub threads: u32,
@@ -82,6 +86,7 @@ impl Known {
             Err(error) => (Vec::new(), Some(error.to_string())),
         };
         let has_fewer_sites = tables.iter().any(|table| table.density != Density::Full);
+        let is_traced = tables.first().is_some_and(|table| table.is_traced);
         let functions: Arc<[Vec<SiteInfo>]> = tables.into_iter().map(|table| table.sites).collect();
         let stallable = functions.iter().flatten().filter(|info| info.copies > 0);
         let sites: Vec<_> = stallable.map(|info| info.site.clone()).collect();
@@ -108,6 +113,8 @@ impl Known {
             functions,
             obstacle: unreadable.or(obstacle.map(Into::into)),
             has_fewer_sites,
+            is_wanted,
+            is_traced,
             ctas: 0,
             threads: 0,
             launches: 0,

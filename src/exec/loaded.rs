@@ -13,7 +13,9 @@ use crate::ptx::abi::{
     FIRED_INDEXES, Fuses, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, PLANS,
     PROGRAM_MAILBOX_BYTES, Record, SiteId, Slot,
 };
-use crate::search::program::{Dealer, Experiment};
+use crate::ptx::recording::TRACK_BYTES;
+use crate::search::program::{CoRunner, Dealer, Experiment};
+use crate::trace::Trace;
 use crate::verdict::{Hang, StuckWait};
 
 /// Longer than the suspend hint of a CUTLASS wait, so that beats are about this long.
@@ -44,6 +46,12 @@ pub struct Loaded {
     /// The pulse at which each record last changed.
     renewed: HashMap<usize, u64>,
     pub stalled_launches: u64,
+    /// The warps that record their waits.
+    pub tracks: u32,
+    pub timed: Option<CoRunner>,
+    pub trace: Option<Trace>,
+    /// Nanoseconds, and a co-runner's bytes.
+    pub times: Vec<(u64, u64)>,
 }
 
 /// A fused wait that has outlasted a beat, and has not ended.
@@ -82,6 +90,10 @@ impl Loaded {
             mailbox: vec![0; words],
             renewed: HashMap::new(),
             stalled_launches: 0,
+            tracks: 0,
+            timed: None,
+            trace: None,
+            times: Vec::new(),
         }
     }
 
@@ -90,14 +102,32 @@ impl Loaded {
     }
 
     /// The answer to its introduction. The last slot is for the launches that get no stalls.
-    pub fn first_slots(&self) -> Vec<u32> {
-        if !self.is_rewritten() {
-            return Vec::new();
-        }
-        let (Dealer { launches, rows, .. }, fuses) = (&self.dealer, self.fuses);
-        let idle = Slot::new(0, *rows, fuses).0;
-        let window = vec![launches.start, launches.len() as u32, 4 * idle.len() as u32];
-        [window, self.slots(0..PLANS as u32), idle].concat()
+    pub fn orders(&self) -> Vec<u32> {
+        let Dealer { launches, rows, .. } = &self.dealer;
+        let idle = Slot::new(0, *rows, self.fuses, 0).0;
+        let sizes = [
+            launches.start,
+            launches.len() as u32,
+            4 * idle.len() as u32,
+            self.tracks * TRACK_BYTES as u32,
+        ];
+        let timing = match self.timed {
+            None => [0; 3],
+            Some(CoRunner::None) => [1, 0, 0],
+            Some(CoRunner::Sms) => [1, 1, 1],
+            Some(CoRunner::Dram(warps)) => [1, 2, warps],
+            Some(CoRunner::L2(warps)) => [1, 3, warps],
+        };
+        let slots = if self.is_rewritten() {
+            [self.slots(0..PLANS as u32), idle].concat()
+        } else {
+            Vec::new()
+        };
+        [&sizes[..], &timing, &slots].concat()
+    }
+
+    pub fn read_tracks(&mut self, memory: &[u8]) {
+        self.trace = Trace::decode(&self.dealer.kernel.symbol, memory, &self.sites);
     }
 
     pub fn refill(&mut self, first: u32) -> Vec<u32> {
@@ -107,7 +137,7 @@ impl Loaded {
 
     fn slots(&self, launches: Range<u32>) -> Vec<u32> {
         let slot = |launch| {
-            let mut slot = Slot::new(launch, self.dealer.rows, self.fuses);
+            let mut slot = Slot::new(launch, self.dealer.rows, self.fuses, self.tracks);
             for (row, stall) in self.dealer.deal(launch) {
                 // Index 0 is also that of an empty entry, so it means nothing.
                 let index = Some(stall.site + 1).filter(|&index| index < FIRED_INDEXES);

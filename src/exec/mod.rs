@@ -1,5 +1,5 @@
 //! Hunts in a user's own program. `runner` runs the command once under a plan, through the driver's
-//! stand-in; `hunt`, `investigate` and `replay` decide which runs to make.
+//! stand-in; `hunt`, `investigate`, `replay` and `measure` decide which runs to make.
 
 pub mod compilers;
 mod hunt;
@@ -8,6 +8,7 @@ mod keeper;
 mod kernels;
 mod library_log;
 mod loaded;
+mod measure;
 mod output;
 mod patience;
 mod process;
@@ -17,8 +18,10 @@ mod summary;
 pub mod trust;
 mod watch;
 mod wire;
+pub mod workload;
 
 pub use hunt::Hunt;
 pub use keeper::keep;
+pub use measure::{Measurer, Traced};
 pub use replay::replay;
 pub use runner::Runner;

@@ -13,9 +13,13 @@ use super::kernels::Kernels;
 use super::loaded::Loaded;
 use super::patience::{Patience, Symptoms};
 use super::wire::{self, Activity, Introduction, Message, PULSE};
-use crate::search::program::{Experiment, RunPlan, Stalls};
+use crate::search::program::{Experiment, Measure, RunPlan, Stalls};
 use crate::telemetry::Monitor;
 use crate::verdict::{Failure, Fault, Hang, NvmlTrace, NvmlVerdict};
+
+/// A warp's track takes 20 KB of device memory.
+const TRACKS_IN_A_KERNEL: u32 = 2048;
+const TRACKS_IN_A_PROCESS: u32 = 16 * TRACKS_IN_A_KERNEL;
 
 /// A failure on the GPU, as its process showed it.
 pub struct Alarm {
@@ -95,6 +99,8 @@ impl Process<'_> {
                     let pulse = self.pulses;
                     self.kernel(kernel)?.mail(offset, &words, pulse);
                 }
+                Message::Trace { kernel, tracks } => self.kernel(kernel)?.read_tracks(&tracks),
+                Message::Time { kernel, ns, bytes } => self.kernel(kernel)?.times.push((ns, bytes)),
                 Message::Pulse(activity) => self.pulse(activity),
                 Message::Fault(error) => {
                     self.raise(Failure::Fault(Fault { error, launch: None }), None, None)
@@ -119,14 +125,22 @@ impl Process<'_> {
         let mut kernels = lock(kernels);
         let (index, bases) = kernels.meet(&met);
         let known = &kernels.all[index];
-        let no_stalls = RunPlan::of(Stalls::None, 0);
-        let plan = if known.obstacle.is_some() || known.is_left_out { &no_stalls } else { plan };
-        let dealer = plan.dealer(&known.kernel, known.ctas, known.threads.div_ceil(32));
-        let loaded = Loaded::new(index, known, &bases, met.gpu, dealer, *force_waits);
+        let no_stalls = RunPlan { stalls: Stalls::None, ..(*plan).clone() };
+        let stalled = if known.obstacle.is_some() || known.is_left_out { &no_stalls } else { plan };
+        let warps = known.threads.div_ceil(32);
+        let dealer = stalled.dealer(&known.kernel, known.ctas, warps);
+        let mut loaded = Loaded::new(index, known, &bases, met.gpu, dealer, *force_waits);
+        let Measure { records, timed, only } = &plan.measure;
+        if known.is_wanted && only.as_ref().is_none_or(|only| *only == met.symbol) {
+            let room = TRACKS_IN_A_PROCESS - self.loaded.iter().map(|it| it.tracks).sum::<u32>();
+            let tracks = known.ctas.saturating_mul(warps).min(TRACKS_IN_A_KERNEL).min(room);
+            (loaded.tracks, loaded.timed) =
+                (if *records && known.is_traced { tracks } else { 0 }, *timed);
+        }
         drop(kernels);
-        let slots = loaded.first_slots();
+        let orders = loaded.orders();
         self.loaded.push(loaded);
-        slots
+        orders
     }
 
     fn pulse(&mut self, activity: Activity) {

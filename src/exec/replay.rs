@@ -1,7 +1,5 @@
 //! Runs a finding's command under the finding's plan, to see whether it still fails.
 
-use std::time::Duration;
-
 use anyhow::{Result, bail};
 
 use super::hunt::refuse_if_it_fails_unstalled;
@@ -9,19 +7,17 @@ use super::process::lock;
 use super::runner::{Ending, Runner};
 use crate::campaign::Budget;
 use crate::campaign::replay::Replay;
-use crate::case::Pick;
 use crate::error::CannotRun;
 use crate::finding::Finding;
-use crate::search::program::{RunPlan, Stalls};
+use crate::search::program::RunPlan;
 use crate::verdict::{Failure, Signature};
 
 /// A [`CannotRun`] means that nothing was tested, which is never the same as fixed. A command that
-/// has no end has passed after `limit`.
+/// has no end has passed after the runner's limit.
 pub fn replay(
     finding: &Finding,
     runs: u32,
     stop_at_hits: u32,
-    limit: Duration,
     runner: &mut Runner,
 ) -> Result<Replay> {
     let (session, case) = (runner.session, finding.case());
@@ -29,7 +25,7 @@ pub fn replay(
     runner.announce(&format!("replaying {}", finding.id()));
     let mut count = Count::new(finding, runner);
     let needs_stalls = finding.minimal.is_none() || !case.plan.stalls.is_empty();
-    match runner.control(limit, &session.cancel)?.ending {
+    match runner.control(&session.cancel)?.ending {
         Ending::Failed(hit) => {
             refuse_if_it_fails_unstalled(&hit.failure)?;
             count.record(Some(hit.failure));
@@ -42,7 +38,7 @@ pub fn replay(
         _ => {}
     }
 
-    let stored = stored_plan(finding);
+    let stored = finding.minimal.as_ref().map(|_| finding.plan());
     let searches = stored.is_none() || needs_stalls && has_changed(finding, runner);
     let (mut stored_fired, mut any_fired) = (false, false);
     while count.replay.rate.trials < runs
@@ -56,12 +52,7 @@ pub fn replay(
         let plan = own.clone().unwrap_or_else(|| {
             RunPlan::drawn(case.data_seed.into(), run.into(), true, runner.shortest_stall_ns())
         });
-        let cancel = if runner.baseline.is_some() {
-            session.cancel.clone()
-        } else {
-            session.cancel.within(limit)
-        };
-        let ran = runner.run(&plan, count.confirmed.as_ref(), &cancel)?;
+        let ran = runner.run(&plan, count.confirmed.as_ref(), &session.cancel)?;
         let fired = ran.loaded.iter().any(|kernel| kernel.stalled_launches > 0)
             || matches!(ran.ending, Ending::Failed(_));
         (stored_fired, any_fired) = (stored_fired || fired && own.is_some(), any_fired || fired);
@@ -100,21 +91,6 @@ pub fn replay(
         ),
     };
     Ok(replay)
-}
-
-fn stored_plan(finding: &Finding) -> Option<RunPlan> {
-    let case = &finding.minimal.as_ref()?.case;
-    let (Some(stall), Some(kernel)) =
-        (case.plan.stalls.first(), finding.program.as_ref()?.kernel.as_ref())
-    else {
-        return Some(RunPlan { gap_us: case.conditions.gap_us, ..RunPlan::of(Stalls::None, 0) });
-    };
-    let launches = match stall.launches {
-        Pick { first, every: 0 } => first..first.saturating_add(1),
-        _ => RunPlan::EVERY_LAUNCH,
-    };
-    let stalls = Stalls::Stored { symbol: kernel.symbol.clone(), stalls: case.plan.stalls.clone() };
-    Some(RunPlan { seed: 0, stalls, launches, gap_us: case.conditions.gap_us })
 }
 
 /// If the kernel is still there by its name, the others get no stalls from now on.

@@ -23,14 +23,19 @@ use crate::campaign::{Event, Gpu, GpuLock, Session};
 use crate::cancel::Cancel;
 use crate::case::Program;
 use crate::coredump::{by_process, dump_folder};
+use crate::recipe::KernelSource;
 use crate::search::program::{RunPlan, Stalls};
 use crate::telemetry::Monitor;
-use crate::toolkit::stand_in;
+use crate::toolkit::ptxas::TRACE_VARIABLE;
+use crate::toolkit::{Compiler, stand_in};
 use crate::verdict::{CommandFailure, Evidence, Failure};
+use crate::workload::Sources;
 
 const NVML_PERIOD: Duration = Duration::from_millis(50);
 /// A stalled run that takes this many times as long as the controls, and this much more, is cut.
 const OVERRUN: (u32, Duration) = (30, Duration::from_secs(30));
+
+const FIRST_LIMIT: Duration = Duration::from_secs(60);
 
 /// What the command did with no stalls.
 pub struct Baseline {
@@ -78,15 +83,17 @@ pub struct Runner<'a> {
     pub kernels: Mutex<Kernels>,
     /// `None` until a control has run to its end.
     pub baseline: Option<Baseline>,
+    /// For a run, as long as there is no baseline. One that waits for the GPU then is not stopped.
+    pub limit: Duration,
     pub tallies: BTreeMap<String, Tally>,
     pub keeps_cublaslt_log: bool,
     /// It lasts for all runs, so that a kernel is compiled once.
     pub folder: TempDir,
     /// The longest wait of a control that was stopped. It is enough to judge a hang's repeats by.
-    longest_in_cut_control: Option<Duration>,
+    pub longest_for_repeats: Option<Duration>,
     variables: Vec<(&'static str, OsString)>,
     monitors: HashMap<String, Monitor>,
-    _locks: Vec<GpuLock>,
+    locks: Vec<GpuLock>,
 }
 
 impl<'a> Runner<'a> {
@@ -101,6 +108,18 @@ impl<'a> Runner<'a> {
         let take = |gpu: &Gpu| GpuLock::take(&session.config.gpu.lock_folder, &gpu.uuid);
         let locks: Vec<_> = gpus.iter().map(take).collect::<Result<_, _>>()?;
         let gpus = session.all_calibrated(&gpus, &locks);
+        let mut runner = Runner::on(session, program, gpus, wanted)?;
+        runner.locks = locks;
+        Ok(runner)
+    }
+
+    /// On GPUs that the caller has locked.
+    pub fn on(
+        session: &'a Session,
+        program: Program,
+        gpus: Vec<Gpu>,
+        wanted: Option<Regex>,
+    ) -> Result<Runner<'a>> {
         let folder = dump_folder()?;
         let mut variables = compilers::variables(folder.path(), &session.machine.toolkit)?;
         variables.push(("LD_LIBRARY_PATH", stand_in::library_path(&folder.path().join("driver"))?));
@@ -116,13 +135,31 @@ impl<'a> Runner<'a> {
             gpus,
             kernels: Kernels::new(wanted).into(),
             baseline: None,
-            longest_in_cut_control: None,
+            limit: FIRST_LIMIT,
+            longest_for_repeats: None,
             tallies: BTreeMap::new(),
             keeps_cublaslt_log: false,
             folder,
             variables,
-            _locks: locks,
+            locks: Vec::new(),
         })
+    }
+
+    /// Kernels that the command compiles as it runs are built to record their waits.
+    pub fn trace_what_it_compiles(&mut self) {
+        self.variables.push((TRACE_VARIABLE, "1".into()));
+    }
+
+    /// Builds the kernels that time a launch.
+    pub fn prepare_timing(&mut self) -> Result<()> {
+        let (session, arch) = (self.session, self.gpus[0].device.arch());
+        let compiler = Compiler::new(session.machine.toolkit.clone(), Sources::default(), &arch)?;
+        let source =
+            KernelSource { file: "co_runner.cu".into(), defines: BTreeMap::new(), rewrite: false };
+        let cubin = self.folder.path().join("co_runner.cubin");
+        std::fs::copy(&compiler.build(&source, &session.cancel)?.cubin, &cubin)?;
+        self.variables.push(("STRESSD_CO_RUNNER", cubin.into()));
+        Ok(())
     }
 
     pub fn announce(&self, doing: &str) {
@@ -140,12 +177,12 @@ impl<'a> Runner<'a> {
     }
 
     /// A run with no stalls. One that passes is the baseline, or lengthens its waits.
-    pub fn control(&mut self, limit: Duration, cancel: &Cancel) -> Result<Run> {
+    pub fn control(&mut self, cancel: &Cancel) -> Result<Run> {
         let run = self.run_within(
             &RunPlan::of(Stalls::None, 0),
             self.patience(None, None),
             None,
-            limit,
+            self.limit,
             cancel,
         )?;
         if matches!(run.ending, Ending::Passed) {
@@ -154,7 +191,7 @@ impl<'a> Runner<'a> {
             let longest_wait = before.max(*longest_wait);
             self.baseline = Some(Baseline { printed: printed.clone(), took: *took, longest_wait });
         } else if matches!(run.ending, Ending::Cut(_)) {
-            self.longest_in_cut_control = Some(run.as_control.longest_wait);
+            self.longest_for_repeats = Some(run.as_control.longest_wait);
         }
         Ok(run)
     }
@@ -168,10 +205,9 @@ impl<'a> Runner<'a> {
     ) -> Result<Run> {
         let baseline = self.baseline.as_ref();
         let longest_wait = baseline.map(|baseline| baseline.longest_wait);
-        let for_repeats = confirmed.and(self.longest_in_cut_control);
+        let for_repeats = confirmed.and(self.longest_for_repeats);
         let patience = self.patience(longest_wait.or(for_repeats), confirmed);
-        let limit =
-            baseline.map_or(Duration::MAX, |baseline| baseline.took * OVERRUN.0 + OVERRUN.1);
+        let limit = baseline.map_or(self.limit, |baseline| baseline.took * OVERRUN.0 + OVERRUN.1);
         self.run_within(plan, patience, confirmed, limit, cancel)
     }
 

@@ -28,6 +28,9 @@ const GRACE: Duration = Duration::from_secs(4);
 /// A process that is none of the command's may have its environment, and stay on the line.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(2);
 
+/// What a process that is about to be stopped gets to send its traces.
+const FETCH_TIME: Duration = Duration::from_millis(400);
+
 pub struct Watch<'a> {
     pub shared: &'a Shared<'a>,
     pub folder: &'a Path,
@@ -62,6 +65,9 @@ impl Watch<'_> {
                 Ok(())
             };
             let waited = self.wait(&mut kept, &mut take_in);
+            if self.shared.plan.measure.records && !kept.has_ended().unwrap_or(true) {
+                thread::sleep(FETCH_TIME);
+            }
             let dump = self.dumps.then(|| self.dump()).flatten();
             let ended = kept.end();
             let mut served = Ok(());

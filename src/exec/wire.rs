@@ -16,7 +16,7 @@ const MAX_MESSAGE_BYTES: u32 = 1 << 30;
 pub enum Message {
     /// The process's id. The answer is [`settings`].
     Hello(u32),
-    /// The answer is empty, or the launches to stall, the size of a slot and the slots.
+    /// The answer is `struct orders` of `standin/kernel.h`, and the slots if it is rewritten.
     Kernel(Introduction),
     /// The answer is the slots of a bank, from this launch on.
     Refill {
@@ -36,6 +36,17 @@ pub enum Message {
     Unarmed {
         kernel: usize,
         error: u32,
+    },
+    /// The memory of its tracks.
+    Trace {
+        kernel: usize,
+        tracks: Vec<u8>,
+    },
+    /// Of one launch, with the bytes that a co-runner read meanwhile.
+    Time {
+        kernel: usize,
+        ns: u64,
+        bytes: u64,
     },
 }
 
@@ -94,6 +105,11 @@ pub fn receive(line: &mut impl Read) -> Result<Option<Message>> {
         }
         6 => Message::Fault(String::from_utf8_lossy(rest).into()),
         7 => Message::Unarmed { kernel, error: words::<1>(rest)?[0] },
+        8 => Message::Trace { kernel, tracks: payload },
+        9 => {
+            let [ns, ns_high, bytes, bytes_high] = words(rest)?.map(u64::from);
+            Message::Time { kernel, ns: ns | ns_high << 32, bytes: bytes | bytes_high << 32 }
+        }
         _ => bail!("a message of kind {kind}"),
     }))
 }

@@ -170,21 +170,25 @@ fn entry<S>(site: SiteId, index: usize, stall: &Stall<S>) -> [u32; ENTRY_WORDS] 
     [u32::from(site) | (index as u32) << 16, stall.warps, stall.ns, window]
 }
 
+/// The header of a user's kernel goes on with the number of tracks that its warps record to.
+pub const TRACKS_WORD: usize = HEADER_WORDS;
+const LONG_HEADER_WORDS: usize = HEADER_WORDS + 4;
+
 /// A slot of a user's kernel: a header with its rows right behind it. Its two addresses are left for
 /// the process to fill in.
 pub struct Slot(pub Vec<u32>);
 
 impl Slot {
-    pub fn new(launch: u32, rows: u32, fuses: Fuses) -> Slot {
-        let (offset, Fuses { beat_ns, force_after_beats }) = (4 * HEADER_WORDS as u32, fuses);
-        let mut words = vec![0, 0, 0, 0, launch << 16, offset, beat_ns, force_after_beats];
-        words.resize(HEADER_WORDS + ROW_WORDS * rows as usize, 0);
+    pub fn new(launch: u32, rows: u32, fuses: Fuses, tracks: u32) -> Slot {
+        let (offset, Fuses { beat_ns, force_after_beats }) = (4 * LONG_HEADER_WORDS as u32, fuses);
+        let mut words = vec![0, 0, 0, 0, launch << 16, offset, beat_ns, force_after_beats, tracks];
+        words.resize(LONG_HEADER_WORDS + ROW_WORDS * rows as usize, 0);
         Slot(words)
     }
 
     /// `index` is the byte that says that it fired.
     pub fn add<S>(&mut self, row: u32, site: SiteId, index: usize, stall: &Stall<S>) {
-        let (header, rows) = self.0.split_at_mut(HEADER_WORDS);
+        let (header, rows) = self.0.split_at_mut(LONG_HEADER_WORDS);
         // With no stall it has no rows, which spares each warp a load.
         header[4] |= (rows.len() / ROW_WORDS) as u32;
         let row = &mut rows[ROW_WORDS * row as usize..][..ROW_WORDS];

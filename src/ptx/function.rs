@@ -6,11 +6,13 @@ use super::abi::SiteId;
 use super::flow::Flow;
 use super::instruction::{Instruction, Role};
 use super::lines::{Chain, Lines};
+use super::recording::{Recorder, holds, is_first_try};
 use super::snippets::{self, SlotFrom};
 use super::statement::{Statement, is_name_byte};
 use super::waits::{self, Escape, Poll, Wait};
 use super::{Density, Fuse, SiteInfo};
 use crate::case::Site;
+use crate::trace::Kind;
 
 /// Text to put into the PTX at a byte offset.
 pub type Insertion = (usize, String);
@@ -31,6 +33,7 @@ pub struct Instrumenter<'a, 'b> {
     /// Registers that inline assembly declared without a `%`.
     bare_registers: HashSet<&'a str>,
     insertions: Vec<Insertion>,
+    recorder: Option<Recorder<'b>>,
 }
 
 impl<'a, 'b> Instrumenter<'a, 'b> {
@@ -57,11 +60,13 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             ordinals,
             bare_registers,
             insertions,
+            recorder: None,
         }
     }
 
     /// Numbers the function's sites, and returns their code and that of its fuses.
-    pub fn run(mut self) -> Vec<Insertion> {
+    pub fn run(mut self, recorder: Option<Recorder<'b>>) -> Vec<Insertion> {
+        self.recorder = recorder;
         let waits = waits::find(&self.flow);
         let waiting: HashSet<usize> =
             waits.iter().flat_map(|wait| wait.blocks.iter().copied()).collect();
@@ -123,8 +128,20 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             Some(Role::Access) => self.density == Density::Full && covered.insert(place),
             None => false,
         };
-        let Some(id) = wanted.then(|| self.site_of(instruction)).flatten() else { return };
-        self.stall_before(index, id);
+        let recorded = self.recorder.zip(instruction.recorded_as());
+        let id = (wanted || recorded.is_some()).then(|| self.site_of(instruction));
+        let Some(id) = id.flatten() else { return };
+        if wanted {
+            self.stall_before(index, id);
+        }
+        if let Some((recorder, kind)) = recorded {
+            let is_run = Vec::from_iter(instruction.guard.map(holds));
+            let describe = self.describe(instruction);
+            self.insert_before(index, recorder.reach(id, kind, describe.as_deref(), &is_run));
+            if kind == Kind::Wait {
+                self.insertions.push((self.flow.body[index].span.end, recorder.leave(&is_run)));
+            }
+        }
         if instruction.is_mbarrier_wait() || (in_a_loop && instruction.polls()) {
             self.info(id).fuse.get_or_insert(Fuse::LeftUnfused);
         }
@@ -136,7 +153,10 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
 
     fn stall_before(&mut self, index: usize, id: SiteId) {
         self.info(id).copies += 1;
-        self.insert_before(index, snippets::site(id));
+        self.insert_before(
+            index,
+            self.recorder.map_or_else(|| snippets::site(id), |it| it.site(id)),
+        );
     }
 
     fn insert_before(&mut self, index: usize, text: String) {
@@ -219,8 +239,8 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             Escape::Never => None,
         };
         self.info(site).fuse = Some(if force.is_some() { Fuse::Forces } else { Fuse::RecordsOnly });
-        let parity = if instruction.has("parity") { operand(2) } else { "0" };
-        let describe = format!("{} mov.b32 sd_b, {parity};", self.address(operand(1)));
+        let describe =
+            self.describe(instruction).unwrap_or("mov.u32 sd_e2, 0; mov.b32 sd_b, 0;".into());
         let not_run = instruction.guard.map(negated);
         // An mbarrier wait says at once whether it failed. Of any other poll only the loop's branch
         // does, so its fuse stands before the next try.
@@ -229,6 +249,14 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             true => (span.end, Some(operand(0).to_owned())),
             false => (span.start, None),
         };
+        if let Some(recorder) = self.recorder {
+            let is_run = instruction.guard.map(holds);
+            let begins = Vec::from_iter(is_run.clone().into_iter().chain([is_first_try()]));
+            let ends = Vec::from_iter(is_run.into_iter().chain(succeeded.as_deref().map(holds)));
+            self.insertions
+                .push((span.start, recorder.reach(site, Kind::Wait, Some(&describe), &begins)));
+            self.insertions.push((span.end, recorder.leave(&ends)));
+        }
         let skip_if = not_run.into_iter().chain(succeeded).collect();
         let fuse = snippets::Fuse {
             site,
@@ -239,6 +267,20 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             force,
         };
         self.insertions.push((offset, snippets::fuse(&fuse)));
+    }
+
+    /// Code that sets `sd_e2` to the instruction's barrier or polled address, and `sd_b` to its parity.
+    fn describe(&self, instruction: Instruction) -> Option<String> {
+        let operands = instruction.operands();
+        let barrier = match instruction.name() {
+            "bar" | "barrier" => {
+                let number = operands.get(usize::from(instruction.has("red")));
+                format!("mov.b32 sd_e2, {};", number.filter(|number| !number.is_empty())?)
+            }
+            _ => self.address(operands.iter().find(|operand| operand.starts_with('['))?),
+        };
+        let parity = operands.get(2).filter(|_| instruction.has("parity"));
+        Some(format!("{barrier} mov.b32 sd_b, {};", parity.map_or("0", String::as_str)))
     }
 
     /// Code that sets `sd_e2` to the low half of an address such as `[%rd1+8]` or `[symbol]`.

@@ -1,6 +1,7 @@
 //! The parts of one instruction, and what it means to the rewriter.
 
 use super::statement::{is_name_byte, significant};
+use crate::trace::Kind;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Instruction<'a> {
@@ -218,6 +219,20 @@ impl<'a> Instruction<'a> {
             "wmma" => self.has_any(&["load", "store"]).then_some(Role::Access),
             "tcgen05" => self.has_any(&["mma", "ld", "st", "cp", "commit"]).then_some(Role::Access),
             _ => None,
+        }
+    }
+
+    /// What a trace makes of it, unless it is the poll of a fused wait.
+    pub fn recorded_as(&self) -> Option<Kind> {
+        let arrives = self.has_any(&["arrive", "arrive_drop"]);
+        match self.name() {
+            "bar" | "barrier" if self.has("warp") => None,
+            "bar" | "barrier" | "mbarrier" | "cp" if arrives => Some(Kind::Arrival),
+            "bar" | "barrier" => Some(Kind::Wait),
+            "cp" | "griddepcontrol" if self.has_any(&["wait", "wait_group", "wait_all"]) => {
+                Some(Kind::Wait)
+            }
+            _ => self.is_mbarrier_wait().then_some(Kind::Wait),
         }
     }
 

@@ -6,6 +6,7 @@ mod flow;
 mod function;
 mod instruction;
 mod lines;
+pub mod recording;
 mod ring;
 mod snippets;
 mod statement;
@@ -54,6 +55,8 @@ pub enum Delivery {
     /// Through a [`Table`] in the module. Entries keep their parameters, and with nobody to fill in
     /// their tables they run as before.
     Ring,
+    /// The same, and each warp can record its waits.
+    TracedRing,
 }
 
 /// Which instructions get sites. Fewer are tried when more would change the kernel's nature.
@@ -144,7 +147,7 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
         Delivery::Parameter => {
             by_parameter(&functions, options, &mut lines, &mut sites, &mut insertions)
         }
-        Delivery::Ring => {
+        Delivery::Ring | Delivery::TracedRing => {
             ring::instrument(&functions, options, &mut lines, &mut sites, &mut insertions)
         }
     };
@@ -183,14 +186,14 @@ fn by_parameter<'a>(
         let slot = if is_entry { SlotFrom::Parameter } else { SlotFrom::Ring(RING) };
         let first = sites.len() as SiteId + 1;
         let density = (options.density)(name);
-        let inner = Instrumenter::new(name, function.body, slot, density, lines, sites).run();
+        let inner = Instrumenter::new(name, function.body, slot, density, lines, sites).run(None);
         if is_entry {
             insertions.push(slot_parameter(function));
         }
         if is_entry || !inner.is_empty() {
             let publishes_to = (is_entry && has_funcs).then_some(RING);
             let sites = first..sites.len() as SiteId + 1;
-            let frame = snippets::Function { slot, is_entry, sites, publishes_to };
+            let frame = snippets::Function { slot, is_entry, sites, publishes_to, recorder: None };
             insertions.extend(function.framed(inner, &frame));
         }
     }

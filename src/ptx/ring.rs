@@ -6,10 +6,11 @@ use std::collections::BTreeSet;
 use super::function::{Insertion, Instrumenter};
 use super::instruction::Instruction;
 use super::lines::Lines;
+use super::recording::Recorder;
 use super::snippets::{self, SlotFrom};
 use super::statement::Kind;
 use super::table::{self, Table};
-use super::{Density, Function, Options, RING, SiteInfo};
+use super::{Delivery, Density, Function, Options, RING, SiteInfo};
 
 /// The name of the table that stands for the target of an indirect call: it calls every `.func`.
 const ANY_FUNC: &str = "0";
@@ -23,7 +24,7 @@ pub fn instrument<'a>(
     insertions: &mut Vec<Insertion>,
 ) -> String {
     let mut declarations = snippets::ring(".weak ", RING, 1);
-    let mut calls_indirectly = false;
+    let (mut calls_indirectly, is_traced) = (false, options.delivery == Delivery::TracedRing);
     for function in functions {
         let (name, is_entry) = (function.name, function.is_entry);
         let (own_ring, table) = (format!("{RING}_{name}"), table::symbol(name));
@@ -32,8 +33,9 @@ pub fn instrument<'a>(
         if density == Density::Untouched {
             continue;
         }
-        let inner =
-            Instrumenter::new(name, function.body, slot, density, lines, &mut own_sites).run();
+        let recorder = is_traced.then_some(Recorder { slot, is_entry });
+        let inner = Instrumenter::new(name, function.body, slot, density, lines, &mut own_sites)
+            .run(recorder);
         let calls = callees(function);
         calls_indirectly |= calls.contains(ANY_FUNC);
         if !is_entry && inner.is_empty() && calls.is_empty() {
@@ -41,11 +43,11 @@ pub fn instrument<'a>(
         }
         let publishes_to = (is_entry && !calls.is_empty()).then_some(RING);
         let ids = 1..own_sites.len() as u16 + 1;
-        insertions.extend(
-            function
-                .framed(inner, &snippets::Function { slot, is_entry, sites: ids, publishes_to }),
-        );
-        let table = Table { sites: own_sites, density };
+        insertions.extend(function.framed(
+            inner,
+            &snippets::Function { slot, is_entry, sites: ids, publishes_to, recorder },
+        ));
+        let table = Table { sites: own_sites, density, is_traced };
         let is_shared = function.header.text.starts_with(".weak");
         declarations += &table.declare(name, is_entry, is_shared, &calls);
         if is_entry {
@@ -56,7 +58,7 @@ pub fn instrument<'a>(
     if calls_indirectly {
         let funcs = functions.iter().filter(|function| !function.is_entry);
         let funcs = funcs.map(|function| function.name.to_owned()).collect();
-        let no_sites = Table { sites: Vec::new(), density: Density::Full };
+        let no_sites = Table { sites: Vec::new(), density: Density::Full, is_traced };
         declarations += &no_sites.declare(ANY_FUNC, false, true, &funcs);
     }
     declarations + "\n"

@@ -9,6 +9,7 @@ use super::abi::{
     CLOSE_SITES, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, PLANS, RECORDS, RING_SLOTS,
     STATE_CLOSE, STATE_FIRED, STATE_VISITS, SiteId, VISIT_COUNTERS,
 };
+use super::recording::Recorder;
 use super::table::{SITE_BASE, SLOTS, STARTED, WINDOW};
 
 /// The parameter through which an entry gets its slot, after all of its own.
@@ -31,13 +32,13 @@ pub enum SlotFrom<'a> {
 }
 
 /// The scratch registers of one snippet; each snippet is a scope of its own.
-const SCRATCH: &str = "
+pub const SCRATCH: &str = "
     .reg .pred sd_p, sd_q;
     .reg .b32 sd_cta, sd_warp, sd_rows, sd_offset, sd_a, sd_b, sd_c, sd_d, sd_e<8>;
     .reg .b64 sd_slot, sd_state, sd_mail, sd_at;";
 
 /// Sets `sd_cta` and `sd_warp`. `%warpid` would not do: it names a hardware slot and can change.
-const WHO: &str = "
+pub const WHO: &str = "
     mov.u32 sd_a, %ctaid.z; mov.u32 sd_b, %nctaid.y; mov.u32 sd_c, %ctaid.y;
     mad.lo.u32 sd_a, sd_a, sd_b, sd_c;
     mov.u32 sd_b, %nctaid.x; mov.u32 sd_c, %ctaid.x;
@@ -81,7 +82,7 @@ fn ring_place(ring: &str) -> String {
 }
 
 /// Sets `sd_slot`.
-fn slot(from: SlotFrom) -> String {
+pub fn slot(from: SlotFrom) -> String {
     match from {
         SlotFrom::Parameter => format!("\n    ld.param.u64 sd_slot, [{SLOT_PARAMETER}];"),
         SlotFrom::Ring(ring) | SlotFrom::Table { ring, .. } => {
@@ -151,6 +152,7 @@ pub struct Function<'a> {
     pub sites: Range<SiteId>,
     /// The ring that an entry with a slot parameter passes its slot on through, to `.func`s.
     pub publishes_to: Option<&'a str>,
+    pub recorder: Option<Recorder<'a>>,
 }
 
 /// Loads the warp's stall into registers, once. In a burst, a launch that starts after a fuse has
@@ -174,6 +176,7 @@ pub fn prologue(function: &Function) -> String {
         true => (String::new(), String::new(), UNIFORM),
         false => (rebase(function.slot, "sub"), visit_counter() + &resume_visits(), ""),
     };
+    let track = function.recorder.map(Recorder::prologue).unwrap_or_default();
     let (first, sites) = (function.sites.start, function.sites.len());
     format!(
         "
@@ -190,12 +193,12 @@ pub fn prologue(function: &Function) -> String {
     and.b32 sd_a, sd_e3, 65535; not.b32 sd_visit, sd_a;{resume}
     sd_done:{uniform}
     }}
-"
+{track}"
     )
 }
 
 /// Adds the base of the function's site numbers to `sd_e0`, or subtracts it.
-fn rebase(from: SlotFrom, operation: &str) -> String {
+pub fn rebase(from: SlotFrom, operation: &str) -> String {
     match from {
         SlotFrom::Table { table, .. } => format!(
             " ld.global.u32 sd_a, [{table}+{SITE_BASE}]; {operation}.u32 sd_e0, sd_e0, sd_a;"
@@ -264,8 +267,9 @@ pub fn epilogue(function: &Function) -> String {
             ),
         ),
     };
+    let ended = function.recorder.map(Recorder::epilogue).unwrap_or_default();
     format!(
-        "{{ // stressd: epilogue{SCRATCH}
+        "{ended}{{ // stressd: epilogue{SCRATCH}
     setp.eq.u32 sd_p, sd_count, 0; @sd_p bra sd_done;{slot}{is_gone}{HEADER}{WHO}
     and.b32 sd_rows, sd_rows, 65535;{has_no_rows}{ENTRY}{save_visits}{report}
     sd_done:
@@ -276,9 +280,14 @@ pub fn epilogue(function: &Function) -> String {
 
 /// `sd_visit` starts below zero by the visits to skip, so one unsigned test finds the window.
 pub fn site(id: SiteId) -> String {
+    site_with(id, "@sd_p nanosleep.u32 sd_ns;")
+}
+
+/// `sleep` does so if `sd_p` is set.
+pub fn site_with(id: SiteId, sleep: &str) -> String {
     format!(
         "{{ .reg .pred sd_p; setp.eq.u32 sd_p, sd_site, {id}; @sd_p add.u32 sd_visit, sd_visit, 1; \
-         setp.lt.and.u32 sd_p, sd_visit, sd_count, sd_p; @sd_p nanosleep.u32 sd_ns; }} // stressd: site\n\t"
+         setp.lt.and.u32 sd_p, sd_visit, sd_count, sd_p; {sleep} }} // stressd: site\n\t"
     )
 }
 

@@ -35,6 +35,7 @@ pub struct Table {
     /// Site `id` is at `id - 1`, counted from the function's base.
     pub sites: Vec<SiteInfo>,
     pub density: Density,
+    pub is_traced: bool,
 }
 
 pub(super) fn symbol(function: &str) -> String {
@@ -118,7 +119,7 @@ mod tests {
     fn a_table_is_read_back_and_another_version_is_named() {
         let site = Site::example("bar.sync", 3, "sync();").into();
         let sites = vec![SiteInfo { site, copies: 1, fuse: None, has_parity: false }];
-        let table = Table { sites, density: Density::SyncOnly };
+        let table = Table { sites, density: Density::SyncOnly, is_traced: false };
         let mut bytes = table.encode(true, &["callee".into()].into());
         bytes.extend([0; 3]);
         assert_eq!((Table::decode(&bytes), Table::base(&bytes)), (Ok(table.clone()), Some(0)));

@@ -223,8 +223,9 @@ fn program_steps(finding: &Finding) -> Vec<Option<Block>> {
         ));
     }
     let replay = code(format!("stressd replay {}", finding.id()));
+    let plan = if finding.minimal.is_some() { "the stored plan" } else { "fresh plans" };
     blocks.push(text(format!(
-        "With stressd, {replay} runs this command under the stored plan, also after a rebuild:"
+        "With stressd, {replay} runs this command under {plan}, also after a rebuild:"
     )));
     blocks.push(finding.program.as_ref().map(|program| Block::Commands(program.to_string())));
     blocks

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::plans::{random_warps, visits_of};
-use crate::case::{Pick, Site, Stall, Visits};
+use crate::case::{Case, Pick, Site, Stall, Visits};
 use crate::workload::log_uniform;
 
 const MAX_ROWS: u32 = 64;
@@ -62,13 +62,61 @@ pub struct RunPlan {
     pub launches: Range<u32>,
     /// The host waits up to this long before each launch.
     pub gap_us: u32,
+    pub measure: Measure,
+}
+
+/// What is measured of a plan's launches.
+#[derive(Clone, Debug, Default)]
+pub struct Measure {
+    /// Kernels that were built for it record their waits.
+    pub records: bool,
+    /// Each launch is timed, with this beside it.
+    pub timed: Option<CoRunner>,
+    /// The symbol of the one kernel that is measured, if not all are.
+    pub only: Option<String>,
+}
+
+/// All but the first hold half of the SMs, and the last two read with so many warps on each.
+#[derive(Clone, Copy, Debug)]
+pub enum CoRunner {
+    None,
+    Sms,
+    Dram(u32),
+    L2(u32),
 }
 
 impl RunPlan {
     pub const EVERY_LAUNCH: Range<u32> = 0..u32::MAX;
 
     pub fn of(stalls: Stalls, seed: u64) -> RunPlan {
-        RunPlan { seed, stalls, launches: RunPlan::EVERY_LAUNCH, gap_us: 0 }
+        RunPlan {
+            seed,
+            stalls,
+            launches: RunPlan::EVERY_LAUNCH,
+            gap_us: 0,
+            measure: Measure::default(),
+        }
+    }
+
+    /// That of a stored case, whose stalls lie in the kernel `symbol` or in what that calls.
+    pub fn stored(case: &Case, symbol: &str) -> RunPlan {
+        // A workload's stall may pick CTAs more finely than rows can.
+        let by_row = |stall: &Stall| {
+            let Pick { first, every } = stall.ctas;
+            let every = if (1..=MAX_ROWS).contains(&every) { every } else { MAX_ROWS };
+            Stall { ctas: Pick { first: first % every, every }, ..stall.clone() }
+        };
+        let stalls: Vec<Stall> = case.plan.stalls.iter().map(by_row).collect();
+        let launches = match stalls.first().map(|stall| stall.launches) {
+            Some(Pick { first, every: 0 }) => first..first.saturating_add(1),
+            _ => RunPlan::EVERY_LAUNCH,
+        };
+        let stalls = if stalls.is_empty() {
+            Stalls::None
+        } else {
+            Stalls::Stored { symbol: symbol.into(), stalls }
+        };
+        RunPlan { launches, gap_us: case.conditions.gap_us, ..RunPlan::of(stalls, 0) }
     }
 
     /// The search's run of this number. Gaps hide races between launches, so few runs have them,

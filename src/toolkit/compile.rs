@@ -97,7 +97,8 @@ impl Compiler {
             *used = Instant::now();
             return Ok(build.clone());
         }
-        let build = self.build_anew(source, cancel).map_err(|error| self.blame(error));
+        let build =
+            self.build_anew(source, Delivery::Parameter, cancel).map_err(|error| self.blame(error));
         let build = Arc::new(
             build.with_context(|| format!("cannot build {} for {}", source.file, self.arch))?,
         );
@@ -122,7 +123,18 @@ impl Compiler {
         }
     }
 
-    fn build_anew(&self, source: &KernelSource, cancel: &Cancel) -> Result<Build> {
+    /// As a user's kernel is built for `stressd trace`.
+    pub fn build_traced(&self, source: &KernelSource, cancel: &Cancel) -> Result<Build> {
+        let source = KernelSource { rewrite: true, ..source.clone() };
+        self.build_anew(&source, Delivery::TracedRing, cancel).map_err(|error| self.blame(error))
+    }
+
+    fn build_anew(
+        &self,
+        source: &KernelSource,
+        delivery: Delivery,
+        cancel: &Cancel,
+    ) -> Result<Build> {
         let ptx = self.nvrtc(source, cancel)?;
         if !source.rewrite {
             let Assembled { ptx, cubin, .. } = self.assemble(&ptx, cancel)?;
@@ -141,7 +153,7 @@ impl Compiler {
             }
         };
         let Instrumented { rewritten, assembled, note } =
-            self.instrument(&ptx, Delivery::Parameter, &lookup, cancel)?;
+            self.instrument(&ptx, delivery, &lookup, cancel)?;
         Ok(Build { ptx: assembled.ptx, cubin: assembled.cubin, sites: rewritten.sites, note })
     }
 

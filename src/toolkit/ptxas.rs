@@ -17,6 +17,9 @@ use super::user_source;
 use crate::files;
 use crate::ptx::{self, Delivery, SourceFile};
 
+/// Set to 1, it has kernels built so that `stressd trace` can record their waits.
+pub const TRACE_VARIABLE: &str = "STRESSD_TRACE";
+
 pub struct Ptxas<'a> {
     pub program: PathBuf,
     /// All but the input and the output.
@@ -124,7 +127,9 @@ impl Ptxas<'_> {
             first.get_or_init(|| assembled.clone());
             Ok(assembled)
         };
-        let kept = assemble::instrument(original, Delivery::Ring, source, &assemble)?;
+        let is_traced = std::env::var_os(TRACE_VARIABLE).is_some_and(|value| value == "1");
+        let delivery = if is_traced { Delivery::TracedRing } else { Delivery::Ring };
+        let kept = assemble::instrument(original, delivery, source, &assemble)?;
         let (ptx, assembled) = (kept.rewritten.ptx, kept.assembled);
         let original = first.into_inner().context("the original was not assembled")?;
         Ok((Module { ptx, assembled, original, _scratch: scratch }, kept.note))

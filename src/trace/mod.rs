@@ -1,5 +1,6 @@
 //! Where the warps of one launch waited, and how a kernel's time follows the bandwidth left to it.
 
+mod decode;
 #[cfg(test)]
 pub mod examples;
 mod moments;

@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Failure, Hang};
+use crate::case::Frame;
 
 pub const SIGNATURE_VERSION: u32 = 1;
 
@@ -54,11 +55,15 @@ impl Failure {
 }
 
 fn wait_texts(hang: &Hang) -> impl Iterator<Item = &str> {
-    hang.waits.iter().map(|wait| match wait.site.own_frame() {
-        Some(frame) if !frame.text.is_empty() => {
-            frame.text.split("//").next().unwrap_or_default().trim()
+    // A wrapper of one instruction would give every wait of a kernel the same text.
+    let telling = |frame: &&Frame| !frame.library && !frame.text.starts_with("asm");
+    hang.waits.iter().map(move |wait| {
+        match wait.site.frames.iter().find(telling).or(wait.site.own_frame()) {
+            Some(frame) if !frame.text.is_empty() => {
+                frame.text.split("//").next().unwrap_or_default().trim()
+            }
+            _ => &wait.site.opcode,
         }
-        _ => &wait.site.opcode,
     })
 }
 

@@ -4,7 +4,10 @@ use anyhow::{Context, Result};
 
 use super::Bench;
 use crate::case::{Case, Conditions, Params};
+use crate::device::Device;
 use crate::error::CannotRun;
+use crate::search::{Material, Search};
+use crate::workload::{self, recipe_for};
 
 const BURST: u32 = 8;
 /// Rivals take turns, so that the clocks that they meet are alike.
@@ -39,6 +42,24 @@ fn fast_tma() -> Vec<Params> {
         variants.extend([1_u32, 2].map(|cluster| variant.clone().with("cluster", cluster)));
     }
     variants
+}
+
+/// A case that shows how a workload runs: a large product where it has a variant built for speed.
+pub fn typical(workload: &str, device: &Device) -> Result<Case> {
+    let fast = match workload {
+        "gemm" => vec![large_ring()],
+        "tma" => fast_tma(),
+        _ => Vec::new(),
+    };
+    let mut cubes = fast.into_iter().map(|params| cube(workload, params, 4096));
+    if let Some(case) = cubes.find(|case| recipe_for(case, device).is_ok()) {
+        return Ok(case);
+    }
+    let material = Material::Workloads(vec![workload::named(workload)?]);
+    let episode = Search { seed: 1, material, device: device.clone() }.episode(0);
+    let drawn = episode.map_err(|invalid| CannotRun(invalid.0))?.cases.into_iter().next();
+    let conditions = Conditions { burst: BURST, ..Conditions::default() };
+    Ok(Case { conditions, ..drawn.context("no case was drawn")? })
 }
 
 impl Bench<'_> {

@@ -7,6 +7,8 @@ mod rates;
 mod runs;
 mod sanitizer;
 
+pub use kernels::typical;
+
 use std::fmt;
 
 use anyhow::{Result, bail};

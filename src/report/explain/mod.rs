@@ -132,7 +132,10 @@ pub fn parameters(case: &Case) -> String {
 
 pub(super) fn seen_once(finding: &Finding) -> bool {
     use crate::finding::Reproducer::Verified;
+    // A program's plan is shrunk only by runs that fail again.
+    let was_shrunk = finding.program.is_some() && !finding.case().plan.stalls.is_empty();
     finding.hits() <= 1
+        && !was_shrunk
         && finding.minimal.as_ref().is_none_or(|minimal| minimal.rate.hits == 0)
         && finding.experiments.iter().all(|experiment| experiment.rate.hits == 0)
         && !matches!(finding.reproducer, Some(Verified { .. }))

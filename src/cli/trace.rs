@@ -1,0 +1,253 @@
+//! `stressd trace`.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::{ArgGroup, Args};
+use regex::Regex;
+use serde_json::json;
+
+use super::App;
+use super::exec::{Rerun, program_here, seconds};
+use crate::campaign::{Executor, bench, replay};
+use crate::case::{Pick, Stall, Value, Visits, short_name};
+use crate::config::WorkloadName;
+use crate::error::{BadInput, CannotRun, Exit};
+use crate::exec::workload::{self, Form};
+use crate::exec::{Measurer, Runner, Traced};
+use crate::finding::Finding;
+use crate::search::program::{Experiment, RunPlan, Stalls};
+use crate::trace::{Overhead, Waits, perfetto};
+use crate::verdict::Signature;
+use crate::{files, report};
+
+/// The launches of each kernel that are timed, unless one is named.
+const LAUNCHES: u32 = 20;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("subject").required(true).multiple(true).args(["finding", "workload", "command"]))]
+pub struct Trace {
+    /// A finding to trace under its stalls: an id, the start of one, or its folder
+    finding: Option<String>,
+    /// A workload or specimen to trace: gemm and tma at 4096³, and the others as seed 1 draws them
+    #[arg(long, value_name = "W", value_parser = WorkloadName::parse, conflicts_with_all = ["finding", "command"])]
+    workload: Option<WorkloadName>,
+    /// Parameters of that workload to change
+    #[arg(long, value_name = "NAME=VALUE", requires = "workload", value_delimiter = ',', value_parser = parameter)]
+    param: Vec<(String, Value)>,
+    /// Write a timeline that Perfetto opens; with --pressure, an HTML page with the plot
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Time the longest kernel beside co-runners that take DRAM and L2 bandwidth
+    #[arg(long)]
+    pressure: bool,
+    /// Stall one warp of every CTA at a line, such as app.cu:41,warp=0,ns=20000[,visits=1]
+    #[arg(long, value_name = "STALL", value_parser = stall, conflicts_with_all = ["pressure", "finding"])]
+    stall: Option<(String, Stall<u32>)>,
+    /// Only the kernels of a command whose name, mangled or not, has a match
+    #[arg(long, value_name = "REGEX", conflicts_with = "workload")]
+    kernel: Option<Regex>,
+    /// The launch of each kernel, counted from 0 [default: the last of its first 20]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..1_000_000_000))]
+    launch: Option<u32>,
+    /// Stop each run of a command that has not ended by then
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "60")]
+    seconds: Duration,
+    /// Force a wait through after 5 s, so that a hang ends by itself
+    #[arg(long)]
+    force_waits: bool,
+    /// Indexes or UUIDs, or `all`. A workload uses only the first
+    #[arg(long, value_name = "ID", default_value = "all")]
+    gpu: String,
+    #[command(flatten)]
+    rerun: Rerun,
+}
+
+fn parameter(text: &str) -> Result<(String, Value), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    let value = value.trim().to_ascii_lowercase();
+    Ok((name.trim().to_ascii_lowercase(), value.parse().map_or(Value::Name(value), Value::Int)))
+}
+
+/// The file, and a stall whose site is the line.
+fn stall(text: &str) -> Result<(String, Stall<u32>), &'static str> {
+    static FORM: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?i)^(.+):(\d+), *warp=(\d+), *ns=(\d+)(?:, *visits=(\d+))?$")
+            .expect("a valid pattern")
+    });
+    let found = FORM
+        .captures(text.trim())
+        .ok_or("expected FILE:LINE,warp=W,ns=N or the same with ,visits=V")?;
+    let number = |group| {
+        found
+            .get(group)
+            .map_or(Ok(1), |digits| digits.as_str().parse::<u32>())
+            .or(Err("a number is too large"))
+    };
+    let warps = 1_u32.checked_shl(number(3)?).ok_or("a warp is from 0 to 31")?;
+    let visits =
+        Visits { skip: 0, count: number(5)?.try_into().or(Err("that is too many visits"))? };
+    let stall = Stall {
+        site: number(2)?,
+        launches: Pick::ALL,
+        ctas: Pick::ALL,
+        warps,
+        visits,
+        ns: number(4)?,
+    };
+    match stall.total_ns() {
+        1..=Stall::MAX_TOTAL_NS => Ok((found[1].into(), stall)),
+        _ => Err("ns times visits is from 1 to 200000"),
+    }
+}
+
+pub fn trace(app: &App, options: &Trace) -> Result<Exit> {
+    if let Some(out) = &options.out {
+        let folder = std::path::absolute(out)?.with_file_name("");
+        let writable = tempfile::tempfile_in(folder).map(drop);
+        writable.map_err(|error| BadInput(format!("cannot write {}: {error}", out.display())))?;
+    }
+    let finding = options.finding.as_ref().map(|name| app.corpus().find(name)).transpose()?;
+    let finding = finding.as_ref().map(|stored| &stored.finding);
+    let program = match finding {
+        Some(finding) => options.rerun.program_of(finding)?,
+        None if options.workload.is_none() => Some(program_here(&options.rerun.command)?),
+        None => None,
+    };
+    let Some(program) = program else {
+        return app
+            .on_one_gpu(&options.gpu, |executor, _| of_workload(app, options, finding, executor));
+    };
+    let session = app.session(app.cancel.clone())?;
+    let mut runner = Runner::new(&session, program, &options.gpu, options.kernel.clone())?;
+    if !options.pressure {
+        runner.trace_what_it_compiles();
+    }
+    measure(app, options, finding, &mut runner, None)
+}
+
+fn of_workload(
+    app: &App,
+    options: &Trace,
+    finding: Option<&Finding>,
+    executor: &Executor,
+) -> Result<Exit> {
+    let case = match (finding, options.workload) {
+        (Some(finding), _) => {
+            replay::require_its_kernels(finding, &executor.session)?;
+            finding.case().clone()
+        }
+        (None, name) => {
+            let mut case =
+                bench::typical(name.context("nothing to trace")?.0, &executor.gpu.device)?;
+            case.params = options
+                .param
+                .iter()
+                .fold(case.params, |all, (name, it)| all.with(name, it.clone()));
+            tracing::info!("tracing {}", report::parameters(&case));
+            case
+        }
+    };
+    let mut runner = workload::runner_for(executor, &case)?;
+    let command = |form| workload::command_for(executor, &runner, &case, form, &app.cancel);
+    // A kernel that may hang runs only with its fuses.
+    let is_safe = finding.is_none() && !crate::workload::named(&case.workload)?.is_specimen();
+    let original = is_safe.then(|| command(Form::Original)).transpose()?;
+    runner.program.command = match original.clone().filter(|_| options.pressure) {
+        Some(original) => original,
+        None => command(Form::Traced)?,
+    };
+    measure(app, options, finding, &mut runner, original)
+}
+
+fn measure(
+    app: &App,
+    options: &Trace,
+    finding: Option<&Finding>,
+    runner: &mut Runner,
+    original: Option<Vec<String>>,
+) -> Result<Exit> {
+    runner.prepare_timing()?;
+    runner.limit = options.seconds;
+    runner.program.force_waits |= options.force_waits;
+    let stored = finding.map(Finding::plan);
+    let launches = options.launch.map_or(0..LAUNCHES, |launch| launch..launch + 1);
+    let expected = finding.map(|finding| finding.failure().clone());
+    // It shows how long a wait may rightly be, so that the finding's hang is caught early.
+    if finding.is_some_and(|finding| finding.program.is_some()) {
+        runner.control(&app.cancel)?;
+    }
+    let mut measurer = Measurer { runner, launches, expected };
+    if options.pressure {
+        let pressure = measurer.pressure()?;
+        options.out.iter().try_for_each(|out| {
+            anyhow::Ok(files::write(out, report::pressure_page(&pressure)?)?)
+        })?;
+        let result =
+            json!({ "sensitive_to": pressure.verdict(), "pressure": pressure, "out": options.out });
+        return app.terminal.print(&result, &pressure).map(|()| Exit::Clean);
+    }
+
+    let overheads = measurer.overheads(original)?;
+    let stalls = match (stored, &options.stall) {
+        (Some(RunPlan { stalls, launches, .. }), _) => {
+            measurer.launches = options.launch.map_or(launches, |_| measurer.launches.clone());
+            stalls
+        }
+        (None, Some((file, stall))) => {
+            let absent = format!(
+                "no kernel has a site at {file}:{}: `stressd sites` lists them",
+                stall.site
+            );
+            let (kernel, site) = measurer.site_at(file, stall.site).context(BadInput(absent))?;
+            Stalls::Exactly(Experiment { kernel, stalls: vec![stall.at(site)] })
+        }
+        (None, None) => Stalls::None,
+    };
+    measurer.runner.announce("recording");
+    let traced = measurer.traces(stalls)?;
+    print(app, options.out.as_deref(), &traced, &overheads)
+}
+
+fn print(
+    app: &App,
+    out: Option<&Path>,
+    traced: &Traced,
+    overheads: &BTreeMap<String, Overhead>,
+) -> Result<Exit> {
+    let Traced { traces, failure } = traced;
+    if traces.is_empty() {
+        bail!(CannotRun(
+            "no kernel recorded anything. Build the program with `STRESSD_TRACE=1 stressd nvcc`, and see that \
+             --kernel and --launch pick a launch; a library's kernels take only --pressure".into()
+        ));
+    }
+    if let Some(out) = out {
+        let written = File::create(out)
+            .map(BufWriter::new)
+            .and_then(|mut file| perfetto(traces, &mut file).and_then(|()| file.flush()));
+        written.map_err(|error| BadInput(format!("cannot write {}: {error}", out.display())))?;
+    }
+    let waits: Vec<Waits> = traces
+        .iter()
+        .map(|trace| Waits::of(trace, overheads.get(&trace.symbol).copied()))
+        .collect();
+    let failure =
+        failure.as_ref().map(|failure| Signature::of(&short_name(&traces[0].symbol), failure));
+    let mut text: Vec<String> = waits.iter().map(Waits::to_string).collect();
+    text.extend(
+        failure
+            .iter()
+            .map(|failure| format!("The traced run failed: {}, {}", failure.kind, failure.symptom)),
+    );
+    text.extend(out.map(|out| format!("Wrote {}, which Perfetto opens.", out.display())));
+    let result =
+        json!({ "kernels": waits, "failure": failure.as_ref().map(|it| it.kind), "out": out });
+    app.terminal.print(&result, &text.join("\n"))?;
+    Ok(if failure.is_some() { Exit::Findings } else { Exit::Clean })
+}

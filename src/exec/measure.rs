@@ -1,0 +1,182 @@
+//! The runs of `stressd trace`: where a command's kernels wait, what recording that costs them, and
+//! how much they feel a loss of bandwidth.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+
+use super::process::lock;
+use super::runner::{Ending, Run, Runner};
+use crate::case::{Frame, short_name};
+use crate::error::{Cancelled, CannotRun};
+use crate::search::program::{CoRunner, Kernel, Measure, RunPlan, Stalls};
+use crate::trace::{Overhead, Pressure, PressurePoint, Trace};
+use crate::verdict::{CommandFailure, Failure, Hang};
+
+/// The warps of each of a co-runner's CTAs, at each level of pressure.
+const CO_RUNNER_WARPS: [u32; 4] = [1, 3, 8, 32];
+
+const TIMELINE_RUNS: u32 = 3;
+
+/// A kernel's median time, and the bytes that a co-runner read meanwhile.
+#[derive(Clone, Copy)]
+struct Median {
+    ns: u64,
+    bytes: u64,
+    launches: usize,
+}
+
+pub struct Measurer<'r, 'a> {
+    pub runner: &'r mut Runner<'a>,
+    /// Those of each kernel that are timed. The last that runs is traced.
+    pub launches: Range<u32>,
+    /// The failure that the command is known to have, which is then not waited for long.
+    pub expected: Option<Failure>,
+}
+
+pub struct Traced {
+    pub traces: Vec<Trace>,
+    /// How the run failed, if it did.
+    pub failure: Option<Failure>,
+}
+
+impl Measurer<'_, '_> {
+    fn run(&mut self, stalls: Stalls, measure: Measure) -> Result<Run> {
+        let plan = RunPlan { launches: self.launches.clone(), measure, ..RunPlan::of(stalls, 0) };
+        let cancel = &self.runner.session.cancel;
+        let run = self.runner.run(&plan, self.expected.as_ref(), cancel)?;
+        if cancel.is_due() {
+            bail!(Cancelled);
+        }
+        Ok(run)
+    }
+
+    /// By symbol. A run that fails has none, since its kernels may have been cut short.
+    fn times(&mut self, measure: Measure) -> Result<BTreeMap<String, Median>> {
+        let run = self.run(Stalls::None, measure)?;
+        match &run.ending {
+            Ending::Failed(_) if self.expected.is_some() => return Ok(BTreeMap::new()),
+            Ending::Failed(hit) => bail!(CannotRun(match &hit.failure {
+                Failure::Command(CommandFailure { symptom, output }) => format!("the command fails ({symptom})\n{output}").trim_end().into(),
+                _ => "the command hangs or faults with no stalls: `stressd exec` makes a finding of that".to_owned(),
+            })),
+            Ending::Passed | Ending::Cut(_) => {}
+        }
+        let mut all: BTreeMap<String, Vec<(u64, u64)>> = BTreeMap::new();
+        for kernel in run.loaded.iter().filter(|kernel| !kernel.times.is_empty()) {
+            all.entry(kernel.dealer.kernel.symbol.clone()).or_default().extend(&kernel.times);
+        }
+        let median = |mut times: Vec<(u64, u64)>| {
+            let launches = times.len();
+            let (ns, bytes) = *times.select_nth_unstable((launches - 1) / 2).1;
+            Median { ns, bytes, launches }
+        };
+        Ok(all.into_iter().map(|(symbol, times)| (symbol, median(times))).collect())
+    }
+
+    /// Times the kernels as they record, and as they do not: in the `original` command if there is one.
+    pub fn overheads(
+        &mut self,
+        original: Option<Vec<String>>,
+    ) -> Result<BTreeMap<String, Overhead>> {
+        self.runner.announce("timing the kernels with and without recording");
+        let timed = Measure { timed: Some(CoRunner::None), ..Measure::default() };
+        let traced = self.times(Measure { records: true, ..timed.clone() })?;
+        let against_original = original.is_some();
+        let own =
+            original.map(|command| std::mem::replace(&mut self.runner.program.command, command));
+        let untraced = self.times(timed);
+        own.into_iter().for_each(|command| self.runner.program.command = command);
+        let untraced = untraced?;
+        let overhead = |(symbol, with): (String, Median)| {
+            let (traced_ns, untraced_ns) = (with.ns, untraced.get(&symbol)?.ns);
+            Some((
+                symbol,
+                Overhead { traced_ns, untraced_ns, launches: with.launches, against_original },
+            ))
+        };
+        Ok(traced.into_iter().filter_map(overhead).collect())
+    }
+
+    /// One trace for each kernel that can record, in each process.
+    pub fn traces(&mut self, stalls: Stalls) -> Result<Traced> {
+        let run = self.run(stalls, Measure { records: true, ..Measure::default() })?;
+        let failure = match run.ending {
+            Ending::Failed(hit) => Some(hit.failure),
+            Ending::Passed | Ending::Cut(_) => None,
+        };
+        Ok(Traced {
+            traces: run.loaded.into_iter().filter_map(|kernel| kernel.trace).collect(),
+            failure,
+        })
+    }
+
+    /// Of a CTA that hangs as [`Measurer::expected`] did.
+    pub fn last_moments(&mut self, stalls: &Stalls) -> Result<Trace> {
+        for _ in 0..TIMELINE_RUNS {
+            let Traced { traces, failure } = self.traces(stalls.clone())?;
+            let is_it = |failure: &Failure| {
+                self.expected.as_ref().is_some_and(|expected| expected.is_like(failure))
+            };
+            if let Some(Failure::Hang(hang)) = failure.filter(is_it) {
+                let of = |trace: &Trace| trace.last_moments(stuck_cta(trace, &hang)?);
+                return traces
+                    .iter()
+                    .find_map(of)
+                    .context("no CTA that hung was among the traced ones");
+            }
+        }
+        bail!("it did not hang in {TIMELINE_RUNS} runs that recorded their waits")
+    }
+
+    /// Of the kernel that takes the most time.
+    pub fn pressure(&mut self) -> Result<Pressure> {
+        self.runner.announce("timing the kernels alone");
+        let alone = self.times(Measure { timed: Some(CoRunner::None), ..Measure::default() })?;
+        let longest = alone.into_iter().max_by_key(|(_, time)| time.ns * time.launches as u64);
+        let none = "no launch was timed: the command has none that --kernel and --launch pick, outside graphs";
+        let (symbol, alone) = longest.context(CannotRun(none.into()))?;
+        self.runner.announce(&format!("timing {} beside co-runners", short_name(&symbol)));
+        let mut beside = |co_runner| {
+            let measure =
+                Measure { records: false, timed: Some(co_runner), only: Some(symbol.clone()) };
+            let stuck = "the kernel did not end beside a co-runner: it may need all SMs at once";
+            self.times(measure)?.remove(&symbol).context(CannotRun(stuck.into()))
+        };
+        let control_ns = beside(CoRunner::Sms)?.ns;
+        let mut curve = |co_runner: fn(u32) -> CoRunner| -> Result<Vec<PressurePoint>> {
+            let point = |Median { ns, bytes, .. }| PressurePoint {
+                taken_gb_per_s: bytes as f64 / ns.max(1) as f64,
+                ns,
+            };
+            CO_RUNNER_WARPS.into_iter().map(|warps| beside(co_runner(warps)).map(point)).collect()
+        };
+        let (dram, l2) = (curve(CoRunner::Dram)?, curve(CoRunner::L2)?);
+        let used = self.runner.tallies.iter().max_by_key(|(_, tally)| tally.launches);
+        let sms = self.runner.gpu(used.map_or("", |(uuid, _)| uuid)).device.sms;
+        Ok(Pressure { symbol, sms, sms_taken: sms / 2, alone_ns: alone.ns, control_ns, dram, l2 })
+    }
+
+    /// The first site with this line in its inline chain, in the kernels that the runs have met.
+    pub fn site_at(&self, file: &str, line: u32) -> Option<(Arc<Kernel>, usize)> {
+        let kernels = lock(&self.runner.kernels);
+        let is_there = |frame: &Frame| frame.line == line && Path::new(&frame.file).ends_with(file);
+        let mut usable = kernels.all.iter().filter(|known| known.obstacle.is_none());
+        usable.find_map(|known| {
+            let site =
+                known.kernel.sites.iter().position(|site| site.frames.iter().any(is_there))?;
+            Some((known.kernel.clone(), site))
+        })
+    }
+}
+
+/// One in which a fuse has blown, or else one with a warp that has not ended.
+fn stuck_cta(trace: &Trace, hang: &Hang) -> Option<u32> {
+    let unended = || trace.tracks.iter().filter(|track| track.end.is_none()).map(|track| track.cta);
+    unended()
+        .find(|&cta| hang.waits.iter().any(|wait| wait.cta == cta))
+        .or_else(|| unended().next())
+}

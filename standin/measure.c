@@ -1,0 +1,98 @@
+// For `stressd trace`: times a launch, alone or beside a co-runner. kernels/co_runner.cu has the
+// kernels. The host waits for each launch that it times, so timed runs are apart from all others.
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "kernel.h"
+
+enum { MULTIPROCESSOR_COUNT = 16, L2_CACHE_SIZE = 38, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97 };
+enum { CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, VECTOR_BYTES = 16, POLL_US = 100, PATIENCE_POLLS = 50000 };
+
+struct page {
+  uint32_t queued, finished;
+  uint64_t ns, bytes;
+};
+
+// It is set up in the context of the first launch that is timed.
+static struct {
+  Word context, stream, co_run, mark_start, mark_end, buffer, page_on_gpu;
+  volatile struct page *page;
+  uint32_t ctas, shared_bytes, vectors, number;
+} tools;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static uint32_t attribute(int which) {
+  int device = 0, value = 0;
+  DRIVER_CALL(cuCtxGetDevice, (Word)&device);
+  DRIVER_CALL(cuDeviceGetAttribute, (Word)&value, (Word)which, (Word)device);
+  return (uint32_t)value;
+}
+
+static CUresult set_up(enum co_runner co_runner) {
+  // A buffer of a few eighths of L2 stays in it, and one of many times its size cannot.
+  const uint64_t l2 = attribute(L2_CACHE_SIZE), wanted = co_runner == TAKES_DRAM ? 16 * l2 : l2 / 6;
+  uint64_t bytes = 1 << 20;
+  while (2 * bytes <= wanted) bytes *= 2;
+  tools.vectors = co_runner >= TAKES_DRAM ? (uint32_t)(bytes / VECTOR_BYTES) : 0;
+  tools.ctas = co_runner == NO_CO_RUNNER ? 0 : attribute(MULTIPROCESSOR_COUNT) / 2;
+  tools.shared_bytes = attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  tools.page = zeroed_pages(sizeof *tools.page);
+  Word module = 0;
+  CUresult error = DRIVER_CALL(cuModuleLoad, (Word)&module, (Word)getenv("STRESSD_CO_RUNNER"));
+  if (!error) error = DRIVER_CALL(cuModuleGetFunction, (Word)&tools.co_run, module, (Word) "co_run");
+  if (!error) error = DRIVER_CALL(cuModuleGetFunction, (Word)&tools.mark_start, module, (Word) "mark_start");
+  if (!error) error = DRIVER_CALL(cuModuleGetFunction, (Word)&tools.mark_end, module, (Word) "mark_end");
+  if (!error) error = DRIVER_CALL(cuFuncSetAttribute, tools.co_run, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, tools.shared_bytes);
+  if (!error) error = DRIVER_CALL(cuStreamCreate, (Word)&tools.stream, CU_STREAM_NON_BLOCKING);
+  if (!error) error = map_to_gpu(tools.page, sizeof *tools.page, &tools.page_on_gpu);
+  if (!error && tools.vectors) error = DRIVER_CALL(cuMemAlloc_v2, (Word)&tools.buffer, bytes);
+  return error;
+}
+
+static CUresult start(Word function, uint32_t ctas, uint32_t threads, uint32_t shared_bytes, Word stream, void **arguments) {
+  return DRIVER_CALL(cuLaunchKernel, function, ctas, 1, 1, threads, 1, 1, shared_bytes, stream, (Word)arguments, 0);
+}
+
+// Another thread may be capturing, and nothing of this belongs in a graph.
+static bool can_time(const struct kernel *kernel, Word stream) {
+  int capturing = 0;
+  if (DRIVER_CALL(cuStreamIsCapturing, stream, (Word)&capturing) || capturing) return false;
+  if (!tools.context && set_up(kernel->orders.co_runner) == CUDA_SUCCESS) tools.context = kernel->context;
+  return tools.context == kernel->context;
+}
+
+static CUresult time_launch(struct kernel *kernel, Word stream, Call *real, Word *args) {
+  uint32_t number = ++tools.number, is_stream = kernel->orders.co_runner == TAKES_DRAM;
+  CUresult error = CUDA_SUCCESS;
+  if (tools.ctas)
+    error = start(tools.co_run, tools.ctas, 32 * kernel->orders.co_runner_warps, tools.shared_bytes, tools.stream,
+                  (void *[]){&tools.buffer, &tools.vectors, &is_stream, &number});
+  if (!error) error = start(tools.mark_start, 1, 1, 0, stream, (void *[]){&tools.page_on_gpu, &tools.ctas, &number});
+  const CUresult result = may_block(real, args);
+  if (!error) error = start(tools.mark_end, 1, 1, 0, stream, (void *[]){&tools.page_on_gpu, &number});
+  tools.page->queued = number;
+  for (int polls = 0; !error && tools.page->finished != number && polls < PATIENCE_POLLS; polls++) usleep(POLL_US);
+  __sync_synchronize();
+  if (!error && !result && tools.page->finished == number)
+    tell(TIME, kernel->id, (uint64_t[]){tools.page->ns, tools.page->bytes}, 2 * sizeof(uint64_t));
+  else
+    // It may be waiting for its host, or for the SMs that the co-runner has.
+    kernel->orders.is_timed = false;
+  DRIVER_CALL(cuStreamSynchronize, tools.stream);
+  return result;
+}
+
+bool launch_timed(struct kernel *kernel, Word stream, Call *real, Word *args, CUresult *result) {
+  if (!kernel || !kernel->orders.is_timed || kernel->mailbox->queued - 1 - kernel->orders.first_launch >= kernel->orders.launches) return false;
+  int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  pthread_mutex_lock(&lock);
+  exchange_capture_mode(&mode);
+  const bool is_timed = can_time(kernel, stream);
+  if (is_timed) *result = time_launch(kernel, stream, real, args);
+  exchange_capture_mode(&mode);
+  pthread_mutex_unlock(&lock);
+  return is_timed;
+}
+
+void forget_timing_tools(void) { tools.context = 0; }
