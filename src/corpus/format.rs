@@ -16,8 +16,15 @@ use crate::verdict::SIGNATURE_VERSION;
 pub const FINDING_FILE: &str = "finding.json";
 
 /// The only other files that are written into a finding's folder or copied from one.
-pub const ATTACHMENTS: [&str; 6] =
-    ["repro.cu", "repro.ptx", "report.md", "report.html", "dump.nvcudmp", "cublaslt.log"];
+pub const ATTACHMENTS: [&str; 7] = [
+    "repro.cu",
+    "repro.ptx",
+    "report.md",
+    "report.html",
+    "report.svg",
+    "dump.nvcudmp",
+    "cublaslt.log",
+];
 
 const MAX_MIB: u64 = 16;
 

@@ -35,6 +35,7 @@ pub struct Table {
     /// Site `id` is at `id - 1`, counted from the function's base.
     pub sites: Vec<SiteInfo>,
     pub density: Density,
+    #[serde(default)]
     pub is_traced: bool,
 }
 
