@@ -92,10 +92,17 @@ impl<W: Write> Writer<W> {
         }
     }
 
+    fn instant(&mut self, name: &str, at: u64) -> io::Result<()> {
+        self.begin('i', name)?;
+        write!(self.out, r#","ts":{},"s":"t""#, Micros(at))
+    }
+
     fn thread(&mut self, track: &Track, names: &[Names]) -> io::Result<()> {
         self.tid += 1;
         self.name("thread", &format!("warp {}", track.warp))?;
-        self.slice(r#""running""#, track.start, track.end.map(|_| track.last_time()))?;
+        // A slice for the warp's whole life would not do: if that is open and a wait begins at the
+        // same time, Perfetto nests them the wrong way round.
+        self.instant(r#""start""#, track.start)?;
         write!(self.out, r#","cat":"warp","args":{{"dropped_events":{}}}}}"#, track.dropped)?;
         // Perfetto drops a slice that overlaps another in part.
         let mut free_from = track.start;
@@ -104,18 +111,16 @@ impl<W: Write> Writer<W> {
             free_from = start.max(event.left.unwrap_or(0));
             self.event(event, start, &names[event.site.min(names.len() - 1)])?;
         }
-        Ok(())
+        let Some(end) = track.end else { return Ok(()) };
+        self.instant(r#""end""#, end)?;
+        self.out.write_all(br#","cat":"warp"}"#)
     }
 
     fn event(&mut self, event: &Event, start: u64, names: &Names) -> io::Result<()> {
         let category = match event.kind {
             Kind::Wait => self.slice(&names.own, start, event.left).map(|()| "wait")?,
             Kind::Stall => self.slice(&names.stall, start, event.left).map(|()| "stall")?,
-            Kind::Arrival => {
-                self.begin('i', &names.own)?;
-                write!(self.out, r#","ts":{},"s":"t""#, Micros(start))?;
-                "arrival"
-            }
+            Kind::Arrival => self.instant(&names.own, start).map(|()| "arrival")?,
         };
         write!(self.out, r#","cat":"{category}""#)?;
         match (event.barrier, event.parity) {
@@ -180,8 +185,9 @@ mod tests {
     fn any_trace_gives_valid_json() {
         assert!(events(&[]).is_empty());
         for trace in (0..50).map(examples::damaged) {
-            let held: usize = trace.tracks.iter().map(|track| track.events.len() + 1).sum();
-            assert_eq!(events(&[trace]).iter().filter(|event| event["ph"] != "M").count(), held);
+            let held: usize = trace.tracks.iter().map(|track| track.events.len()).sum();
+            let recorded = |event: &&Value| event["ph"] != "M" && event["cat"] != "warp";
+            assert_eq!(events(&[trace]).iter().filter(recorded).count(), held);
         }
     }
 

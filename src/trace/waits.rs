@@ -33,7 +33,7 @@ pub struct Role {
     pub traced_warps: usize,
     /// A warp's mean. Where events were dropped, it counts from the oldest that is left.
     pub lifetime_ns: u64,
-    /// The longest for a warp first.
+    /// Those with a standing wait first, and then the longest for a warp.
     pub rows: Vec<WaitRow>,
 }
 
@@ -92,7 +92,7 @@ struct Tally {
 }
 
 impl Track {
-    pub(super) fn last_time(&self) -> u64 {
+    fn last_time(&self) -> u64 {
         let times = self.events.iter().map(|event| event.reached.max(event.left.unwrap_or(0)));
         times.chain(self.end).fold(self.start, u64::max)
     }
@@ -193,7 +193,7 @@ fn role(tracks: &[&Track], places: &Places, trace_end: u64) -> Role {
         share: (tally.total as f64 / tally.lifetimes.max(1) as f64).min(1.0),
     };
     let mut rows: Vec<WaitRow> = tallies.into_iter().map(row).collect();
-    rows.sort_by_key(|row| Reverse(row.per_warp_ns));
+    rows.sort_by_key(|row| Reverse((row.standing > 0, row.per_warp_ns)));
     let lifetimes = tracks.iter().map(|track| u128::from(track.lifetime(trace_end))).sum();
     Role {
         warps: tracks.iter().map(|track| track.warp).collect(),
@@ -238,6 +238,8 @@ mod tests {
         let waits = Waits::of(&examples::phase_lap(), None);
         let barrier = &waits.roles[0].rows[0];
         assert_eq!((barrier.standing, barrier.per_warp_ns), (1, waits.span_ns - 1504));
+        let stuck = &waits.roles[2].rows[0];
+        assert_eq!((stuck.kind, stuck.standing, stuck.per_warp_ns), (Kind::Wait, 1, 0));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use anyhow::Context;
 use serde::Serialize;
 
 use super::{Moments, duration, moment, source};
+use crate::case::Site;
 use crate::report::figures::shortened;
 use crate::report::render::render;
 use crate::trace::{Event, Kind, Trace, Track};
@@ -18,6 +19,8 @@ const CHAR: f64 = 6.6;
 /// A wait shorter than the timer's step still shows.
 const THINNEST: f64 = 3.0;
 const TICKS_APART: f64 = 76.0;
+/// The first thing that a crowded label leaves out.
+const ARRIVES: &str = "arrives ";
 /// A stretch with no event is drawn no wider than this many usual ones, or than `LEAST_CUT_NS`.
 const CUT_GAPS: u64 = 8;
 const LEAST_CUT_NS: u64 = 640;
@@ -114,7 +117,7 @@ fn key(site: usize) -> String {
 impl Moments {
     pub fn timeline(&self) -> Timeline {
         let axis = Axis::of(&self.0.tracks);
-        let entry = |(index, site): (usize, &crate::case::Site)| {
+        let entry = |(index, site): (usize, &Site)| {
             let own = site.own_frame();
             let frames =
                 own.into_iter().chain(site.outermost().filter(|&outer| Some(outer) != own));
@@ -139,9 +142,10 @@ impl Moments {
         let mut next = [WIDTH; 2];
         for mark in marks.iter_mut().rev().filter(|mark| !mark.inside) {
             let next = &mut next[usize::from(mark.class == "arrival")];
-            if mark.x + length(&mark.key, &mark.label) > *next {
-                mark.label.clear();
-            }
+            let shorter = [mark.label.as_str(), mark.label.trim_start_matches(ARRIVES)];
+            let fits = |label: &&str| mark.x + length(&mark.key, label) <= *next;
+            let label = shorter.into_iter().find(fits).unwrap_or_default().to_owned();
+            mark.label = label;
             if mark.x + length(&mark.key, "") > *next {
                 mark.key.clear();
             } else {
@@ -162,7 +166,7 @@ impl Moments {
         let barrier = self.barrier(event).unwrap_or_default();
         let (class, label) = match (event.kind, event.parity) {
             (Kind::Stall, _) => ("stall", format!("stall {}", lasted.as_deref().unwrap_or(""))),
-            (Kind::Arrival, _) => ("arrival", format!("arrives {barrier}")),
+            (Kind::Arrival, _) => ("arrival", format!("{ARRIVES}{barrier}")),
             (Kind::Wait, None) => ("wait", barrier),
             (Kind::Wait, Some(0)) => ("parity-0", format!("{barrier} p0")),
             (Kind::Wait, Some(_)) => ("parity-1", format!("{barrier} p1")),
