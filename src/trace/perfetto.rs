@@ -18,8 +18,11 @@ pub fn perfetto(traces: &[Trace], out: impl Write) -> io::Result<()> {
         let sites = trace.sites.iter().map(Some).chain([None]);
         let names: Vec<Names> = sites.map(|site| Names::of(&Place::of(site))).collect();
         let kernel = short_name(&trace.symbol);
+        // Perfetto sorts processes by name, and prints their ids right after it.
+        let digits = trace.tracks.last().map_or(0, |track| track.cta).to_string().len();
         for cta in trace.tracks.chunk_by(|a, b| a.cta == b.cta) {
-            writer.process(&format!("{kernel}, launch {}, CTA {}", trace.launch, cta[0].cta))?;
+            let (launch, number) = (trace.launch, cta[0].cta);
+            writer.process(&format!("{kernel} (launch {launch}, CTA {number:0digits$})"))?;
             cta.iter().try_for_each(|track| writer.thread(track, &names))?;
         }
     }
@@ -71,9 +74,7 @@ impl<W: Write> Writer<W> {
 
     fn name(&mut self, what: &str, name: &str) -> io::Result<()> {
         self.begin('M', &format!(r#""{what}_name""#))?;
-        write!(self.out, r#","args":{}}}"#, json!({ "name": name }))?;
-        self.begin('M', &format!(r#""{what}_sort_index""#))?;
-        write!(self.out, r#","args":{{"sort_index":{}}}}}"#, self.tid)
+        write!(self.out, r#","args":{}}}"#, json!({ "name": name }))
     }
 
     fn process(&mut self, name: &str) -> io::Result<()> {
@@ -157,7 +158,7 @@ mod tests {
         let parity = json!({"barrier": "0x2400", "parity": 0});
         for expected in [
             json!({"ph": "M", "pid": 1, "tid": 1, "name": "process_name",
-                   "args": {"name": "phase_lap, launch 0, CTA 5"}}),
+                   "args": {"name": "phase_lap (launch 0, CTA 5)"}}),
             json!({"ph": "M", "pid": 1, "tid": 5, "name": "thread_name", "args": {"name": "warp 3"}}),
             json!({"ph": "X", "pid": 1, "tid": 2, "name": wait, "cat": "wait", "ts": 0.416,
                    "dur": 0.608, "args": parity}),
