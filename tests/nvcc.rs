@@ -133,7 +133,22 @@ fn a_function_keeps_within_the_registers_that_the_linker_allows_it() {
     sandbox.write("f.ptx", &*version.replace(&sandbox.read("f.ptx"), ".version 8.0"));
     sandbox.run("nvcc -arch=sm_90 -dc f.ptx").exits(0).logs("`_Z1fPVi` has no sites");
     build(&sandbox, "-arch=sm_90 -dlink -cubin f.o k.o -o linked.cubin");
-    assert_eq!(rewritten_in(&sandbox, "linked.cubin"), ["_Z1kPi"]);
+    // Its table stays, to say that it has lost them.
+    assert_eq!(rewritten_in(&sandbox, "linked.cubin"), ["_Z1fPVi", "_Z1kPi"]);
+}
+
+#[test]
+fn a_relocatable_function_beside_its_caller_keeps_its_sites_and_the_occupancy() {
+    let sandbox = sandbox();
+    sandbox.write(
+        "k.cu",
+        "__device__ __noinline__ void f(volatile int* flag) { while (!*flag) {} }\n\
+         __global__ void k(int* p) { f(p); }\n",
+    );
+    build(&sandbox, "-arch=sm_90 -dc k.cu");
+    let log = sandbox.run("nvcc -arch=sm_90 -dlink -Xnvlink -v k.o").exits(0).stderr;
+    let registers = log.split_once("used ").unwrap().1.split(' ').next().unwrap();
+    assert!(registers.parse::<u32>().unwrap() <= 32, "{log}");
 }
 
 #[test]

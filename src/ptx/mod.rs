@@ -66,7 +66,7 @@ pub enum Density {
     Full,
     SyncOnly,
     FusesOnly,
-    /// Not even a table. Only for [`Delivery::Ring`].
+    /// No code, and for an entry no table. Only for [`Delivery::Ring`].
     Untouched,
 }
 

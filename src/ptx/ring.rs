@@ -30,23 +30,25 @@ pub fn instrument<'a>(
         let (own_ring, table) = (format!("{RING}_{name}"), table::symbol(name));
         let slot = SlotFrom::Table { ring: if is_entry { &own_ring } else { RING }, table: &table };
         let (density, mut own_sites) = ((options.density)(name), Vec::new());
-        if density == Density::Untouched {
-            continue;
-        }
         let recorder = is_traced.then_some(Recorder { slot, is_entry });
-        let inner = Instrumenter::new(name, function.body, slot, density, lines, &mut own_sites)
-            .run(recorder);
+        let is_touched = density != Density::Untouched;
+        let inner = match is_touched {
+            true => Instrumenter::new(name, function.body, slot, density, lines, &mut own_sites)
+                .run(recorder),
+            false => Vec::new(),
+        };
         let calls = callees(function);
         calls_indirectly |= calls.contains(ANY_FUNC);
-        if !is_entry && inner.is_empty() && calls.is_empty() {
+        let has_code = is_touched && (is_entry || !inner.is_empty() || !calls.is_empty());
+        // A `.func` that has lost its sites keeps a table, which says so.
+        if has_code {
+            let publishes_to = (is_entry && !calls.is_empty()).then_some(RING);
+            let ids = 1..own_sites.len() as u16 + 1;
+            let frame = snippets::Function { slot, is_entry, sites: ids, publishes_to, recorder };
+            insertions.extend(function.framed(inner, &frame));
+        } else if is_entry || density == Density::Full {
             continue;
         }
-        let publishes_to = (is_entry && !calls.is_empty()).then_some(RING);
-        let ids = 1..own_sites.len() as u16 + 1;
-        insertions.extend(function.framed(
-            inner,
-            &snippets::Function { slot, is_entry, sites: ids, publishes_to, recorder },
-        ));
         let table = Table { sites: own_sites, density, is_traced };
         let is_shared = function.header.text.starts_with(".weak");
         declarations += &table.declare(name, is_entry, is_shared, &calls);

@@ -38,8 +38,7 @@ impl ModuleUsage {
         let relocatable = linked_later.is_some();
         let mut functions: BTreeMap<String, Usage> = BTreeMap::new();
         for (name, registers) in linked_later.into_iter().flatten() {
-            let usage = functions.entry(without_clone_number(&name).into()).or_default();
-            usage.registers = usage.registers.max(registers);
+            functions.insert(name, Usage { registers, ..Usage::default() });
         }
         for found in ENTRY.captures_iter(&assembled.log) {
             let [registers, spill_bytes] = [3, 2].map(|group| found[group].parse().unwrap_or(0));
@@ -54,12 +53,6 @@ impl ModuleUsage {
         }
         ModuleUsage { functions, relocatable }
     }
-}
-
-/// ptxas calls its private copy of a function `name$1`.
-fn without_clone_number(name: &str) -> &str {
-    let clone = name.rsplit_once('$').filter(|(_, number)| number.parse::<u32>().is_ok());
-    clone.map_or(name, |(name, _)| name)
 }
 
 /// The registers of each function, if the cubin is relocatable. The log has only those of entries.
