@@ -1,8 +1,10 @@
 // The hooks of `stressd exec`. They queue nothing on the program's streams, so they add no ordering
 // between its launches. They prepare each kernel, and note when the host waits for the GPU.
+#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "kernel.h"
 
@@ -10,6 +12,9 @@ enum { CU_GRAPH_NODE_TYPE_KERNEL = 0, CU_GRAPH_NODE_TYPE_GRAPH = 4 };
 
 // A host that was told "not ready" this recently is polling for the GPU.
 static const uint64_t POLLING_NS = 1000000000;
+
+static const uint64_t LATE_FAULT_NS = 100000000, DUMP_NS = 120000000000;
+enum { POLL_US = 2000 };
 
 static atomic_uint launches, launches_at_sync, calls_returned, blocked_threads;
 static _Atomic uint64_t polling_until;
@@ -58,6 +63,26 @@ CUresult query(Call *real, Word *args) {
   CUresult result = forward(real, args);
   if (result == CUDA_ERROR_NOT_READY) polling_until = now_ns() + POLLING_NS;
   return checked(result);
+}
+
+// With coredumps on, a sync can return success after a kernel's last store has faulted. The driver
+// hears of it a little later, and then loads its debugger to write the dump. If the context has gone
+// by then, the fault is lost or the driver crashes.
+void await_late_fault(void) {
+  static atomic_uint launches_awaited;
+  const char *dumps = getenv("CUDA_ENABLE_COREDUMP_ON_EXCEPTION");
+  const uint32_t launched = launches;
+  if (!is_connected() || !dumps || *dumps != '1' || atomic_exchange(&launches_awaited, launched) == launched) return;
+  void *debugger = NULL;
+  for (const uint64_t end = now_ns() + LATE_FAULT_NS; !debugger && now_ns() < end; usleep(POLL_US))
+    debugger = dlopen("libcudadebugger.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  for (const uint64_t end = now_ns() + DUMP_NS; debugger && now_ns() < end; usleep(POLL_US))
+    if (is_fault(checked(DRIVER_CALL(cuStreamQuery, 0)))) return;
+}
+
+CUresult end_context(Call *real, Word *args) {
+  await_late_fault();
+  return unload(real, args);
 }
 
 // The handle of a kernel may be given to another afterwards.

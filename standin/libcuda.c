@@ -58,9 +58,9 @@ enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16 };
   X(cuLinkAddFile_v2, link_file)                                  \
   X(cuModuleUnload, unload)                                       \
   X(cuLibraryUnload, unload)                                      \
-  X(cuCtxDestroy_v2, unload)                                      \
-  X(cuDevicePrimaryCtxRelease_v2, unload)                         \
-  X(cuDevicePrimaryCtxReset_v2, unload)
+  X(cuCtxDestroy_v2, end_context)                                 \
+  X(cuDevicePrimaryCtxRelease_v2, end_context)                    \
+  X(cuDevicePrimaryCtxReset_v2, end_context)
 
 static Hook find_function, claim_sms;
 static void *driver;

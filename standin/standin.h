@@ -25,7 +25,8 @@ CUresult call_driver(const char *symbol, const Word *args);
 #define DRIVER_CALL(symbol, ...) call_driver(#symbol, (Word[MAX_ARGS]){__VA_ARGS__})
 
 // launches.c
-Hook launch, launch_with_config, launch_graph, instantiate_graph, may_block, synchronize, query, unload;
+Hook launch, launch_with_config, launch_graph, instantiate_graph, may_block, synchronize, query, unload, end_context;
+void await_late_fault(void);
 
 // What the host has done so far, as each pulse tells it.
 struct activity {

@@ -21,6 +21,7 @@ use crate::error::{BadInput, CannotRun, Exit};
 use crate::exec::workload::{self, Form};
 use crate::exec::{Measurer, Runner, Traced};
 use crate::finding::Finding;
+use crate::ptx::Delivery;
 use crate::search::program::{Experiment, RunPlan, Stalls};
 use crate::trace::{Overhead, Waits, perfetto};
 use crate::verdict::Signature;
@@ -106,6 +107,12 @@ fn stall(text: &str) -> Result<(String, Stall<u32>), &'static str> {
     }
 }
 
+impl Trace {
+    fn stalls(&self) -> bool {
+        self.finding.is_some() || self.stall.is_some()
+    }
+}
+
 pub fn trace(app: &App, options: &Trace) -> Result<Exit> {
     if let Some(out) = &options.out {
         let folder = std::path::absolute(out)?.with_file_name("");
@@ -126,7 +133,7 @@ pub fn trace(app: &App, options: &Trace) -> Result<Exit> {
     let session = app.session(app.cancel.clone())?;
     let mut runner = Runner::new(&session, program, &options.gpu, options.kernel.clone())?;
     if !options.pressure {
-        runner.trace_what_it_compiles();
+        runner.trace_what_it_compiles(options.stalls());
     }
     measure(app, options, finding, &mut runner, None)
 }
@@ -160,7 +167,11 @@ fn of_workload(
     let original = is_safe.then(|| command(Form::Original)).transpose()?;
     runner.program.command = match original.clone().filter(|_| options.pressure) {
         Some(original) => original,
-        None => command(Form::Traced)?,
+        None => command(Form::Traced(if options.stalls() {
+            Delivery::TracedRing
+        } else {
+            Delivery::TracedWaits
+        }))?,
     };
     measure(app, options, finding, &mut runner, original)
 }

@@ -146,8 +146,8 @@ impl<'a> Runner<'a> {
     }
 
     /// Kernels that the command compiles as it runs are built to record their waits.
-    pub fn trace_what_it_compiles(&mut self) {
-        self.variables.push((TRACE_VARIABLE, "1".into()));
+    pub fn trace_what_it_compiles(&mut self, with_sites: bool) {
+        self.variables.push((TRACE_VARIABLE, if with_sites { "1" } else { "waits" }.into()));
     }
 
     /// Builds the kernels that time a launch.

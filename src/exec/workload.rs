@@ -13,13 +13,14 @@ use crate::case::{Case, Plan, Program};
 use crate::error::BadInput;
 use crate::finding::Finding;
 use crate::protocol::Job;
+use crate::ptx::Delivery;
 use crate::search::program::RunPlan;
 use crate::trace::Trace;
 
 /// Which build of its kernels a command runs.
 #[derive(Clone, Copy, Debug)]
 pub enum Form {
-    Traced,
+    Traced(Delivery),
     Original,
 }
 
@@ -59,7 +60,9 @@ pub fn command_for(
         // Neither form takes a slot as a parameter.
         source.rewrite = false;
         job.cubin = Some(match form {
-            Form::Traced => executor.compiler.build_traced(source, cancel)?.cubin,
+            Form::Traced(delivery) => {
+                executor.compiler.build_traced(source, delivery, cancel)?.cubin
+            }
             Form::Original => executor.compiler.build(source, cancel)?.cubin.clone(),
         });
     }
@@ -73,7 +76,8 @@ pub fn command_for(
 pub fn timeline(executor: &Executor, finding: &Finding, cancel: &Cancel) -> Result<Trace> {
     let (case, hang) = (finding.case(), finding.failure());
     let mut runner = runner_for(executor, case)?;
-    runner.program.command = command_for(executor, &runner, case, Form::Traced, cancel)?;
+    runner.program.command =
+        command_for(executor, &runner, case, Form::Traced(Delivery::TracedRing), cancel)?;
     let RunPlan { stalls, launches, .. } = finding.plan();
     let expected = Some(hang.clone());
     Measurer { runner: &mut runner, launches, expected }.last_moments(&stalls)

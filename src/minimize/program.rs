@@ -69,6 +69,8 @@ impl Shrinker<'_> {
     fn shrink(&mut self, failed: FailedRun) -> Result<(), Stop> {
         if failed.experiments.is_empty() {
             self.best.stalls = Stalls::None;
+        } else if self.take(self.with(Stalls::None), 1)? {
+            // The controls were only lucky.
         } else if self.isolate(failed.suspects, failed.experiments)? {
             self.simplify()?;
         } else {

@@ -128,7 +128,8 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             Some(Role::Access) => self.density == Density::Full && covered.insert(place),
             None => false,
         };
-        let recorded = self.recorder.zip(instruction.recorded_as());
+        let is_wanted = |&kind: &Kind| kind == Kind::Wait || self.density != Density::FusesOnly;
+        let recorded = self.recorder.zip(instruction.recorded_as().filter(is_wanted));
         let id = (wanted || recorded.is_some()).then(|| self.site_of(instruction));
         let Some(id) = id.flatten() else { return };
         if wanted {

@@ -55,8 +55,10 @@ pub enum Delivery {
     /// Through a [`Table`] in the module. Entries keep their parameters, and with nobody to fill in
     /// their tables they run as before.
     Ring,
-    /// The same, and each warp can record its waits.
+    /// The same, and each warp can record its waits, arrivals and stalls.
     TracedRing,
+    /// With no sites, and recording waits alone, which costs the kernel least.
+    TracedWaits,
 }
 
 /// Which instructions get sites. Fewer are tried when more would change the kernel's nature.
@@ -147,7 +149,7 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
         Delivery::Parameter => {
             by_parameter(&functions, options, &mut lines, &mut sites, &mut insertions)
         }
-        Delivery::Ring | Delivery::TracedRing => {
+        Delivery::Ring | Delivery::TracedRing | Delivery::TracedWaits => {
             ring::instrument(&functions, options, &mut lines, &mut sites, &mut insertions)
         }
     };

@@ -7,7 +7,7 @@
 //! - a ring of the entry's events, and a ring of those in `.func`s, which keep no count in a register.
 //!
 //! An event is `site | kind << 16 | has a barrier << 18 | parity << 19`, the barrier, and when it was
-//! reached and left. Times are the low half of `%globaltimer`, made odd so that 0 means "not yet".
+//! reached and left. Times are the low half of `%globaltimer`, and 0 means "not yet".
 //! A wait reads the timer twice, and an arrival once.
 
 use super::abi::{STATE_BYTES, SiteId, TRACKS_WORD};
@@ -20,7 +20,7 @@ pub const HEAD_CELLS: usize = 2;
 pub const TRACK_BYTES: usize = 16 * (HEAD_CELLS + ENTRY_EVENTS + FUNC_EVENTS);
 pub const KINDS: [Kind; 3] = [Kind::Wait, Kind::Arrival, Kind::Stall];
 
-const NOW: &str = "mov.u32 sd_e3, %globaltimer_lo; or.b32 sd_e3, sd_e3, 1;";
+const NOW: &str = "mov.u32 sd_e3, %globaltimer_lo;";
 
 /// Writes the code of one function.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub(super) struct Recorder<'a> {
 }
 
 impl Recorder<'_> {
-    /// `sd_events` is negative in a warp that has no track, and `sd_track` 0 in all but its first lane.
+    /// `sd_has_track` is set in a warp that has one, and `sd_records` in its first lane.
     pub fn prologue(self) -> String {
         let slot = snippets::slot(self.slot);
         let (begin, uniform) = match self.is_entry {
@@ -47,7 +47,7 @@ impl Recorder<'_> {
             false => (String::new(), ""),
         };
         format!(
-            "    .reg .b32 sd_events; .reg .b64 sd_track;
+            "    .reg .b32 sd_events; .reg .b64 sd_track; .reg .pred sd_has_track, sd_records;
     {{ // stressd: the warp's track{SCRATCH}
     mov.u32 sd_events, -1; mov.u64 sd_track, 0;{slot}
     setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra.uni sd_done;{WHO}
@@ -60,6 +60,7 @@ impl Recorder<'_> {
     mad.wide.u32 sd_at, sd_offset, {TRACK_BYTES}, sd_state; selp.b64 sd_track, sd_at, 0, sd_q;
     {begin}
     sd_done: {uniform}
+    setp.ge.s32 sd_has_track, sd_events, 0; setp.ne.u64 sd_records, sd_track, 0;
     }}
 ",
             tracks = 4 * TRACKS_WORD
@@ -68,7 +69,10 @@ impl Recorder<'_> {
 
     pub fn epilogue(self) -> String {
         match self.is_entry {
-            true => scoped(&[], &format!("{NOW} @sd_q st.global.u32 [sd_track+12], sd_e3;")),
+            true => scoped(
+                &[],
+                &format!("{NOW} or.b32 sd_e3, sd_e3, 1; @sd_q st.global.u32 [sd_track+12], sd_e3;"),
+            ),
             false => String::new(),
         }
     }
@@ -97,7 +101,7 @@ impl Recorder<'_> {
     ) -> String {
         let count = match self.is_entry {
             true => {
-                "@sd_p add.u32 sd_events, sd_events, 1; @sd_q st.global.u32 [sd_track+16], sd_events;"
+                "@sd_q add.u32 sd_events, sd_events, 1; @sd_q st.global.u32 [sd_track+16], sd_events;"
             }
             false => {
                 "@sd_q atom.global.add.u32 sd_events, [sd_track+20], 1; @sd_q add.u32 sd_events, sd_events, 1;"
@@ -148,17 +152,16 @@ pub(super) fn is_first_try() -> String {
     "setp.eq.u32 sd_r, sd_since, 0;".into()
 }
 
-/// Runs `code` in a warp that has a track, with `sd_p` set where the conditions hold and `sd_q` in
-/// the first lane of those. Each condition sets `sd_r`.
+/// Runs `code` in a warp that has a track, with `sd_q` set in its first lane if the conditions
+/// hold there. Each condition sets `sd_r`.
 fn scoped(conditions: &[String], code: &str) -> String {
     let conditions: String =
-        conditions.iter().map(|test| format!(" {test} and.pred sd_p, sd_p, sd_r;")).collect();
+        conditions.iter().map(|test| format!(" {test} and.pred sd_q, sd_q, sd_r;")).collect();
     format!(
         "
     {{ // stressd: record
-    .reg .pred sd_p, sd_q, sd_r; .reg .b32 sd_a, sd_b, sd_e<4>; .reg .b64 sd_at;
-    setp.ge.s32 sd_p, sd_events, 0; @!sd_p bra.uni sd_done;{conditions}
-    setp.ne.and.u64 sd_q, sd_track, 0, sd_p;
+    .reg .pred sd_q, sd_r; .reg .b32 sd_a, sd_b, sd_e<4>; .reg .b64 sd_at;
+    @!sd_has_track bra.uni sd_done; mov.pred sd_q, sd_records;{conditions}
     {code}
     sd_done:
     }}

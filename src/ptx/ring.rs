@@ -24,12 +24,14 @@ pub fn instrument<'a>(
     insertions: &mut Vec<Insertion>,
 ) -> String {
     let mut declarations = snippets::ring(".weak ", RING, 1);
-    let (mut calls_indirectly, is_traced) = (false, options.delivery == Delivery::TracedRing);
+    let (mut calls_indirectly, is_traced) = (false, options.delivery != Delivery::Ring);
+    let densest =
+        if options.delivery == Delivery::TracedWaits { Density::FusesOnly } else { Density::Full };
     for function in functions {
         let (name, is_entry) = (function.name, function.is_entry);
         let (own_ring, table) = (format!("{RING}_{name}"), table::symbol(name));
         let slot = SlotFrom::Table { ring: if is_entry { &own_ring } else { RING }, table: &table };
-        let (density, mut own_sites) = ((options.density)(name), Vec::new());
+        let (density, mut own_sites) = ((options.density)(name).max(densest), Vec::new());
         let recorder = is_traced.then_some(Recorder { slot, is_entry });
         let is_touched = density != Density::Untouched;
         let inner = match is_touched {

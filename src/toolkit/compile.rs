@@ -124,9 +124,14 @@ impl Compiler {
     }
 
     /// As a user's kernel is built for `stressd trace`.
-    pub fn build_traced(&self, source: &KernelSource, cancel: &Cancel) -> Result<Build> {
+    pub fn build_traced(
+        &self,
+        source: &KernelSource,
+        delivery: Delivery,
+        cancel: &Cancel,
+    ) -> Result<Build> {
         let source = KernelSource { rewrite: true, ..source.clone() };
-        self.build_anew(&source, Delivery::TracedRing, cancel).map_err(|error| self.blame(error))
+        self.build_anew(&source, delivery, cancel).map_err(|error| self.blame(error))
     }
 
     fn build_anew(

@@ -17,7 +17,7 @@ use super::user_source;
 use crate::files;
 use crate::ptx::{self, Delivery, SourceFile};
 
-/// Set to 1, it has kernels built so that `stressd trace` can record their waits.
+/// Set to 1, it has kernels built for `stressd trace`; set to `waits`, with no sites.
 pub const TRACE_VARIABLE: &str = "STRESSD_TRACE";
 
 pub struct Ptxas<'a> {
@@ -127,8 +127,12 @@ impl Ptxas<'_> {
             first.get_or_init(|| assembled.clone());
             Ok(assembled)
         };
-        let is_traced = std::env::var_os(TRACE_VARIABLE).is_some_and(|value| value == "1");
-        let delivery = if is_traced { Delivery::TracedRing } else { Delivery::Ring };
+        let delivery = match std::env::var(TRACE_VARIABLE).unwrap_or_default().to_lowercase().trim()
+        {
+            "" | "0" => Delivery::Ring,
+            "waits" => Delivery::TracedWaits,
+            _ => Delivery::TracedRing,
+        };
         let kept = assemble::instrument(original, delivery, source, &assemble)?;
         let (ptx, assembled) = (kept.rewritten.ptx, kept.assembled);
         let original = first.into_inner().context("the original was not assembled")?;

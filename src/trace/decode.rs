@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Event, Trace, Track};
+use super::{Event, Kind, Trace, Track};
 use crate::ptx::SiteInfo;
 use crate::ptx::abi::SiteId;
 use crate::ptx::recording::{ENTRY_EVENTS, FUNC_EVENTS, HEAD_CELLS, KINDS, TRACK_BYTES};
@@ -34,7 +34,7 @@ impl Trace {
                     trace.sites.push((*info.site).clone());
                     trace.sites.len() - 1
                 });
-                Some((*index, info.has_parity))
+                Some((*index, info))
             };
             let track = decode_track(track, (start(track) - origin).unsigned_abs(), &mut site);
             trace.tracks.push(track);
@@ -44,10 +44,10 @@ impl Trace {
     }
 }
 
-fn decode_track(
+fn decode_track<'a>(
     track: &[u8],
     start: u64,
-    site: &mut dyn FnMut(SiteId) -> Option<(usize, bool)>,
+    site: &mut dyn FnMut(SiteId) -> Option<(usize, &'a SiteInfo)>,
 ) -> Track {
     let ([cta, warp, started, ended], [in_entry, in_funcs, ..]) = (cell(track, 0), cell(track, 1));
     let mut decoded = Track { cta, warp: warp - 1, start, ..Track::default() };
@@ -61,15 +61,21 @@ fn decode_track(
         decoded.dropped += count.saturating_sub(room) as u64;
         for number in count.saturating_sub(room)..count {
             let [what, barrier, reached, left] = cell(track, first + number % room);
-            let Some((site, has_parity)) = site(what as SiteId) else { continue };
+            let Some((site, info)) = site(what as SiteId) else { continue };
             clock = after(clock, reached);
+            let kind = KINDS[(what >> 16 & 3) as usize % KINDS.len()];
+            // A poll of memory notes the time after each try, not knowing whether it was the last.
+            let polls_memory = kind == Kind::Wait
+                && info.fuse.is_some()
+                && !info.site.opcode.starts_with("mbarrier");
+            let stands = number + 1 == count && ended == 0 && (left == 0 || polls_memory);
             decoded.events.push(Event {
-                kind: KINDS[(what >> 16 & 3) as usize % KINDS.len()],
+                kind,
                 site,
                 reached: clock.0,
-                left: (left != 0).then(|| after(clock, left).0),
+                left: (!stands).then(|| after(clock, left).0),
                 barrier: (what >> 18 & 1 == 1).then_some(barrier),
-                parity: (has_parity && what >> 18 & 1 == 1).then_some(what >> 19 & 1),
+                parity: (info.has_parity && what >> 18 & 1 == 1).then_some(what >> 19 & 1),
             });
         }
         latest = latest.max(clock);
@@ -82,7 +88,6 @@ fn decode_track(
 mod tests {
     use super::*;
     use crate::case::Site;
-    use crate::trace::Kind;
 
     fn track(head: [Cell; 2], events: &[(usize, Cell)]) -> Vec<u8> {
         let mut cells = vec![[0; 4]; TRACK_BYTES / 16];
