@@ -71,6 +71,11 @@ enum Block {
     },
     /// Markdown leaves it out.
     Figure(Figure),
+    /// What Markdown shows in place of a figure. HTML leaves it out.
+    Fallback {
+        head: Vec<&'static str>,
+        rows: Vec<Vec<Cell>>,
+    },
 }
 
 #[derive(Serialize)]
@@ -278,8 +283,8 @@ fn evidence(context: &Context) -> Vec<Option<Block>> {
     if let Some(moments) = finding.evidence.timeline.as_ref().and_then(Moments::of) {
         blocks.push(text(moments.summary()));
         blocks.push(Some(Block::Figure(Figure::Timeline(moments.timeline()))));
-        let rows = moments.rows().into_iter().map(|row| row.map(Cell::from));
-        blocks.push(table(Moments::HEAD, rows));
+        let rows = moments.rows().into_iter().map(|row| row.map(Cell::from).into());
+        blocks.push(Some(Block::Fallback { head: Moments::HEAD.into(), rows: rows.collect() }));
     }
     let row = |group: &WarpGroup| {
         let chain: Vec<String> = group.at.iter().map(|at| quoted_line(finding, at)).collect();

@@ -32,29 +32,41 @@ impl Moments {
         )
     }
 
-    /// Who arrived on an mbarrier while a warp was stalled on its way to wait there for good.
+    /// What happened on an mbarrier while a warp was stalled on its way to wait there for good.
     fn overtaken(&self, track: &Track) -> Option<String> {
         let [.., stall, wait] = &track.events[..] else { return None };
         let woke = stall.left.filter(|_| stall.kind == Kind::Stall && wait.left.is_none())?;
         let (barrier, parity) = wait.barrier.zip(wait.parity)?;
-        let arrives = |event: &Event| {
-            (event.kind, event.barrier) == (Kind::Arrival, Some(barrier))
-                && (stall.reached..=woke).contains(&event.reached)
+        let meanwhile = |kind, parity| -> Vec<u32> {
+            let counts = |event: &&Event| {
+                (event.kind, event.barrier, event.parity) == (kind, Some(barrier), parity)
+                    && event.left.is_some_and(|left| (stall.reached..=woke).contains(&left))
+            };
+            let warps =
+                |other: &Track| vec![other.warp; other.events.iter().filter(counts).count()];
+            self.0.tracks.iter().flat_map(warps).collect()
         };
-        let arrived = self.0.tracks.iter().filter(|other| other.events.iter().any(arrives));
-        let warps: BTreeSet<u32> = arrived.map(|other| other.warp).collect();
-        let all = self.0.tracks.iter().flat_map(|other| &other.events);
-        let times = match all.filter(|event| arrives(event)).count() {
+        let named = |warps: &[u32]| numbered("warp", &warps.iter().copied().collect());
+        let arrived = meanwhile(Kind::Arrival, None);
+        let times = match arrived.len() {
             0 => return None,
             1 => "once".into(),
             2 => "twice".into(),
             count => format!("{count} times"),
         };
+        let passed = match &meanwhile(Kind::Wait, Some(parity))[..] {
+            [] => format!("{} arrived {times} on the mbarrier at {barrier:#x}", named(&arrived)),
+            warps => format!(
+                "{} passed a wait for parity {parity} on the mbarrier at {barrier:#x}, and {} \
+                 arrived on it {times}",
+                named(warps),
+                named(&arrived)
+            ),
+        };
         Some(format!(
-            " While warp {warp} was stalled for {}, {} arrived {times} on the mbarrier at \
-             {barrier:#x}. Warp {warp} then waited there for parity {parity}, and waits still.",
+            " While warp {warp} was stalled for {}, {passed}. Warp {warp} then waited there for \
+             parity {parity}, and did not pass.",
             duration(woke.saturating_sub(stall.reached)),
-            numbered("warp", &warps),
             warp = track.warp,
         ))
     }
