@@ -9,8 +9,9 @@ macro_rules! programs {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../programs/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 14] = programs![
+const SOURCES: [(&str, &str); 16] = programs![
     "behaviours.cu",
+    "bounds.cu",
     "check.h",
     "clock.cuh",
     "double_arrive.cu",
@@ -18,6 +19,7 @@ const SOURCES: [(&str, &str); 14] = programs![
     "early_flag_publish.cu",
     "early_read.cu",
     "empty_count.cu",
+    "handover.cu",
     "nvrtc.cpp",
     "peer_read.cu",
     "phase_lap.cu",
@@ -55,7 +57,7 @@ impl Buggy {
 }
 
 impl Bench {
-    fn with_programs() -> Bench {
+    pub fn with_programs() -> Bench {
         let bench = Bench::new();
         fs::write(bench.path("stressd.toml"), "corpus = 'corpus'\n").unwrap();
         SOURCES.iter().for_each(|(name, text)| fs::write(bench.path(name), text).unwrap());
@@ -63,7 +65,7 @@ impl Bench {
     }
 
     /// All at once. Returns the warnings.
-    fn build(&self, builds: impl IntoIterator<Item = String>) -> String {
+    pub fn build(&self, builds: impl IntoIterator<Item = String>) -> String {
         let start = |build| self.start(&format!("nvcc -arch=sm_90a {build}"));
         let running: Vec<Running> = builds.into_iter().map(start).collect();
         let built = running.into_iter().map(|running| running.finish().exits(0).stderr);
@@ -161,6 +163,37 @@ fn exec_finds_wrong_results() {
 #[ignore = "needs a Hopper GPU"]
 fn exec_finds_hangs() {
     finds_each("hang");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_gives_a_line_that_fails_without_it_and_replays_after_rebuilds() {
+    let bench = Bench::with_programs();
+    let (build, source) = ("peer_read.cu -o peer_read", read(bench.0.path(), "peer_read.cu"));
+    bench.build([build.into()]);
+    let folder = bench.finds("wrong-result", "--runs 10", "peer_read");
+    let finding: Value = serde_json::from_str(&read(&folder, "finding.json")).unwrap();
+    let frames = items(&finding["minimal"]["case"]["plan"]["stalls"][0]["site"]["frames"]);
+    let own = frames.iter().find(|frame| frame["library"] == false).unwrap();
+    let (report, mut lines) = (read(&folder, "report.md"), source.lines().collect::<Vec<_>>());
+    let paste = report.lines().find(|line| line.contains("__nanosleep(")).unwrap();
+    lines.insert(own["line"].as_u64().unwrap() as usize - 1, paste);
+    fs::write(bench.path("pasted.cu"), lines.join("\n")).unwrap();
+    let mut nvcc = Command::new(bench.tool("nvcc"));
+    Ran::of(nvcc.args(["-arch=sm_90a", "pasted.cu", "-o", "pasted"]).current_dir(&bench.0))
+        .exits(0);
+    Ran::of(&mut Command::new(bench.path("pasted"))).exits(1);
+
+    let replay = |exit| {
+        let replayed = bench.run(&format!("replay --trials 6 {}", folder.display())).exits(exit);
+        println!("replay: {}", replayed.json());
+        replayed.json()["hits"].as_u64().unwrap()
+    };
+    fs::write(bench.path("peer_read.cu"), format!("// Moved.\n\n{source}")).unwrap();
+    bench.build([build.into()]);
+    assert!(replay(1) >= 4);
+    bench.build([format!("{build} -DFIX")]);
+    assert_eq!(replay(0), 0);
 }
 
 #[test]

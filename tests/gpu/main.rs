@@ -8,6 +8,7 @@ mod exec;
 #[allow(dead_code, reason = "the other tests use the rest")]
 #[path = "../common/process.rs"]
 mod process;
+mod trace;
 mod watch;
 
 use std::path::{Path, PathBuf};
@@ -44,11 +45,16 @@ impl Bench {
         self.0.path().join(name)
     }
 
-    fn start(&self, line: &str) -> Running {
+    fn command(&self, line: &str) -> Command {
         let program = env::var_os("STRESSD").unwrap_or(env!("CARGO_BIN_EXE_stressd").into());
         let mut command = Command::new(program);
         command.args(["--config", "stressd.toml", "--json"]).args(line.split_whitespace());
-        Running::start(command.current_dir(&self.0))
+        command.current_dir(&self.0);
+        command
+    }
+
+    fn start(&self, line: &str) -> Running {
+        Running::start(&mut self.command(line))
     }
 
     fn run(&self, line: &str) -> Ran {
