@@ -63,7 +63,9 @@ impl Measurer<'_, '_> {
                 Failure::Command(CommandFailure { symptom, output }) => format!("the command fails ({symptom})\n{output}").trim_end().into(),
                 _ => "the command hangs or faults with no stalls: `stressd exec` makes a finding of that".to_owned(),
             })),
-            Ending::Passed | Ending::Cut(_) => {}
+            // It shows how long a wait may rightly be under a stall.
+            Ending::Passed => self.runner.baseline = Some(run.as_control),
+            Ending::Cut(_) => {}
         }
         let mut all: BTreeMap<String, Vec<(u64, u64)>> = BTreeMap::new();
         for kernel in run.loaded.iter().filter(|kernel| !kernel.times.is_empty()) {

@@ -68,12 +68,18 @@ fn decode_track<'a>(
             let polls_memory = kind == Kind::Wait
                 && info.fuse.is_some()
                 && !info.site.opcode.starts_with("mbarrier");
+            // A wait that its fuse forced was never left in its own way.
+            let next = if number + 1 < count {
+                cell(track, first + (number + 1) % room)[2]
+            } else {
+                ended
+            };
             let stands = number + 1 == count && ended == 0 && (left == 0 || polls_memory);
             decoded.events.push(Event {
                 kind,
                 site,
                 reached: clock.0,
-                left: (!stands).then(|| after(clock, left).0),
+                left: (!stands).then(|| after(clock, if left == 0 { next } else { left }).0),
                 barrier: (what >> 18 & 1 == 1).then_some(barrier),
                 parity: (info.has_parity && what >> 18 & 1 == 1).then_some(what >> 19 & 1),
             });
