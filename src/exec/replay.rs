@@ -13,7 +13,7 @@ use crate::search::program::RunPlan;
 use crate::verdict::{Failure, Signature};
 
 /// A [`CannotRun`] means that nothing was tested, which is never the same as fixed. A command that
-/// has no end has passed after the runner's limit.
+/// has no end has passed after the runner's limit, unless it was its own verdict that failed.
 pub fn replay(
     finding: &Finding,
     runs: u32,
@@ -25,6 +25,9 @@ pub fn replay(
     runner.announce(&format!("replaying {}", finding.id()));
     let mut count = Count::new(finding, runner);
     let needs_stalls = finding.minimal.is_none() || !case.plan.stalls.is_empty();
+    let (needs_its_end, length) =
+        (matches!(finding.failure(), Failure::Command(_)), session.config.run.length);
+    runner.limit = if runner.program.same_output { length } else { runner.limit.min(length / 3) };
     match runner.control(&session.cancel)?.ending {
         Ending::Failed(hit) => {
             refuse_if_it_fails_unstalled(&hit.failure)?;
@@ -35,12 +38,13 @@ pub fn replay(
         Ending::Cut(_) if runner.program.same_output => {
             bail!(CannotRun("its control did not end, so there is no output to compare".into()))
         }
+        Ending::Cut(_) if needs_its_end => runner.limit = length,
         _ => {}
     }
 
     let stored = finding.minimal.as_ref().map(|_| finding.plan());
     let searches = stored.is_none() || needs_stalls && has_changed(finding, runner);
-    let (mut stored_fired, mut any_fired) = (false, false);
+    let (mut stored_fired, mut any_fired, mut any_stopped) = (false, false, false);
     while count.replay.rate.trials < runs
         && count.replay.rate.hits < stop_at_hits
         && count.budget.left > 0
@@ -59,7 +63,17 @@ pub fn replay(
         match ran.ending {
             Ending::Failed(hit) => count.record(Some(hit.failure)),
             _ if session.cancel.is_due() => break,
-            _ => count.record(None),
+            Ending::Cut(_) if needs_its_end || runner.baseline.is_some() => {
+                count.replay.cut_short = Some(format!(
+                    "a run had not ended in {:.0?}, so it never checked its result",
+                    ran.as_control.took
+                ));
+                break;
+            }
+            ending => {
+                any_stopped |= matches!(ending, Ending::Cut(_));
+                count.record(None);
+            }
         }
     }
     let Count { mut replay, budget, .. } = count;
@@ -70,7 +84,7 @@ pub fn replay(
     }
     if replay.rate.hits + replay.other_failures == 0 {
         if let Some(why) = &replay.cut_short {
-            bail!(CannotRun(format!("{why} after {} runs", replay.rate.trials)));
+            bail!(CannotRun(format!("after {} runs, {why}", replay.rate.trials)));
         } else if lock(&runner.kernels).all.is_empty() {
             bail!(CannotRun("the command launched no kernel, so nothing was tested".into()));
         } else if needs_stalls && !any_fired {
@@ -81,7 +95,9 @@ pub fn replay(
         }
     }
     replay.note = match (searches, stored.is_some(), stored_fired) {
-        (false, ..) => None,
+        (false, ..) => any_stopped.then_some(
+            "The command did not end by itself, so only the start of each run was tested.",
+        ),
         (_, false, _) => Some("It was never minimised, so each run had fresh plans."),
         (_, _, true) => {
             Some("The kernel has changed, so every other run searched it again with fresh plans.")

@@ -100,3 +100,13 @@ fn arguments_stay_text_in_the_command_the_reports_and_the_bundle() {
     let listed = Ran::of(Command::new("tar").arg("tzf").arg(machine.path("out.tar.gz"))).exits(0);
     listed.prints("finding.json").prints("report.md").prints("report.html");
 }
+
+#[test]
+fn a_replay_that_never_reaches_the_commands_check_is_not_a_fix() {
+    let machine = Machine::new();
+    let id = machine.find("", "corrupts").id;
+    machine.set("run.minutes", 0.02);
+    let replay =
+        machine.run(&format!("replay {id} --trials 2 -- ./client k.ptx corrupts sleep=60000"));
+    replay.exits(3).logs("never checked its result");
+}
