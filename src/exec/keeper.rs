@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result, bail};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -52,6 +52,8 @@ pub fn keep(command: &[String]) -> Result<()> {
     // In a group of its own, a script's `kill 0` does not reach the keeper.
     let started =
         Command::new(program).args(arguments).stdin(Stdio::null()).process_group(0).spawn();
+    // `killall stressd` reaches the keeper too. The command must not inherit the mask.
+    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
     let report: Option<Report> = match started {
         Ok(child) => attend(Pid::from_raw(child.id().cast_signed()), &mut line).map(Ok),
         Err(error) => Some(Err(format!("cannot start {program}: {error}"))),

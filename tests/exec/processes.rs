@@ -66,3 +66,11 @@ fn a_bug_in_one_of_several_children_is_found() {
     let found = Found::in_summary(machine.start_script("--json --runs 3", script).finish());
     found.is_minimal("wrong-result", "corrupts");
 }
+
+#[test]
+fn a_signal_to_the_keeper_leaves_nothing_either() {
+    let machine = Machine::new();
+    let script = format!("{CHILDREN}; ./client k.ptx healthy sleep=200; kill $PPID");
+    machine.start_script("--runs 1", &script).finish().exits(0);
+    assert!(alive(&machine).is_empty());
+}
