@@ -127,7 +127,13 @@ impl Hunt<'_> {
                 Ending::Failed(hit) => {
                     let is_costly = hit.failure.is_costly();
                     let is_own_verdict = matches!(hit.failure, Failure::Command(_));
-                    let control = Rate { hits: 0, trials: progress.controls };
+                    if run.was_undisturbed(&plan) {
+                        refuse_if_it_fails_unstalled(&hit.failure)
+                            .inspect_err(|_| progress.retract_unexplained())?;
+                    }
+                    // A control that was stopped may never have come to the command's own check.
+                    let trials = if is_own_verdict && !has_an_end { 0 } else { progress.controls };
+                    let control = Rate { hits: 0, trials };
                     let investigated = Investigation::new(&mut self.runner, control)
                         .run(run, plan, since_hit)
                         .inspect_err(|error| {

@@ -17,11 +17,12 @@ use crate::cancel::Cancel;
 use crate::case::{Case, Params, Pick, Plan, Program, ProgramKernel, Stall, short_name};
 use crate::coredump;
 use crate::corpus::{self, Corpus, Stored};
+use crate::error::CannotRun;
 use crate::finding::{Experiment, Finding, Minimal, Observation};
 use crate::minimize::{FailedRun, Probe, ShrunkRun, shrink_run};
 use crate::report::CONTROL;
 use crate::search::program::{RunPlan, Stalls};
-use crate::verdict::{Failure, Rate, Signature};
+use crate::verdict::{CommandFailure, Failure, Rate, Signature};
 
 /// For the minimal plan's rate, and for its control.
 const MEASURED_RUNS: u32 = 10;
@@ -92,9 +93,7 @@ impl<'r, 'a> Investigation<'r, 'a> {
             .is_some_and(|(shrunk, _)| matches!(shrunk.plan.stalls, Stalls::Exactly(_)));
         self.record_last_moments(&mut finding, shrunk.as_ref().map(|(shrunk, _)| shrunk), hit);
         self.complete(&mut finding, hit, shrunk);
-        if self.control.hits > 0
-            && let Err(refusal) = refuse_if_it_fails_unstalled(&hit.failure)
-        {
+        if let Err(refusal) = self.require_passed_controls(&hit.failure) {
             if new {
                 std::fs::remove_dir_all(&folder)
                     .with_context(|| format!("cannot remove {}", folder.display()))?;
@@ -105,6 +104,19 @@ impl<'r, 'a> Investigation<'r, 'a> {
         let stored = save(&folder, finding, hit)?;
         let found = Found::of_first_hit(&stored, new);
         self.error.map_or(Ok(Investigated { found, blames_a_kernel }), Err)
+    }
+
+    fn require_passed_controls(&self, failure: &Failure) -> Result<(), CannotRun> {
+        match failure {
+            _ if self.control.hits > 0 => refuse_if_it_fails_unstalled(failure),
+            Failure::Command(CommandFailure { symptom, .. }) if self.control.trials == 0 => {
+                Err(CannotRun(format!(
+                    "the command failed ({symptom}), but no control ran as long, so it may do that \
+                     with no stalls: raise --control-seconds and --minutes"
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn stuck_kernel(&self, hit: &Hit) -> Option<ProgramKernel> {

@@ -21,7 +21,7 @@ use super::watch::{Watch, Watched};
 use super::{compilers, library_log};
 use crate::campaign::{Event, Gpu, GpuLock, Session};
 use crate::cancel::Cancel;
-use crate::case::Program;
+use crate::case::{Program, Stall};
 use crate::coredump::{by_process, dump_folder};
 use crate::recipe::KernelSource;
 use crate::search::program::{RunPlan, Stalls};
@@ -38,10 +38,12 @@ const OVERRUN: (u32, Duration) = (30, Duration::from_secs(30));
 const FIRST_LIMIT: Duration = Duration::from_secs(60);
 
 /// What the command did with no stalls.
+#[derive(Clone)]
 pub struct Baseline {
     pub printed: Printed,
     pub took: Duration,
     pub longest_wait: Duration,
+    pub launches: u32,
 }
 
 pub enum Ending {
@@ -66,6 +68,22 @@ pub struct Run {
     pub loaded: Vec<Loaded>,
     pub as_control: Baseline,
     _folder: TempDir,
+}
+
+impl Run {
+    /// It had neither stalls nor gaps, and so was a control.
+    pub fn was_undisturbed(&self, plan: &RunPlan) -> bool {
+        self.loaded.iter().all(|kernel| plan.gap_us == 0 && !kernel.dealer.has_stalls())
+    }
+}
+
+impl Baseline {
+    /// Each launch adds its gap and its stalls, which can be far longer than the launch.
+    fn limit_under(&self, plan: &RunPlan) -> Duration {
+        let added =
+            Duration::from_micros(plan.gap_us.into()) + Duration::from_nanos(Stall::MAX_TOTAL_NS);
+        self.took * OVERRUN.0 + OVERRUN.1 + added * self.launches
+    }
 }
 
 /// What a GPU has been given.
@@ -186,10 +204,9 @@ impl<'a> Runner<'a> {
             cancel,
         )?;
         if matches!(run.ending, Ending::Passed) {
-            let Baseline { printed, took, longest_wait } = &run.as_control;
             let before = self.baseline.as_ref().map_or(Duration::ZERO, |known| known.longest_wait);
-            let longest_wait = before.max(*longest_wait);
-            self.baseline = Some(Baseline { printed: printed.clone(), took: *took, longest_wait });
+            let longest_wait = before.max(run.as_control.longest_wait);
+            self.baseline = Some(Baseline { longest_wait, ..run.as_control.clone() });
         } else if matches!(run.ending, Ending::Cut(_)) {
             self.longest_for_repeats = Some(run.as_control.longest_wait);
         }
@@ -207,7 +224,7 @@ impl<'a> Runner<'a> {
         let longest_wait = baseline.map(|baseline| baseline.longest_wait);
         let for_repeats = confirmed.and(self.longest_for_repeats);
         let patience = self.patience(longest_wait.or(for_repeats), confirmed);
-        let limit = baseline.map_or(self.limit, |baseline| baseline.took * OVERRUN.0 + OVERRUN.1);
+        let limit = baseline.map_or(self.limit, |baseline| baseline.limit_under(plan));
         self.run_within(plan, patience, confirmed, limit, cancel)
     }
 
@@ -255,7 +272,9 @@ impl<'a> Runner<'a> {
 
         let Board { alarm, gpus, longest_wait, loaded, .. } =
             std::mem::take(&mut *lock(&shared.board));
-        self.account(&loaded);
+        let launches = self.account(&loaded);
+        // A service manager sends its signal to the command too.
+        let status = status.filter(|status| *status == Status::Code(0) || !cancel.was_signalled());
         let last_gpu = gpus.into_values().next().unwrap_or_default();
         let failure = match (&alarm, &status) {
             (Some(alarm), _) => Some(alarm.failure.clone()),
@@ -285,7 +304,7 @@ impl<'a> Runner<'a> {
             None if status.is_some() => Ending::Passed,
             None => Ending::Cut(waited),
         };
-        let as_control = Baseline { printed, took: started.elapsed(), longest_wait };
+        let as_control = Baseline { printed, took: started.elapsed(), longest_wait, launches };
         let failed = matches!(ending, Ending::Failed(_));
         tracing::debug!(took = ?as_control.took, ?longest_wait, failed, "a run with {plan}");
         Ok(Run { ending, loaded, as_control, _folder: folder })
@@ -303,7 +322,8 @@ impl<'a> Runner<'a> {
         Some(CommandFailure { symptom: "its output differs".into(), output })
     }
 
-    fn account(&mut self, loaded: &[Loaded]) {
+    /// Returns the launches of the run.
+    fn account(&mut self, loaded: &[Loaded]) -> u32 {
         let mut kernels = lock(&self.kernels);
         for kernel in loaded {
             kernel.credit(&mut kernels.all[kernel.known]);
@@ -316,5 +336,6 @@ impl<'a> Runner<'a> {
         }
         let launches = loaded.iter().map(Loaded::launches).fold(0, u32::saturating_add);
         (self.session.events)(Event::Trial { launches });
+        launches
     }
 }

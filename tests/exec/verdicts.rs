@@ -175,3 +175,22 @@ fn a_wait_that_was_forced_through_is_a_hang_whatever_the_command_says() {
     assert_eq!(found.summary["findings"][0]["kind"], "hang");
     assert!(found.file("report.md").contains("forced through"), "{}", found.file("report.md"));
 }
+
+#[test]
+fn a_failure_in_a_run_that_got_no_stalls_is_no_finding() {
+    let machine = Machine::new();
+    // Its first run after the controls fails before it launches anything.
+    let script = "echo >> runs; [ $(wc -l < runs) != 3 ] && ./client k.ptx healthy";
+    machine.start_script("--runs 2", script).finish().exits(3).prints("fails with no stalls");
+    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
+}
+
+#[test]
+fn a_failure_that_no_control_came_as_far_as_is_no_finding() {
+    let machine = Machine::new();
+    // Only its first run under stalls ends.
+    let script = "echo >> runs; ./client k.ptx healthy; [ $(wc -l < runs) = 2 ] || sleep 300; sleep 2; false";
+    let ran = machine.start_script("--control-seconds 5 --minutes 0.17", script).finish();
+    ran.exits(3).prints("no control ran as long");
+    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
+}
