@@ -65,19 +65,30 @@ CUresult query(Call *real, Word *args) {
   return checked(result);
 }
 
+static bool has_debugger(void) { return dlopen("libcudadebugger.so.1", RTLD_LAZY | RTLD_NOLOAD); }
+
+// A debugger that was there before the first launch is no sign of a fault.
+static atomic_bool had_debugger;
+
 // With coredumps on, a sync can return success after a kernel's last store has faulted. The driver
 // hears of it a little later, and then loads its debugger to write the dump. If the context has gone
 // by then, the fault is lost or the driver crashes.
-void await_late_fault(void) {
+static void await_late_fault(void) {
   static atomic_uint launches_awaited;
   const char *dumps = getenv("CUDA_ENABLE_COREDUMP_ON_EXCEPTION");
   const uint32_t launched = launches;
-  if (!is_connected() || !dumps || *dumps != '1' || atomic_exchange(&launches_awaited, launched) == launched) return;
-  void *debugger = NULL;
+  if (!is_connected() || had_debugger || !dumps || *dumps != '1' || atomic_exchange(&launches_awaited, launched) == launched) return;
+  bool debugger = false;
   for (const uint64_t end = now_ns() + LATE_FAULT_NS; !debugger && now_ns() < end; usleep(POLL_US))
-    debugger = dlopen("libcudadebugger.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    debugger = has_debugger();
   for (const uint64_t end = now_ns() + DUMP_NS; debugger && now_ns() < end; usleep(POLL_US))
     if (is_fault(checked(DRIVER_CALL(cuStreamQuery, 0)))) return;
+}
+
+void watch_for_late_faults(void) {
+  had_debugger = has_debugger();
+  // The runtime has registered its own clean-up by now, so this comes before it.
+  atexit(await_late_fault);
 }
 
 CUresult end_context(Call *real, Word *args) {

@@ -26,7 +26,7 @@ CUresult call_driver(const char *symbol, const Word *args);
 
 // launches.c
 Hook launch, launch_with_config, launch_graph, instantiate_graph, may_block, synchronize, query, unload, end_context;
-void await_late_fault(void);
+void watch_for_late_faults(void);
 
 // What the host has done so far, as each pulse tells it.
 struct activity {

@@ -110,8 +110,7 @@ static void connect_now(void) {
   free(answer);
   owner = pid;
   start_thread(keep_pulsing);
-  // The runtime has registered its own clean-up by now, so this comes before it.
-  atexit(await_late_fault);
+  watch_for_late_faults();
 }
 
 // A program's own clean-up can still launch, so the last pulse comes after that.
