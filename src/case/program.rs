@@ -26,6 +26,8 @@ pub struct ProgramKernel {
     /// Of its first launch.
     pub grid: [u32; 3],
     pub block: [u32; 3],
+    /// Its stall must come after the start of its source line, and did not fail before that line.
+    pub stalls_inside_a_line: bool,
 }
 
 impl Program {

@@ -259,7 +259,9 @@ impl<'r, 'a> Investigation<'r, 'a> {
                 && let Some(known) = lock(&self.runner.kernels).of(&experiment.kernel)
             {
                 known.is_left_out = true;
-                stalled = Some(known.stored.clone());
+                let site = experiment.stalls[0].site;
+                let stalls_inside_a_line = experiment.kernel.first_of_line(site) != site;
+                stalled = Some(ProgramKernel { stalls_inside_a_line, ..known.stored.clone() });
             }
             finding.minimal = Some(Minimal { case: case_of(&plan), failure, rate, complete });
         }

@@ -109,7 +109,13 @@ impl Known {
         let code = hex::encode(&code.finalize()[..8]);
         Known {
             kernel: Kernel { symbol: symbol.clone(), sites }.into(),
-            stored: ProgramKernel { symbol: symbol.clone(), code, grid: *grid, block: *block },
+            stored: ProgramKernel {
+                symbol: symbol.clone(),
+                code,
+                grid: *grid,
+                block: *block,
+                stalls_inside_a_line: false,
+            },
             functions,
             obstacle: unreadable.or(obstacle.map(Into::into)),
             has_fewer_sites,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::Probe;
 use crate::case::{Pick, Stall, Visits};
-use crate::search::program::{Experiment, Kernel, RunPlan, Stalls};
+use crate::search::program::{Experiment, RunPlan, Stalls};
 use crate::verdict::Failure;
 
 /// Lengths that a stall on every visit is tried with, the shortest first.
@@ -231,8 +231,8 @@ impl Shrinker<'_> {
             return Ok(());
         };
         let Stall { site, warps, ns, .. } = now.stalls[0];
-        let between_lines = sites_between_lines(&now.kernel, site);
-        self.take_first(between_lines.map(|site| changed(&now, |stall| stall.site = site)))?;
+        // A line to paste cannot go inside another, such as between the two halves of `cluster.sync()`.
+        self.take_first([changed(&now, |stall| stall.site = now.kernel.first_of_line(site))])?;
         let Some(now) = self.experiment() else { return Ok(()) };
         let lowest = (0..32).map(|warp| 1 << warp).filter(|bit| warps & bit != 0).take(2);
         self.take_first(lowest.map(|bit| changed(&now, |stall| stall.warps = bit)))?;
@@ -275,15 +275,6 @@ impl Shrinker<'_> {
     }
 }
 
-/// The first site of this one's source line, and the first after that line. A line to paste cannot
-/// go inside a line, such as between the arrival and the wait of a `cluster.sync()`.
-fn sites_between_lines(kernel: &Kernel, site: usize) -> impl Iterator<Item = usize> + use<> {
-    let line = |at: usize| kernel.sites[at].frames.iter().skip_while(|frame| frame.library);
-    let is_elsewhere = |&other: &usize| line(site).next().is_none() || !line(other).eq(line(site));
-    let first = (0..site).rev().find(is_elsewhere).map_or(0, |before| before + 1);
-    [first].into_iter().chain((site + 1..kernel.sites.len()).find(is_elsewhere))
-}
-
 fn changed(experiment: &Experiment, change: impl Fn(&mut Stall<usize>)) -> Experiment {
     let mut experiment = experiment.clone();
     experiment.stalls.iter_mut().for_each(change);
@@ -299,6 +290,7 @@ fn every_visit(stall: &mut Stall<usize>, ns: u32) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::search::program::Kernel;
     use crate::verdict::{CommandFailure, Fault};
 
     const LAUNCHES: u32 = 20;
@@ -384,15 +376,6 @@ mod tests {
         };
         let (stall, ..) = shrunk(bug, &exit_status(), 1);
         assert_eq!((stall.warps, stall.ctas), (1, Pick { first: 0, every: 2 }));
-    }
-
-    #[test]
-    fn a_stall_inside_a_line_is_tried_before_and_after_that_line() {
-        let site =
-            |line| crate::case::Site::example("barrier.cluster", line, "cluster.sync();").into();
-        let kernel = Kernel { symbol: "k".into(), sites: [3, 5, 5, 5, 8].map(site).into() };
-        let tried = |site| sites_between_lines(&kernel, site).collect::<Vec<_>>();
-        assert_eq!([tried(2), tried(1), tried(4)], [vec![1, 4], vec![1, 4], vec![4]]);
     }
 
     #[test]

@@ -3,8 +3,9 @@
 use crate::case::{Frame, Pick, ProgramKernel, Stall};
 
 pub struct Paste<'a> {
-    /// It goes just above this line.
-    pub above: &'a Frame,
+    /// It goes just `above` or `below` this line.
+    pub at: &'a Frame,
+    pub side: &'static str,
     pub line: String,
     /// A counter that the line needs at the start of its function.
     pub counter: Option<&'static str>,
@@ -12,12 +13,13 @@ pub struct Paste<'a> {
 
 /// The line stalls every launch, and unless the stall skips some, every visit.
 pub fn paste<'a>(stall: &'a Stall, kernel: &ProgramKernel) -> Option<Paste<'a>> {
-    let above = stall.site.own_frame()?;
+    let at = stall.site.own_frame()?;
+    let side = if kernel.stalls_inside_a_line { "below" } else { "above" };
     let threads = kernel.block.into_iter().fold(1, u32::saturating_mul);
     let all = u32::MAX.checked_shr(32_u32.saturating_sub(threads.div_ceil(32))).unwrap_or(0);
     let warps = Some(stall.warps & all).filter(|&warps| warps != all);
-    if above.file.ends_with(".py") {
-        return Some(Paste { above, line: triton(warps, stall.ctas, stall.ns), counter: None });
+    if at.file.ends_with(".py") {
+        return Some(Paste { at, side, line: triton(warps, stall.ctas, stall.ns), counter: None });
     }
     let linear = |index: &str, size: &str, sides: [u32; 3]| match sides {
         [_, 1, 1] => format!("{index}.x"),
@@ -39,7 +41,7 @@ pub fn paste<'a>(stall: &'a Stall, kernel: &ProgramKernel) -> Option<Paste<'a>> 
     let test =
         if tests.is_empty() { String::new() } else { format!("if ({}) ", tests.join(" && ")) };
     let counter = (skip > 0).then_some("unsigned visits = 0;");
-    Some(Paste { above, line: format!("{test}__nanosleep({});", stall.ns), counter })
+    Some(Paste { at, side, line: format!("{test}__nanosleep({});", stall.ns), counter })
 }
 
 /// Triton has no word for a warp or for a sleep.
@@ -69,8 +71,13 @@ mod tests {
         let mut stall =
             Stall { site, launches: Pick::only(3), ctas: Pick::ALL, warps: 2, visits, ns: 4000 };
         change(&mut stall);
-        let kernel =
-            ProgramKernel { symbol: "k".into(), code: String::new(), grid: [8, 1, 1], block };
+        let kernel = ProgramKernel {
+            symbol: "k".into(),
+            code: String::new(),
+            grid: [8, 1, 1],
+            block,
+            stalls_inside_a_line: false,
+        };
         paste(&stall, &kernel).unwrap().line
     }
 

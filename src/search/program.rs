@@ -27,6 +27,16 @@ pub struct Kernel {
     pub sites: Vec<Arc<Site>>,
 }
 
+impl Kernel {
+    /// The first of the sites that this one's line of the kernel's own code has.
+    pub fn first_of_line(&self, site: usize) -> usize {
+        let line = |at: usize| self.sites[at].frames.iter().skip_while(|frame| frame.library);
+        let is_elsewhere =
+            |&other: &usize| line(site).next().is_none() || !line(other).eq(line(site));
+        (0..site).rev().find(is_elsewhere).map_or(0, |before| before + 1)
+    }
+}
+
 /// The stalls of one CTA. Each names a site by its index in the kernel's.
 #[derive(Clone, Debug)]
 pub struct Experiment {
@@ -330,6 +340,13 @@ mod tests {
             plans[..93].iter().filter(|plan| plan.iter().all(|it| it.1.site == plan[0].1.site));
         assert_eq!(lone.map(|plan| plan[0].1.site).collect::<HashSet<_>>().len(), 30);
         assert!(plans.iter().flatten().all(|(_, stall)| stall.total_ns() <= Stall::MAX_TOTAL_NS));
+    }
+
+    #[test]
+    fn the_sites_of_one_line_lead_to_its_first() {
+        let site = |line| Site::example("barrier.cluster", line, "cluster.sync();").into();
+        let kernel = Kernel { symbol: "k".into(), sites: [3, 3, 5, 5, 5, 8].map(site).into() };
+        assert_eq!([0, 1, 2, 4, 5].map(|site| kernel.first_of_line(site)), [0, 0, 2, 2, 5]);
     }
 
     #[test]

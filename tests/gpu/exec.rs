@@ -177,7 +177,11 @@ fn exec_gives_a_line_that_fails_without_it_and_replays_after_rebuilds() {
     let own = frames.iter().find(|frame| frame["library"] == false).unwrap();
     let (report, mut lines) = (read(&folder, "report.md"), source.lines().collect::<Vec<_>>());
     let paste = report.lines().find(|line| line.contains("__nanosleep(")).unwrap();
-    lines.insert(own["line"].as_u64().unwrap() as usize - 1, paste);
+    println!("{paste} at {own}");
+    lines.insert(
+        own["line"].as_u64().unwrap() as usize - usize::from(report.contains("just above")),
+        paste,
+    );
     fs::write(bench.path("pasted.cu"), lines.join("\n")).unwrap();
     let mut nvcc = Command::new(bench.tool("nvcc"));
     Ran::of(nvcc.args(["-arch=sm_90a", "pasted.cu", "-o", "pasted"]).current_dir(&bench.0))

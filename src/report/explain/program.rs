@@ -38,11 +38,11 @@ pub fn pastes(finding: &Finding) -> Vec<Paste<'_>> {
 }
 
 /// Where a line goes.
-pub fn place(Paste { above, counter, .. }: &Paste) -> String {
+pub fn place(Paste { at, side, counter, .. }: &Paste) -> String {
     let counter =
         counter.map(|counter| format!(", with {} at the start of that function", code(counter)));
-    let at = quoted(code(format!("{}:{}", above.file, above.line)), &above.text);
-    format!("just above {at}{}", counter.unwrap_or_default())
+    let at = quoted(code(format!("{}:{}", at.file, at.line)), &at.text);
+    format!("just {side} {at}{}", counter.unwrap_or_default())
 }
 
 pub fn to_paste(finding: &Finding) -> Vec<String> {
