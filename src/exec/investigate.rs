@@ -254,6 +254,9 @@ impl<'r, 'a> Investigation<'r, 'a> {
 
     fn complete(&self, finding: &mut Finding, hit: &Hit, shrunk: Option<(ShrunkRun, Rate)>) {
         let mut stalled = None;
+        // With no stall to show for it, a failure that never came again was not shrunk at all.
+        let shrunk = shrunk
+            .filter(|(shrunk, rate)| rate.hits > 0 || !matches!(shrunk.plan.stalls, Stalls::None));
         if let Some((ShrunkRun { plan, failure, complete }, rate)) = shrunk {
             if let Stalls::Exactly(experiment) = &plan.stalls
                 && let Some(known) = lock(&self.runner.kernels).of(&experiment.kernel)

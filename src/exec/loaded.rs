@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::kernels::Known;
 use super::wire::BANK;
+use crate::case::Stall;
 use crate::ptx::SiteInfo;
 use crate::ptx::abi::{
     FIRED_INDEXES, Fuses, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, PLANS,
@@ -23,6 +24,8 @@ const BEAT: Duration = Duration::from_millis(20);
 const FORCE_AFTER_BEATS: u32 = 250;
 /// A wait stands while its record has been renewed within so many pulses.
 const RENEWED_WITHIN: u64 = 5;
+
+const FEWEST_SMS: u32 = 16;
 
 /// The first words of a mailbox: see `struct counts` in `standin/kernels.c`.
 const STARTED: usize = 0;
@@ -169,6 +172,12 @@ impl Loaded {
     /// A graph's launches are seen only on the GPU, and a library's only on the host.
     pub fn launches(&self) -> u32 {
         if self.started() > 0 { self.started() } else { self.mailbox[QUEUED] }
+    }
+
+    /// The most that its stalls can add to a launch: each wave of CTAs sleeps anew.
+    pub fn stall_time(&self) -> Duration {
+        let waves = if self.dealer.has_stalls() { self.mailbox[CTAS] / FEWEST_SMS } else { 0 };
+        Duration::from_nanos(2 * Stall::MAX_TOTAL_NS) * waves
     }
 
     pub fn was_forced(&self) -> bool {

@@ -44,6 +44,8 @@ pub struct Symptoms {
     pub silence: Duration,
     /// The launches that may be running one after another unseen.
     pub unseen_launches: u32,
+    /// What stressd's own stalls may have added to both times.
+    pub stalled: Duration,
 }
 
 impl Symptoms {
@@ -55,14 +57,15 @@ impl Symptoms {
 impl Patience {
     /// `nvml` judges the time of the longest symptom.
     pub fn is_hang(&self, symptoms: &Symptoms, nvml: NvmlVerdict) -> bool {
-        let Symptoms { standing, polls_memory, silence, unseen_launches } = *symptoms;
+        let Symptoms { standing, polls_memory, silence, unseen_launches, stalled } = *symptoms;
+        let [standing, silence] = [standing, silence].map(|age| age.saturating_sub(stalled));
         let learnt =
             |least: Duration| self.longest_in_controls.map(|longest| (MARGIN * longest).max(least));
         let outlasts = |age: Duration, least| learnt(least).is_some_and(|limit| age >= limit);
         let fused = if polls_memory { POLLING_WAIT } else { BARRIER_WAIT };
         let timeout = self.timeout.unwrap_or(TIMEOUT);
         // A kernel that waits for requests stands for ever, and its host does not wait for it.
-        let awaited = if silence.is_zero() { silence } else { symptoms.longest() };
+        let awaited = if silence.is_zero() { silence } else { standing.max(silence) };
         let repeated = match self.repeats {
             Some(Repeat::Fused) => outlasts(standing, REPEATED_WAIT),
             Some(Repeat::Unfused) => {
@@ -122,6 +125,14 @@ mod tests {
             (stalled, true, true, polls, HangSignature, Some(30)),
             (stalled, true, true, plain, Working, Some(100)),
             (stalled, false, true, plain, HangSignature, Some(20)),
+            (
+                stalled,
+                false,
+                true,
+                Symptoms { stalled: seconds(7), ..plain },
+                HangSignature,
+                Some(90),
+            ),
             (stalled, false, true, plain, Working, Some(6000)),
             (stalled, false, true, plain, Idle, None),
             (stalled, false, false, plain, HangSignature, None),

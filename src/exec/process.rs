@@ -166,6 +166,7 @@ impl Process<'_> {
                 .flatten()
                 .any(|it| !it.wait.site.opcode.starts_with("mbarrier")),
             silence: self.silence,
+            stalled: self.loaded.iter().map(Loaded::stall_time).max().unwrap_or_default(),
             unseen_launches: if all_seen { 1 } else { activity.launches_since_sync },
         };
         let mut board = lock(&self.shared.board);
