@@ -116,7 +116,10 @@ impl Hunt<'_> {
             match &run.ending {
                 Ending::Passed => {}
                 Ending::Cut(waited) if cancel.is_due() => {
-                    refuse_if_unresolved(*waited, cancel.was_signalled())?
+                    let usual = self.runner.baseline.as_ref().map(|baseline| baseline.longest_wait);
+                    if usual.is_none_or(|usual| *waited > 2 * usual) {
+                        refuse_if_unresolved(*waited, cancel.was_signalled())?;
+                    }
                 }
                 Ending::Cut(_) if !has_an_end => {}
                 Ending::Cut(_) => bail!(CannotRun(format!(
