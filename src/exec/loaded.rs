@@ -130,7 +130,18 @@ impl Loaded {
     }
 
     pub fn read_tracks(&mut self, memory: &[u8]) {
+        // What follows a forced wait is not the kernel's own doing. News of the forcing may come later.
+        let beats = self.renewed.keys().map(|at| self.mailbox[MAILBOX_RECORDS / 4 + 4 * at + 3]);
+        let is_forced = beats.max() >= Some(self.fuses.force_after_beats - RENEWED_WITHIN as u32);
+        if is_forced && self.trace.is_some() {
+            return;
+        }
         self.trace = Trace::decode(&self.dealer.kernel.symbol, memory, &self.sites);
+        if let Some(Trace { launch, .. }) = &mut self.trace {
+            // A track has only the low half of its launch's number.
+            let first = self.dealer.launches.start;
+            *launch = first.saturating_add(launch.wrapping_sub(first) & 0xffff);
+        }
     }
 
     pub fn refill(&mut self, first: u32) -> Vec<u32> {

@@ -53,7 +53,7 @@ fn decode_track<'a>(
     let mut decoded = Track { cta, warp: warp - 1, start, ..Track::default() };
     // The timer's low half wraps every 4 s, so each time is counted on from the one before.
     let after = |(ns, timer): (u64, u32), now: u32| (ns + u64::from(now.wrapping_sub(timer)), now);
-    let mut latest = (start, started);
+    let (mut latest, mut events) = ((start, started), Vec::new());
     for (count, room, first) in
         [(in_entry, ENTRY_EVENTS, HEAD_CELLS), (in_funcs, FUNC_EVENTS, HEAD_CELLS + ENTRY_EVENTS)]
     {
@@ -74,26 +74,36 @@ fn decode_track<'a>(
             } else {
                 ended
             };
-            let stands = number + 1 == count && ended == 0 && (left == 0 || polls_memory);
-            decoded.events.push(Event {
+            let event = Event {
                 kind,
                 site,
                 reached: clock.0,
-                left: (!stands).then(|| after(clock, if left == 0 { next } else { left }).0),
+                left: (left != 0).then(|| after(clock, if left == 0 { next } else { left }).0),
                 barrier: (what >> 18 & 1 == 1).then_some(barrier),
                 parity: (info.has_parity && what >> 18 & 1 == 1).then_some(what >> 19 & 1),
-            });
+            };
+            events.push((event, polls_memory));
         }
         latest = latest.max(clock);
     }
-    decoded.events.sort_by_key(|event| event.reached);
-    Track { end: (ended != 0).then(|| after(latest, ended).0), ..decoded }
+    events.sort_by_key(|(event, _)| event.reached);
+    decoded.end = (ended != 0).then(|| after(latest, ended).0);
+    for (at, &(event, polls_memory)) in events.iter().enumerate() {
+        let left = match events.get(at + 1).map(|(next, _)| next.reached).or(decoded.end) {
+            // A wait that was given up noted no time, but was over by whatever came next.
+            Some(went_on) => event.left.or(Some(went_on)),
+            None => event.left.filter(|_| !polls_memory),
+        };
+        decoded.events.push(Event { left, ..event });
+    }
+    decoded
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::case::Site;
+    use crate::ptx::Fuse;
 
     fn track(head: [Cell; 2], events: &[(usize, Cell)]) -> Vec<u8> {
         let mut cells = vec![[0; 4]; TRACK_BYTES / 16];
@@ -140,5 +150,23 @@ mod tests {
             (2, 1024, 126, Some(9122))
         );
         assert_eq!(Trace::decode("k", &[0; TRACK_BYTES], &sites), None);
+    }
+
+    #[test]
+    fn only_a_warps_last_wait_can_stand() {
+        let info = |opcode| SiteInfo {
+            site: Site::example(opcode, 7, "wait();").into(),
+            copies: 1,
+            fuse: Some(Fuse::Forces),
+            has_parity: false,
+        };
+        let sites = [(1, info("mbarrier.try_wait")), (2, info("ld.volatile"))].into();
+        let events = [(0, [1, 0, 110, 0]), (ENTRY_EVENTS, [2, 0, 130, 140]), (1, [1, 0, 150, 0])];
+        for (ended, last) in [(0, None), (171, Some(71))] {
+            let memory = track([[0, 1, 100, ended], [2, 1, 1, 0]], &events);
+            let track = Trace::decode("k", &memory, &sites).unwrap().tracks.remove(0);
+            let left: Vec<_> = track.events.iter().map(|event| event.left).collect();
+            assert_eq!(left, [Some(30), Some(40), last]);
+        }
     }
 }
