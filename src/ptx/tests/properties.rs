@@ -33,14 +33,16 @@ fn statements(ptx: &str) -> Vec<(Kind, &str)> {
 fn check(rng: &mut Rng, ptx: &str) -> bool {
     let densities = [Density::Full, Density::Full, Density::SyncOnly, Density::FusesOnly];
     let density = densities[rng.usize(..densities.len())];
-    let [by_parameter, by_ring] = [Delivery::Parameter, Delivery::Ring].map(|delivery| {
-        let Ok(rewritten) = rewrite_for(delivery, density, ptx) else { return false };
-        let mut kept = statements(&rewritten.ptx).into_iter();
-        let lost = statements(ptx).into_iter().find(|original| !kept.any(|it| it == *original));
-        assert_eq!(lost, None, "{delivery:?} {density:?}\n{ptx}");
-        true
-    });
-    assert_eq!(by_parameter, by_ring, "{ptx}");
+    let traced = [Delivery::TracedRing, Delivery::TracedWaits][rng.usize(..2)];
+    let [by_parameter, by_ring, by_traced_ring] = [Delivery::Parameter, Delivery::Ring, traced]
+        .map(|delivery| {
+            let Ok(rewritten) = rewrite_for(delivery, density, ptx) else { return false };
+            let mut kept = statements(&rewritten.ptx).into_iter();
+            let lost = statements(ptx).into_iter().find(|original| !kept.any(|it| it == *original));
+            assert_eq!(lost, None, "{delivery:?} {density:?}\n{ptx}");
+            true
+        });
+    assert_eq!([by_parameter, by_traced_ring], [by_ring; 2], "{ptx}");
     by_ring
 }
 
