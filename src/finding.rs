@@ -212,7 +212,9 @@ impl Finding {
         let of_program = self.program.as_ref().and_then(|program| program.kernel.as_ref());
         let of_stall = self.case().plan.stalls.first().map(|stall| &stall.site.function);
         let symbol = of_program.map(|kernel| &kernel.symbol).or(of_stall);
-        RunPlan::stored(self.case(), symbol.map_or("", String::as_str))
+        let plan = RunPlan::stored(self.case(), symbol.map_or("", String::as_str));
+        // A workload's worker makes its own gaps.
+        RunPlan { gap_us: if self.program.is_some() { plan.gap_us } else { 0 }, ..plan }
     }
 
     /// How [`Finding::case`] failed.

@@ -30,6 +30,8 @@ const RATE_TRIALS: u32 = 100;
 /// A new worker takes under a second, and the search should keep some of the run.
 const TIME_A_COSTLY_HIT: Duration = Duration::from_secs(2);
 const FEWEST_HITS: u32 = 10;
+/// A timeline takes a build and a second, and may not hold up a run or the daemon for long.
+const TIMELINE_TIME: Duration = Duration::from_secs(30);
 /// Enough for a case that fails once in a hundred trials.
 pub const CONFIRM_ATTEMPTS: u32 = 500;
 
@@ -215,6 +217,7 @@ impl<'a> Investigation<'a> {
             // What follows was measured on the case that this one replaces.
             (finding.experiments, finding.stall_sweep, finding.workarounds, finding.reproducer) =
                 Default::default();
+            finding.evidence.timeline = None;
             (finding.device, finding.edited_sources) = (device, edited);
             finding.measured_in(here);
         })?;
@@ -258,7 +261,8 @@ impl<'a> Investigation<'a> {
         self.announce("recording the last moments of");
         // One process at a time has the GPU.
         self.prober.executor.abandon()?;
-        match exec::workload::timeline(self.prober.executor, &self.stored.finding, self.cancel) {
+        let cancel = self.cancel.within(TIMELINE_TIME);
+        match exec::workload::timeline(self.prober.executor, &self.stored.finding, &cancel) {
             Ok(timeline) => self.save(|finding| finding.evidence.timeline = Some(timeline))?,
             Err(error) if error.is::<OutOfUse>() => return Err(error),
             Err(error) => self.not_covered.push(format!(

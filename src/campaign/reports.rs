@@ -34,8 +34,10 @@ pub fn render(Stored { folder, finding }: &Stored, attachments: &[String]) -> Re
 pub fn write(stored: &Stored) -> Result<Reports> {
     let reports = render(stored, &corpus::evidence_files(&stored.folder))?;
     corpus::attach(&stored.folder, "report.md", reports.markdown.as_bytes())?;
-    if let Some(Ok(figure)) = stored.finding.evidence.timeline.as_ref().map(report::timeline_svg) {
-        corpus::attach(&stored.folder, "report.svg", figure.as_bytes())?;
+    match stored.finding.evidence.timeline.as_ref().map(report::timeline_svg) {
+        Some(Ok(figure)) => corpus::attach(&stored.folder, "report.svg", figure.as_bytes())?,
+        // An earlier case may have had one.
+        _ => drop(std::fs::remove_file(stored.folder.join("report.svg"))),
     }
     corpus::attach(&stored.folder, "report.html", reports.html.as_bytes())?;
     Ok(reports)

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
 use regex::Regex;
 use serde_json::json;
@@ -15,7 +15,7 @@ use serde_json::json;
 use super::App;
 use super::exec::{Rerun, program_here, seconds};
 use crate::campaign::{Executor, bench, replay};
-use crate::case::{Pick, Stall, Value, Visits, short_name};
+use crate::case::{Pick, Stall, Value, Visits};
 use crate::config::WorkloadName;
 use crate::error::{BadInput, CannotRun, Exit};
 use crate::exec::workload::{self, Form};
@@ -23,8 +23,8 @@ use crate::exec::{Measurer, Runner, Traced};
 use crate::finding::Finding;
 use crate::ptx::Delivery;
 use crate::search::program::{Experiment, RunPlan, Stalls};
-use crate::trace::{Overhead, Waits, perfetto};
-use crate::verdict::Signature;
+use crate::trace::{Kind, Overhead, Waits, perfetto};
+use crate::verdict::{self, Signature};
 use crate::{files, report};
 
 /// The launches of each kernel that are timed, unless one is named.
@@ -115,6 +115,7 @@ impl Trace {
 
 pub fn trace(app: &App, options: &Trace) -> Result<Exit> {
     if let Some(out) = &options.out {
+        ensure!(!out.is_dir(), BadInput(format!("cannot write {}: it is a folder", out.display())));
         let folder = std::path::absolute(out)?.with_file_name("");
         let writable = tempfile::tempfile_in(folder).map(drop);
         writable.map_err(|error| BadInput(format!("cannot write {}: {error}", out.display())))?;
@@ -147,6 +148,8 @@ fn of_workload(
     let case = match (finding, options.workload) {
         (Some(finding), _) => {
             replay::require_its_kernels(finding, &executor.session)?;
+            let cannot = |invalid| CannotRun(format!("its case cannot run here: {invalid}"));
+            executor.recipe(finding.case()).map_err(cannot)?;
             finding.case().clone()
         }
         (None, name) => {
@@ -186,14 +189,13 @@ fn measure(
     runner.prepare_timing()?;
     runner.limit = options.seconds;
     runner.program.force_waits |= options.force_waits;
-    let stored = finding.map(Finding::plan);
     let launches = options.launch.map_or(0..LAUNCHES, |launch| launch..launch + 1);
     let expected = finding.map(|finding| finding.failure().clone());
     // It shows how long a wait may rightly be, so that the finding's hang is caught early.
     if finding.is_some_and(|finding| finding.program.is_some()) {
         runner.control(&app.cancel)?;
     }
-    let mut measurer = Measurer { runner, launches, expected };
+    let mut measurer = Measurer { runner, launches, cancel: &app.cancel, expected };
     if options.pressure {
         let pressure = measurer.pressure()?;
         options.out.iter().try_for_each(|out| {
@@ -205,23 +207,27 @@ fn measure(
     }
 
     let overheads = measurer.overheads(original)?;
-    let stalls = match (stored, &options.stall) {
-        (Some(RunPlan { stalls, launches, .. }), _) => {
-            measurer.launches = options.launch.map_or(launches, |_| measurer.launches.clone());
-            stalls
-        }
+    let plan = match (finding.map(Finding::plan), &options.stall) {
+        (Some(stored), _) if options.launch.is_none() => stored,
+        (Some(stored), _) => RunPlan { launches: measurer.launches.clone(), ..stored },
         (None, Some((file, stall))) => {
             let absent = format!(
                 "no kernel has a site at {file}:{}: `stressd sites` lists them",
                 stall.site
             );
             let (kernel, site) = measurer.site_at(file, stall.site).context(BadInput(absent))?;
-            Stalls::Exactly(Experiment { kernel, stalls: vec![stall.at(site)] })
+            measurer.plan(Stalls::Exactly(Experiment { kernel, stalls: vec![stall.at(site)] }))
         }
-        (None, None) => Stalls::None,
+        (None, None) => measurer.plan(Stalls::None),
     };
     measurer.runner.announce("recording");
-    let traced = measurer.traces(stalls)?;
+    let traced = measurer.traces(&plan)?;
+    let tracks = || traced.traces.iter().flat_map(|trace| &trace.tracks);
+    let has_stalled = tracks().flat_map(|track| &track.events).any(|it| it.kind == Kind::Stall);
+    let is_whole = tracks().next().is_some() && tracks().all(|track| track.dropped == 0);
+    if is_whole && !has_stalled && !matches!(plan.stalls, Stalls::None) {
+        tracing::warn!("no traced warp was stalled: none that the stall picks came to its site");
+    }
     print(app, options.out.as_deref(), &traced, &overheads)
 }
 
@@ -232,11 +238,19 @@ fn print(
     overheads: &BTreeMap<String, Overhead>,
 ) -> Result<Exit> {
     let Traced { traces, failure } = traced;
+    let failure = failure.as_ref().map(|failure| Signature::of("", failure));
+    let failed =
+        failure.as_ref().map(|it| format!("The traced run failed: {}, {}", it.kind, it.symptom));
     if traces.is_empty() {
-        bail!(CannotRun(
+        let why = match &failure {
+            Some(Signature { kind: verdict::Kind::Fault, symptom, .. }) => {
+                format!("the traced run ended in a fault ({symptom}), after which no trace can be read")
+            }
+            _ =>
             "no kernel recorded anything. Build the program with `STRESSD_TRACE=1 stressd nvcc`, and see that \
              --kernel and --launch pick a launch; a library's kernels take only --pressure".into()
-        ));
+        };
+        bail!(CannotRun(why));
     }
     if let Some(out) = out {
         let written = File::create(out)
@@ -248,14 +262,8 @@ fn print(
         .iter()
         .map(|trace| Waits::of(trace, overheads.get(&trace.symbol).copied()))
         .collect();
-    let failure =
-        failure.as_ref().map(|failure| Signature::of(&short_name(&traces[0].symbol), failure));
     let mut text: Vec<String> = waits.iter().map(Waits::to_string).collect();
-    text.extend(
-        failure
-            .iter()
-            .map(|failure| format!("The traced run failed: {}, {}", failure.kind, failure.symptom)),
-    );
+    text.extend(failed);
     text.extend(out.map(|out| format!("Wrote {}, which Perfetto opens.", out.display())));
     let result =
         json!({ "kernels": waits, "failure": failure.as_ref().map(|it| it.kind), "out": out });

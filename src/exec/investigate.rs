@@ -240,8 +240,9 @@ impl<'r, 'a> Investigation<'r, 'a> {
             stuck.map_or(kernels.all.iter().any(|it| it.is_traced), |at| kernels.all[at].is_traced);
         drop(kernels);
         let (launches, expected) = (plan.launches.clone(), Some(failure.clone()));
+        let cancel = &self.runner.session.cancel;
         let timeline = match is_traced && self.control.hits == 0 && self.error.is_none() {
-            true => Measurer { runner: self.runner, launches, expected }.last_moments(&plan.stalls),
+            true => Measurer { runner: self.runner, launches, cancel, expected }.last_moments(plan),
             false => {
                 Err(anyhow!("`stressd trace` records one, of a program built with STRESSD_TRACE=1"))
             }

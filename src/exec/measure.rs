@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail};
 
 use super::process::lock;
 use super::runner::{Ending, Run, Runner};
+use crate::cancel::Cancel;
 use crate::case::{Frame, short_name};
 use crate::error::{Cancelled, CannotRun};
 use crate::search::program::{CoRunner, Kernel, Measure, RunPlan, Stalls};
@@ -31,8 +32,9 @@ struct Median {
 
 pub struct Measurer<'r, 'a> {
     pub runner: &'r mut Runner<'a>,
-    /// Those of each kernel that are timed. The last that runs is traced.
+    /// Those of each kernel that are timed.
     pub launches: Range<u32>,
+    pub cancel: &'r Cancel,
     /// The failure that the command is known to have, which is then not waited for long.
     pub expected: Option<Failure>,
 }
@@ -44,19 +46,23 @@ pub struct Traced {
 }
 
 impl Measurer<'_, '_> {
-    fn run(&mut self, stalls: Stalls, measure: Measure) -> Result<Run> {
-        let plan = RunPlan { launches: self.launches.clone(), measure, ..RunPlan::of(stalls, 0) };
-        let cancel = &self.runner.session.cancel;
-        let run = self.runner.run(&plan, self.expected.as_ref(), cancel)?;
-        if cancel.is_due() {
+    fn run(&mut self, plan: &RunPlan, measure: Measure) -> Result<Run> {
+        let plan = RunPlan { measure, ..plan.clone() };
+        let run = self.runner.run(&plan, self.expected.as_ref(), self.cancel)?;
+        if self.cancel.is_due() {
             bail!(Cancelled);
         }
         Ok(run)
     }
 
+    /// With these stalls in the launches that are timed.
+    pub fn plan(&self, stalls: Stalls) -> RunPlan {
+        RunPlan { launches: self.launches.clone(), ..RunPlan::of(stalls, 0) }
+    }
+
     /// By symbol. A run that fails has none, since its kernels may have been cut short.
     fn times(&mut self, measure: Measure) -> Result<BTreeMap<String, Median>> {
-        let run = self.run(Stalls::None, measure)?;
+        let run = self.run(&self.plan(Stalls::None), measure)?;
         match &run.ending {
             Ending::Failed(_) if self.expected.is_some() => return Ok(BTreeMap::new()),
             Ending::Failed(hit) => bail!(CannotRun(match &hit.failure {
@@ -103,9 +109,9 @@ impl Measurer<'_, '_> {
         Ok(traced.into_iter().filter_map(overhead).collect())
     }
 
-    /// One trace for each kernel that can record, in each process.
-    pub fn traces(&mut self, stalls: Stalls) -> Result<Traced> {
-        let run = self.run(stalls, Measure { records: true, ..Measure::default() })?;
+    /// One trace for each kernel that can record, in each process: of the last of the plan's launches.
+    pub fn traces(&mut self, plan: &RunPlan) -> Result<Traced> {
+        let run = self.run(plan, Measure { records: true, ..Measure::default() })?;
         let failure = match run.ending {
             Ending::Failed(hit) => Some(hit.failure),
             Ending::Passed | Ending::Cut(_) => None,
@@ -117,12 +123,16 @@ impl Measurer<'_, '_> {
     }
 
     /// Of a CTA that hangs as [`Measurer::expected`] did.
-    pub fn last_moments(&mut self, stalls: &Stalls) -> Result<Trace> {
+    pub fn last_moments(&mut self, plan: &RunPlan) -> Result<Trace> {
         for _ in 0..TIMELINE_RUNS {
-            let Traced { traces, failure } = self.traces(stalls.clone())?;
+            let Traced { traces, failure } = self.traces(plan)?;
             let is_it = |failure: &Failure| {
                 self.expected.as_ref().is_some_and(|expected| expected.is_like(failure))
             };
+            // No budget counts these runs, so a device exception is not risked twice.
+            if failure.as_ref().is_some_and(|other| other.is_costly() && !is_it(other)) {
+                bail!("it failed in another way when it recorded its waits");
+            }
             if let Some(Failure::Hang(hang)) = failure.filter(is_it) {
                 let of = |trace: &Trace| trace.last_moments(stuck_cta(trace, &hang)?);
                 return traces

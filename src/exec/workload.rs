@@ -14,7 +14,6 @@ use crate::error::BadInput;
 use crate::finding::Finding;
 use crate::protocol::Job;
 use crate::ptx::Delivery;
-use crate::search::program::RunPlan;
 use crate::trace::Trace;
 
 /// Which build of its kernels a command runs.
@@ -78,7 +77,7 @@ pub fn timeline(executor: &Executor, finding: &Finding, cancel: &Cancel) -> Resu
     let mut runner = runner_for(executor, case)?;
     runner.program.command =
         command_for(executor, &runner, case, Form::Traced(Delivery::TracedRing), cancel)?;
-    let RunPlan { stalls, launches, .. } = finding.plan();
-    let expected = Some(hang.clone());
-    Measurer { runner: &mut runner, launches, expected }.last_moments(&stalls)
+    let plan = finding.plan();
+    let (launches, expected) = (plan.launches.clone(), Some(hang.clone()));
+    Measurer { runner: &mut runner, launches, cancel, expected }.last_moments(&plan)
 }
