@@ -167,6 +167,13 @@ impl Measurer<'_, '_> {
             CO_RUNNER_WARPS.into_iter().map(|warps| beside(co_runner(warps)).map(point)).collect()
         };
         let (dram, l2) = (curve(CoRunner::Dram)?, curve(CoRunner::L2)?);
+        let took_some =
+            |curve: &[PressurePoint]| curve.iter().any(|point| point.taken_gb_per_s > 0.0);
+        if !(took_some(&dram) && took_some(&l2)) {
+            bail!(CannotRun(
+                "the co-runners read nothing while the kernel ran, so nothing was tested".into()
+            ));
+        }
         let used = self.runner.tallies.iter().max_by_key(|(_, tally)| tally.launches);
         let sms = self.runner.gpu(used.map_or("", |(uuid, _)| uuid)).device.sms;
         Ok(Pressure { symbol, sms, sms_taken: sms / 2, alone_ns: alone.ns, control_ns, dram, l2 })
