@@ -168,7 +168,8 @@ fn a_hang_with_no_fuse_is_caught_by_the_deadline_and_its_repeats_are_limited() {
     sandbox.set("minimize.max_unfused_hangs", 5);
     let summary = sandbox.run("run --json --seed 1 --workload burst-overlap").exits(1).json();
     assert_eq!(summary["findings"][0]["kind"], "hang");
-    assert_eq!(sandbox.worker_events("hang").len(), 5);
+    // The fifth is spent on the timeline, which no worker runs.
+    assert_eq!(sandbox.worker_events("hang").len(), 4);
     assert!(!sandbox.worker_events("dump").is_empty());
     assert_nothing_is_left(&sandbox);
 }
