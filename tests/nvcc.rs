@@ -216,6 +216,21 @@ fn kernels_on_cccl_keep_their_sites() {
 }
 
 #[test]
+fn traced_builds_of_every_kind_of_wait_assemble() {
+    let sandbox = sandbox();
+    for name in ["waits.cu", "triton_matmul.ptx"] {
+        sandbox.write(name, fs::read(repository("tests/fixtures/ptx").join(name)).unwrap());
+        let line = format!("nvcc -arch=sm_90a -w -cubin {name} -o traced.cubin");
+        let cubins = ["0", "waits", "1"].map(|mode| {
+            let ran = Ran::of(sandbox.command(&line).env("STRESSD_TRACE", mode)).exits(0);
+            assert_eq!(ran.stderr, "", "{name} with {mode}");
+            count(&sandbox, "traced.cubin", "__stressd_trace") > 0
+        });
+        assert_eq!(cubins, [false, true, true], "{name}");
+    }
+}
+
+#[test]
 #[cfg_attr(
     not(feature = "system-tools"),
     ignore = "needs CUTLASS's headers, which .ci/run fetches"

@@ -8,4 +8,5 @@ mod fake_nvml;
 mod findings;
 mod machine;
 mod processes;
+mod trace;
 mod verdicts;
