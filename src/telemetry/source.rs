@@ -41,6 +41,10 @@ impl Source {
             sensor.read(with_status).map_err(Trouble::Failing)
         });
         source.detach("nvml-xids", move |source| {
+            // An Xid that came before the first monitor would be told to nobody.
+            while source.upgrade().is_some_and(|source| lock(&source.0).is_empty()) {
+                thread::sleep(IDLE);
+            }
             while let Err(error) = collect_xids(&watched, &source) {
                 warn_once(format!("Xids are not recorded: {error}"));
                 tell(&source, |history| history.miss_xids(error.clone()));
