@@ -2,11 +2,13 @@
 
 use super::*;
 
-/// The row of this kind at the line that has this text.
-fn row<'a>(kernel: &'a Value, kind: &str, text: &str) -> &'a Value {
-    let mut rows = items(&kernel["roles"]).iter().flat_map(|role| items(&role["rows"]));
+/// Each role's row of this kind at the line that has this text.
+fn rows<'a>(kernel: &'a Value, kind: &str, text: &str) -> Vec<&'a Value> {
+    let all = items(&kernel["roles"]).iter().flat_map(|role| items(&role["rows"]));
     let is_it = |row: &&Value| row["kind"] == kind && row["at"]["text"].to_string().contains(text);
-    rows.find(is_it).unwrap_or_else(|| panic!("no {kind} at {text}: {kernel:#}"))
+    let found: Vec<&Value> = all.filter(is_it).collect();
+    assert!(!found.is_empty(), "no {kind} at {text}: {kernel:#}");
+    found
 }
 
 #[test]
@@ -20,7 +22,7 @@ fn trace_shows_a_stalled_producer_as_that_much_wait() {
     let stall = format!("--stall handover.cu:{line},warp=0,ns=20000,visits=4");
     let traced = bench.run(&format!("trace --gpu 0 --force-waits {stall} -- ./handover")).exits(0);
     let kernel = &traced.json()["kernels"][0];
-    let ns = |kind, text| row(kernel, kind, text)["per_warp_ns"].as_f64().unwrap();
+    let ns = |kind, text| rows(kernel, kind, text)[0]["per_warp_ns"].as_f64().unwrap();
     let (slept, waited) = (ns("stall", "the producer"), ns("wait", "the consumers"));
     println!("the producer slept {slept} ns, and each consumer waited {waited} ns");
     // `nanosleep` gives up to twice what it is asked for.
@@ -37,7 +39,10 @@ fn trace_costs_the_tma_gemm_little() {
     println!("tma: {} ns traced, {} ns untouched", ns("traced_ns"), ns("untraced_ns"));
     assert!(ns("traced_ns") <= 1.15 * ns("untraced_ns"), "{kernel:#}");
     assert!(kernel["dropped_events"] == 0 && kernel["untraced_warps"] == 0, "{kernel:#}");
-    assert!(row(kernel, "wait", "&full[stage], lap")["count"].as_u64().unwrap() > 100_000);
+    let waits = rows(kernel, "wait", "try_wait(&full[stage], lap)");
+    let counted: u64 = waits.iter().map(|row| row["count"].as_u64().unwrap()).sum();
+    let (tiles, steps_of_k, consumer_warps) = (32 * 16, 64, 8);
+    assert_eq!(counted, tiles * steps_of_k * consumer_warps, "{kernel:#}");
 }
 
 #[test]
