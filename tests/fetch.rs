@@ -13,6 +13,7 @@ const STAND_IN: &str = r#"#!/bin/sh
 name=${0##*/}
 [ "$2 $3" = 'pip --version' ] && exit
 printf '%s ' "$name" >>"$HOME/calls"
+echo "$@" >>"$HOME/arguments"
 [ -e "$HOME/$name-fails" ] && exit 1
 for word; do
     case $last in --root | --prefix | --target) folder=$word ;; esac
@@ -64,6 +65,13 @@ fn cargo_alone_is_enough_and_builds_a_client_only_once() {
     assert_eq!(names_in(&machine.0.path("cache/stressd/client")), ["lock", "micromamba"]);
     machine.fetch_into("first", "").exits(0);
     machine.fetch_into("second", "micromamba micromamba").exits(0);
+}
+
+#[test]
+fn conda_is_asked_for_the_header_of_nvrtc_that_some_reproducers_include() {
+    let machine = Machine::with(&["mamba"]);
+    machine.fetch_into("tools", "mamba mamba").exits(0);
+    assert!(machine.0.read("home/arguments").contains(" cuda-nvrtc-dev=13.0 "));
 }
 
 #[test]
