@@ -1,5 +1,5 @@
 // The stash: a folder in which each module that is compiled at run time has its rewritten twin,
-// under a key made from the original. src/exec/compilers.rs makes the folder, and describes it.
+// under a key made from the original. src/exec/compilers/ makes the folder, and describes it.
 #pragma once
 #include <elf.h>
 #include <fcntl.h>
