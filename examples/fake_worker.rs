@@ -3,7 +3,7 @@
 //!
 //! `FOLDER/bugs` has one bug for each GPU, with commas between them. It is read for each job, so a
 //! test can fix or break a GPU under a running stressd. `FOLDER/events` gets a line for each `start`,
-//! `fault`, `hang` and `dump`, and `busy` once a worker has answered 40 jobs. A dump that has begun
+//! `fault`, `hang`, `rehearsal` and `dump`, and `busy` once a worker has answered 40 jobs. A dump that has begun
 //! (`dumping`) lasts while `FOLDER/hold-dump` exists.
 //!
 //! `FOLDER/timer-step` holds the step of the timer, which is also the least that a sleep takes: 32 ns
@@ -20,6 +20,7 @@
 //! | `freeze` | hangs in every trial, at a wait with no fuse |
 //! | `library` | leaves out the tail of K in a library call that splits K |
 //! | `flaky` | gives what `library` does, once in 50 trials of any call |
+//! | `exclusive` | passes everything, and says that it takes one process only |
 //! | `deaf` | passes everything, and no stall fires |
 //! | `refuse` | has no memory for any trial |
 //! | `crash`, `babble`, `mute` | the worker exits, writes nonsense, or falls silent at each trial |
@@ -199,6 +200,10 @@ impl Gpu {
         };
         thread::sleep(TRIAL_TIME);
         let refuse = |reason: &str| done(json!({ "refused": reason }), &[], &Value::Null);
+        if job["rehearsal"] == true {
+            self.note("rehearsal");
+            return refuse("it was only rehearsed");
+        }
         let Some(algorithm) = step.get("LtMatmul").map_or(Some(Value::Null), algorithm_of) else {
             return refuse("cuBLASLt offers no such algorithm for this call");
         };
@@ -281,7 +286,7 @@ fn main() {
             "name": "Fake H100", "capability": 90, "sms": 132, "shared_per_cta": 232_448,
             "shared_per_sm": 233_472, "threads_per_sm": 2048, "memory_budget": 80_u64 << 30,
         });
-        let listed = |gpu: &Gpu| json!({ "uuid": gpu.uuid(), "device": device, "watchdog": false });
+        let listed = |gpu: &Gpu| json!({ "uuid": gpu.uuid(), "device": device, "watchdog": false, "exclusive": gpu.bug() == "exclusive" });
         let gpus: Vec<Value> = gpus.iter().map(listed).collect();
         return println!("{}", json!({ "cuda": 13000, "gpus": gpus }));
     }

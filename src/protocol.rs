@@ -35,6 +35,9 @@ pub struct ListedGpu {
     pub device: Device,
     /// The driver ends kernels that run for more than a few seconds, as it does under a display.
     pub watchdog: bool,
+    /// Its compute mode lets only one process have a context.
+    #[serde(default)]
+    pub exclusive: bool,
 }
 
 /// One trial.
@@ -49,6 +52,8 @@ pub struct Job {
     pub harness: PathBuf,
     pub cubin: Option<PathBuf>,
     pub cublaslt: Option<PathBuf>,
+    /// The worker loads and allocates what the trial needs, launches nothing, and refuses it.
+    pub rehearsal: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -158,6 +163,7 @@ impl Job {
             harness,
             cubin: None,
             cublaslt: None,
+            rehearsal: false,
         }
     }
 }

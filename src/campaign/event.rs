@@ -25,6 +25,8 @@ pub enum Event<'a> {
     Settled { folder: &'a Path, new: bool },
     /// A worker was started. If the one before it was `lost`, it died, fell silent or babbled.
     WorkerStarted { lost: bool },
+    /// From now on this many workers may be on the GPU.
+    Workers { count: usize },
 }
 
 /// It is called on the GPUs' threads, which wait for it.

@@ -18,8 +18,8 @@ use crate::finding::Environment;
 use crate::protocol::{Ending, Job, Pulse, Report, Spent};
 use crate::ptx::abi::{Fuses, SiteId};
 use crate::recipe::{KernelSource, Recipe};
-use crate::search::{Learner, Lesson};
-use crate::supervisor::{Answer, Capture, Limits, Process, Settings, Supervisor, Task};
+use crate::search::{self, Learner, Lesson};
+use crate::supervisor::{Answer, Capture, Crew, Limits, Process, Settings, Task};
 use crate::telemetry::Monitor;
 use crate::toolkit::{Build, Cancelled, Compiler, Tool};
 use crate::verdict::{Failure, Hang, StuckWait};
@@ -84,7 +84,9 @@ pub struct Executor {
     /// Kernels are built as they are, with no sites and no fuses: a baseline for measurements.
     pub untouched: bool,
     environment: Environment,
-    supervisor: Supervisor,
+    crew: Crew,
+    /// The count of workers that was last announced.
+    workers: usize,
     runtime: Handle,
     pending: VecDeque<Pending>,
     events: Events,
@@ -141,7 +143,8 @@ impl Executor {
             spent: Spent::default(),
             untouched: false,
             environment: machine.environment(gpu),
-            supervisor: Supervisor::new(settings, monitor, cancel.clone()),
+            crew: Crew::new(settings, monitor, cancel.clone()),
+            workers: 0,
             runtime: runtime.clone(),
             pending: VecDeque::new(),
             events: events.clone(),
@@ -174,12 +177,31 @@ impl Executor {
     pub fn submit(&mut self, case: Case, mode: Mode, cancel: &Cancel) -> Result<()> {
         (self.events)(Event::Submitted { case: &case });
         let build = match self.task(&case, mode, cancel) {
-            Ok((task, build)) => self.supervisor.submit(task).map(|()| Ok(build))?,
+            Ok((task, build)) => self.crew.submit(task).map(|()| Ok(build))?,
             Err(error) if error.is::<Cancelled>() => Err(Outcome::Interrupted),
             Err(error) => Err(Outcome::NotRun(error.downcast::<Invalid>()?.0)),
         };
         self.pending.push_back(Pending { case, mode, build });
         Ok(())
+    }
+
+    pub fn can_rehearse(&self) -> bool {
+        !self.gpu.exclusive
+            && self.gpu.device.memory_budget >= 2 * search::MOST_MEMORY
+            && self.crew.can_rehearse()
+    }
+
+    pub fn is_rehearsing(&self) -> bool {
+        self.crew.is_rehearsing()
+    }
+
+    /// Has a second worker get ready for these library calls, beside the trials of the first. A
+    /// case that cannot run is left out, and says why in its turn.
+    pub fn rehearse(&mut self, cases: &[Case], mode: Mode) {
+        let task = |case| Some(self.task(case, mode, &self.session.cancel).ok()?.0);
+        let tasks = cases.iter().filter_map(task).collect();
+        let _in_runtime = self.runtime.enter();
+        self.crew.rehearse(tasks);
     }
 
     /// What a worker would be sent for `case`.
@@ -222,6 +244,7 @@ impl Executor {
             harness: harness.cubin.clone(),
             cubin: build.as_ref().map(|build| build.cubin.clone()),
             cublaslt,
+            rehearsal: false,
             recipe,
         };
         Ok((Task { process, dump_faults: mode == Mode::InPlace, job }, build))
@@ -229,7 +252,7 @@ impl Executor {
 
     /// Takes back the cases that no worker has yet, the oldest first.
     pub fn withdraw_unsent(&mut self) -> Vec<Case> {
-        let mut unsent = self.supervisor.withdraw_unsent();
+        let mut unsent = self.crew.withdraw_unsent();
         let mut cases = Vec::new();
         while unsent > 0
             && let Some(pending) = self.pending.pop_back()
@@ -260,8 +283,9 @@ impl Executor {
             Err(outcome) => return Ok(Trial { outcome, ..trial }),
         };
         let answer;
-        let answered = self.runtime.block_on(self.supervisor.next());
-        for lost in self.supervisor.take_starts() {
+        self.announce_workers();
+        let answered = self.runtime.block_on(self.crew.next());
+        for lost in self.crew.take_starts() {
             (self.events)(Event::WorkerStarted { lost });
         }
         (answer, trial.capture) = answered?;
@@ -290,26 +314,35 @@ impl Executor {
 
     /// Starts a worker, which checks the GPU's health, and ends it.
     pub fn check_health(&mut self) -> Result<()> {
-        self.runtime.block_on(self.supervisor.check_health())
+        self.runtime.block_on(self.crew.check_health())
     }
 
     /// Starts a worker unless there is one, so that the next trial's time is its own. It will not
     /// dump a fault.
     pub fn warm_up(&mut self) -> Result<()> {
-        self.runtime.block_on(self.supervisor.warm_up())
+        self.runtime.block_on(self.crew.warm_up())
     }
 
-    /// Ends the worker and forgets the cases in flight.
+    /// Ends the workers and forgets the cases in flight.
     pub fn abandon(&mut self) -> Result<()> {
         self.stop()?;
-        self.supervisor.withdraw_unsent();
+        self.crew.withdraw_unsent();
         self.pending.clear();
         Ok(())
     }
 
-    /// Ends the worker, which also makes it flush and close its files.
+    /// Ends the workers, which also makes them flush and close their files.
     pub fn stop(&mut self) -> Result<()> {
-        self.runtime.block_on(self.supervisor.stop()).map(drop)
+        let stopped = self.runtime.block_on(self.crew.stop());
+        self.announce_workers();
+        stopped
+    }
+
+    fn announce_workers(&mut self) {
+        let count = self.crew.workers();
+        if std::mem::replace(&mut self.workers, count) != count {
+            (self.events)(Event::Workers { count });
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Result, anyhow};
 
 use crate::cancel::Cancel;
+use crate::case::Case;
 use crate::search::{Episode, Learner, Search};
 use crate::toolkit::{Build, Cancelled, Compiler};
 
@@ -25,7 +26,7 @@ pub struct Feed {
     cancel: Cancel,
     threads: usize,
     episodes: std::ops::Range<u64>,
-    building: VecDeque<JoinHandle<Result<Built>>>,
+    building: VecDeque<(u64, JoinHandle<Result<Built>>)>,
     retired: HashSet<&'static str>,
 }
 
@@ -73,20 +74,33 @@ impl Feed {
             if !self.retired.contains(self.search.workload(index).name()) {
                 let (search, compiler, cancel) =
                     (self.search.clone(), self.compiler.clone(), self.cancel.clone());
-                self.building
-                    .push_back(thread::spawn(move || build(&search, index, &compiler, &cancel)));
+                let building = thread::spawn(move || build(&search, index, &compiler, &cancel));
+                self.building.push_back((index, building));
             }
         }
     }
 
     /// Whether [`Feed::next`] would return at once.
     pub fn is_ready(&self) -> bool {
-        self.building.front().is_none_or(JoinHandle::is_finished)
+        self.building.front().is_none_or(|(_, building)| building.is_finished())
+    }
+
+    /// The next episode of each workload, in their order.
+    pub fn coming(&self) -> impl Iterator<Item = (u64, &'static str)> {
+        let first = self.building.front().map_or(self.episodes.start, |(index, _)| *index);
+        let round = (first..self.episodes.end).take(self.search.material.workloads().len());
+        let named = round.map(|index| (index, self.search.workload(index).name()));
+        named.filter(|(_, workload)| !self.retired.contains(workload))
+    }
+
+    /// The cases of a coming episode, with no plans.
+    pub fn preview(&self, index: u64) -> Result<Vec<Case>> {
+        Ok(self.search.episode(index)?.cases)
     }
 
     /// `None` at the end of the episodes or of the time.
     pub fn next(&mut self) -> Result<Option<Built>> {
-        while let Some(building) = self.building.pop_front() {
+        while let Some((_, building)) = self.building.pop_front() {
             let built = building.join().map_err(|_| anyhow!("drawing an episode panicked"))?;
             self.top_up();
             match built {
@@ -103,7 +117,7 @@ impl Drop for Feed {
     /// The compilers are in process groups of their own, and would outlive stressd.
     fn drop(&mut self) {
         self.cancel.signal();
-        self.building.drain(..).for_each(|building| drop(building.join()));
+        self.building.drain(..).for_each(|(_, building)| drop(building.join()));
     }
 }
 

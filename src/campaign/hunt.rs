@@ -30,6 +30,8 @@ const REPEATS_AN_EPISODE: u32 = 8;
 /// The passes in a row that show a hit to be unlike a finding that always fails.
 const STRAY_PASSES: u32 = 3;
 
+const LIBRARY: &str = cublaslt::NAME;
+
 /// Why a case is being run.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
@@ -52,6 +54,10 @@ pub struct Hunt<'a> {
     pub coverage: BTreeMap<&'static str, Coverage>,
     pub replayed: Replayed,
     feed: Feed,
+    /// The workload of the latest episode.
+    turn: Option<&'static str>,
+    /// The episode of the library that was rehearsed last.
+    rehearsed: Option<u64>,
     /// That of the latest variant with sites, and its workload.
     learner: Option<(&'static str, Learner)>,
     /// The signatures that some GPU is shrinking now.
@@ -90,6 +96,8 @@ impl<'a> Hunt<'a> {
             coverage,
             replayed,
             feed,
+            turn: None,
+            rehearsed: None,
             learner: None,
             investigated,
             cases,
@@ -112,6 +120,7 @@ impl<'a> Hunt<'a> {
         self.executor.announce("searching".into());
         loop {
             self.top_up()?;
+            self.rehearse()?;
             let Some((trial, purpose)) =
                 self.backlog.pop_front().map(Ok).or_else(|| self.next_in_flight()).transpose()?
             else {
@@ -142,12 +151,12 @@ impl<'a> Hunt<'a> {
         }
         while self.backlog.is_empty() && self.in_flight.len() < IN_FLIGHT && !self.is_over() {
             if let Some((case, purpose)) = self.cases.pop_front() {
-                let mode = self.mode_for(&case);
+                let mode = self.mode_for(&case.workload);
                 self.executor.submit(case, mode, cancel)?;
                 self.in_flight.push_back(purpose);
             } else if let Some(case) = self.follow_up() {
                 self.cases.push_back((case, Purpose::Search));
-            } else if !self.in_flight.is_empty() && !self.feed.is_ready() {
+            } else if !self.in_flight.is_empty() && !self.next_episode_is_ready() {
                 // Nobody would watch the trials in flight during a wait for the compiler.
                 break;
             } else if let Some(built) = self.feed.next()? {
@@ -160,7 +169,25 @@ impl<'a> Hunt<'a> {
     }
 
     fn follow_up(&mut self) -> Option<Case> {
-        self.learner.as_mut()?.1.follow_up(!self.feed.is_ready())
+        let idle = !self.next_episode_is_ready();
+        self.learner.as_mut()?.1.follow_up(idle)
+    }
+
+    fn next_episode_is_ready(&self) -> bool {
+        let is_the_librarys = || self.feed.coming().next().is_some_and(|(_, name)| name == LIBRARY);
+        self.feed.is_ready() && !(self.executor.is_rehearsing() && is_the_librarys())
+    }
+
+    /// The library's next episode gets ready during those of the other workloads.
+    fn rehearse(&mut self) -> Result<()> {
+        if self.turn != Some(LIBRARY)
+            && self.executor.can_rehearse()
+            && let Some((index, _)) = self.feed.coming().find(|(_, name)| *name == LIBRARY)
+            && self.rehearsed.replace(index) != Some(index)
+        {
+            self.executor.rehearse(&self.feed.preview(index)?, self.mode_for(LIBRARY));
+        }
+        Ok(())
     }
 
     fn begin(&mut self, Built { workload, index, mut episode, learner, build }: Built) {
@@ -178,13 +205,13 @@ impl<'a> Hunt<'a> {
         build.inspect(|build| coverage.add_variant(build));
         let purpose = if episode.first_replay { Purpose::Logged } else { Purpose::Search };
         self.cases.extend(episode.cases.into_iter().map(|case| (case, purpose)));
-        self.repeats = 0;
+        (self.turn, self.repeats) = (Some(workload), 0);
     }
 
     /// Once this run has watched a workload hang or fault, its further failures need no dump.
-    fn mode_for(&self, case: &Case) -> Mode {
+    fn mode_for(&self, workload: &str) -> Mode {
         let dumped = |signature: &Signature| {
-            signature.kind != Kind::WrongResult && signature.family == case.workload
+            signature.kind != Kind::WrongResult && signature.family == workload
         };
         let confirmed =
             self.ledger.entries.iter().any(|entry| dumped(&entry.stored.finding.signature));

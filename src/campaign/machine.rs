@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::device::Device;
 use crate::error::{BadInput, CannotRun, Exit};
 use crate::finding::Environment;
-use crate::protocol::Listing;
+use crate::protocol::{ListedGpu, Listing};
 use crate::telemetry;
 use crate::toolkit::{Cancelled, Tool, Toolkit, run_bounded};
 use crate::workload::Sources;
@@ -28,6 +28,7 @@ pub struct Gpu {
     pub uuid: String,
     pub device: Device,
     pub watchdog: bool,
+    pub exclusive: bool,
     pub drives_display: bool,
 }
 
@@ -66,7 +67,8 @@ impl Machine {
                 (gpu.device.memory_budget / 2).min(u64::from(config.gpu.memory_mib) << 20);
             let (device, drives_display) =
                 (Device { memory_budget, ..gpu.device }, on_display(&gpu.uuid));
-            Gpu { index, uuid: gpu.uuid, device, watchdog: gpu.watchdog, drives_display }
+            let ListedGpu { uuid, watchdog, exclusive, .. } = gpu;
+            Gpu { index, uuid, device, watchdog, exclusive, drives_display }
         });
         Ok(Machine {
             gpus: gpus.collect(),

@@ -44,7 +44,7 @@ impl<'a> Gauges<'a> {
         }
     }
 
-    pub fn read(&mut self, in_round: bool) -> Result<Advice, OutOfUse> {
+    pub fn read(&mut self, own_processes: usize) -> Result<Advice, OutOfUse> {
         let view = self.monitor.view();
         self.show(&view);
         if let Some(why) = self.quarantine.check(&view) {
@@ -56,7 +56,7 @@ impl<'a> Gauges<'a> {
         };
         Ok(match view.trouble {
             None | Some(Trouble::Absent(_)) => {
-                self.tenancy.advise(Instant::now(), reading, in_round, self.settings)
+                self.tenancy.advise(Instant::now(), reading, own_processes, self.settings)
             }
             Some(_) if is_sick(&view) => Advice::Leave("NVML cannot watch over the GPU".into()),
             Some(_) => Advice::Unsure,

@@ -35,13 +35,14 @@ struct Seen {
     doing: String,
     last_trial: Option<Instant>,
     losses: VecDeque<Instant>,
+    workers: usize,
     unannounced: Option<Signature>,
 }
 
 impl Observer {
     pub fn new(gpu: &Gpu, board: &Arc<Board>, outbox: &Outbox, journal: Journal) -> Arc<Observer> {
-        let (doing, last_trial, losses, unannounced) = Default::default();
-        let seen = Seen { journal, doing, last_trial, losses, unannounced }.into();
+        let (doing, last_trial, losses, workers, unannounced) = Default::default();
+        let seen = Seen { journal, doing, last_trial, losses, workers, unannounced }.into();
         Observer { gpu: gpu.index, board: board.clone(), outbox: outbox.clone(), seen }.into()
     }
 
@@ -51,6 +52,11 @@ impl Observer {
 
     pub fn saw_a_trial(&self) -> bool {
         self.seen().last_trial.is_some()
+    }
+
+    /// With no worker, a calibration or a reproducer may be on the GPU.
+    pub fn own_processes(&self) -> usize {
+        self.seen().workers.max(1)
     }
 
     /// For a thread other than the round's, which may be waiting on the GPU. Returns whether the
@@ -107,6 +113,7 @@ impl Observer {
                 return self.announce_finding();
             }
             Event::WorkerStarted { lost, .. } => seen.losses.extend(lost.then_some(now)),
+            Event::Workers { count } => seen.workers = count,
             Event::Covered { .. } => {}
         }
         self.board.edit_gpu(gpu, |entry| {

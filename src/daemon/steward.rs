@@ -70,7 +70,7 @@ impl<'a> Steward<'a> {
                 entry.alive = Instant::now();
                 entry.progressed = if paused { entry.alive } else { entry.progressed };
             });
-            let advice = self.gauges.read(false);
+            let advice = self.gauges.read(0);
             let was_quarantined = std::mem::replace(&mut self.quarantined, advice.is_err());
             match advice {
                 Err(fatal) => self.fail(fatal.into()),
@@ -188,7 +188,7 @@ impl<'a> Steward<'a> {
         })
     }
 
-    /// Ending a round ends its worker, which frees the GPU's memory. A dump is let finish.
+    /// Ending a round ends its workers, which frees the GPU's memory. A dump is let finish.
     fn attend(&mut self, round: Round) -> Result<()> {
         let (observer, cancel) = (round.observer.clone(), round.cancel.clone());
         let config = &self.setup.session.config;
@@ -196,7 +196,7 @@ impl<'a> Steward<'a> {
         let ended = thread::scope(|scope| {
             let running = scope.spawn(|| round.run());
             while !running.is_finished() {
-                let advice = self.gauges.read(true);
+                let advice = self.gauges.read(observer.own_processes());
                 let leave = matches!(advice, Ok(Advice::Leave(_)));
                 if let Err(fatal) = advice {
                     (trouble, self.quarantined) = (Some(fatal.into()), true);

@@ -29,6 +29,8 @@ const CASES: usize = 72;
 /// For a workload with no siblings: each trial has its own conditions and plan.
 const TRIALS_PER_SHAPE: usize = 3;
 const LOGGED_CALLS: usize = 64;
+/// No trial that is drawn blind takes more device memory.
+pub const MOST_MEMORY: u64 = 1 << 30;
 
 /// What the cases are drawn from.
 #[derive(Clone)]
@@ -230,7 +232,7 @@ mod tests {
     #[test]
     fn every_case_is_valid_for_its_device_with_the_least_memory_allowed() {
         for device in Device::profiles() {
-            let search = search(3, Device { memory_budget: 1 << 30, ..device });
+            let search = search(3, Device { memory_budget: MOST_MEMORY, ..device });
             let round = search.material.workloads().len() as u64;
             let claimed = round * conditions::FIRST_PHASE;
             let episodes = (0..round).chain(claimed..claimed + round);
@@ -243,6 +245,18 @@ mod tests {
                     case.params
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_larger_budget_draws_no_larger_trial() {
+        let search = Search {
+            material: Material::Workloads(default_workloads()),
+            ..search(3, Device::h100())
+        };
+        for case in (0..200).flat_map(|index| search.episode(index).unwrap().cases) {
+            let recipe = recipe_for(&case, &search.device).unwrap();
+            assert!(recipe.device_bytes(&case.conditions) <= MOST_MEMORY, "{}", case.params);
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod attend;
 mod child;
+mod crew;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -18,6 +19,7 @@ use tempfile::TempDir;
 use attend::{Attendant, End};
 pub use child::Process;
 use child::{Worker, dump_in};
+pub use crew::Crew;
 pub use watch::Limits;
 
 use crate::cancel::Cancel;
@@ -64,6 +66,7 @@ impl Capture {
     }
 }
 
+#[derive(Clone)]
 pub struct Settings {
     /// The program and its arguments, before `serve`.
     pub command: Vec<OsString>,
@@ -74,7 +77,8 @@ pub struct Settings {
     pub health_check: Job,
 }
 
-pub struct Supervisor {
+/// One worker, and its successors.
+struct Supervisor {
     settings: Settings,
     monitor: Monitor,
     cancel: Cancel,
@@ -89,7 +93,7 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(settings: Settings, monitor: Monitor, cancel: Cancel) -> Supervisor {
+    fn new(settings: Settings, monitor: Monitor, cancel: Cancel) -> Supervisor {
         Supervisor {
             settings,
             monitor,
@@ -104,18 +108,14 @@ impl Supervisor {
     }
 
     /// A worker that suits the task gets it at once, so that it never waits for the next.
-    pub fn submit(&mut self, task: Task) -> Result<()> {
+    fn submit(&mut self, task: Task) -> Result<()> {
         self.queue.push_back(task);
         self.send()
     }
 
     /// Takes back the latest tasks, as far as no worker has them. Returns how many.
-    pub fn withdraw_unsent(&mut self) -> usize {
+    fn withdraw_unsent(&mut self) -> usize {
         self.queue.drain(self.sent..).count()
-    }
-
-    pub fn take_starts(&mut self) -> Vec<bool> {
-        std::mem::take(&mut self.starts)
     }
 
     fn send(&mut self) -> Result<()> {
@@ -131,7 +131,7 @@ impl Supervisor {
     }
 
     /// The answer to the oldest task. An error means that this GPU is of no more use.
-    pub async fn next(&mut self) -> Result<(Answer, Capture)> {
+    async fn next(&mut self) -> Result<(Answer, Capture)> {
         let mut losses = 0;
         loop {
             let started = Instant::now();
@@ -240,15 +240,8 @@ impl Supervisor {
         bail!(OutOfUse(format!("the GPU failed its health check, and is out of use: {problem}")))
     }
 
-    /// Starts a worker only for its health check, and ends it.
-    pub async fn check_health(&mut self) -> Result<()> {
-        self.stop().await?;
-        self.warm_up().await?;
-        self.stop().await.map(drop)
-    }
-
     /// Starts a worker, unless there is one.
-    pub async fn warm_up(&mut self) -> Result<()> {
+    async fn warm_up(&mut self) -> Result<()> {
         if self.worker.is_some() {
             return Ok(());
         }
@@ -262,16 +255,19 @@ impl Supervisor {
     /// Reaps a lost worker, and adds to `why` how it ended.
     async fn bury(&mut self, why: String) -> Result<String> {
         (self.sent, self.lost_the_last) = (0, true);
-        let Some(mut worker) = self.worker.take() else { return Ok(why) };
+        let Some(worker) = &mut self.worker else { return Ok(why) };
         let status = worker.end(self.settings.limits.reap).await?;
-        Ok(format!("{why} ({status}){}", worker.last_words()))
+        let why = format!("{why} ({status}){}", worker.last_words());
+        self.worker = None;
+        Ok(why)
     }
 
-    /// Kills and reaps the worker, and returns its folder. Its tasks stay queued.
-    pub async fn stop(&mut self) -> Result<Option<TempDir>> {
+    /// Kills and reaps the worker, and returns its folder. Its tasks stay queued. The worker is kept
+    /// until it is reaped, so a wait that was called off can be taken up again.
+    async fn stop(&mut self) -> Result<Option<TempDir>> {
         self.sent = 0;
-        let Some(mut worker) = self.worker.take() else { return Ok(None) };
+        let Some(worker) = &mut self.worker else { return Ok(None) };
         worker.end(self.settings.limits.reap).await?;
-        Ok(Some(worker.folder))
+        Ok(self.worker.take().map(|worker| worker.folder))
     }
 }

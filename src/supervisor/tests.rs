@@ -1,5 +1,7 @@
 //! The real supervisor with shell scripts for workers, which really hang, crash and babble.
 
+mod turns;
+
 use std::time::Duration;
 
 use super::*;
@@ -50,6 +52,7 @@ fn prelude() -> String {
                 standing: Vec::new(),
             }),
         ),
+        ("loading", Reply::Pulse(Pulse::default())),
         ("broken", Reply::Broken("all CUDA-capable devices are busy".into())),
     ];
     let functions = replies.map(|(name, reply)| {
@@ -66,7 +69,7 @@ fn prelude() -> String {
 }
 
 struct Rig {
-    supervisor: Supervisor,
+    crew: Crew,
     cancel: Cancel,
     folder: TempDir,
 }
@@ -88,7 +91,7 @@ impl Rig {
             health_check: Job::health_check("harness".into()),
         };
         let monitor = Monitor::start("GPU-none", Duration::from_millis(50));
-        Rig { supervisor: Supervisor::new(settings, monitor, cancel.clone()), cancel, folder }
+        Rig { crew: Crew::new(settings, monitor, cancel.clone()), cancel, folder }
     }
 
     /// The same, with a worker that passes its health check and has read its first job.
@@ -97,14 +100,12 @@ impl Rig {
     }
 
     fn submit(&mut self, process: Option<Process>) {
-        self.supervisor
-            .submit(Task { process, dump_faults: true, job: Job::health_check("job".into()) })
-            .unwrap();
+        self.crew.submit(task(process)).unwrap();
     }
 
     async fn run(&mut self) -> Result<(Answer, Capture)> {
         self.submit(None);
-        self.supervisor.next().await
+        self.crew.next().await
     }
 
     /// Each worker's process id and `MODE`.
@@ -129,6 +130,10 @@ impl Rig {
     }
 }
 
+fn task(process: Option<Process>) -> Task {
+    Task { process, dump_faults: true, job: Job::health_check("job".into()) }
+}
+
 fn passed(answer: &Answer) -> bool {
     matches!(answer, Answer::Reported(Report { ending: Ending::Pass, .. }))
 }
@@ -148,7 +153,7 @@ async fn a_hang_is_dumped_and_killed_and_the_queued_job_goes_to_a_new_worker() {
     assert_eq!(dump_text(&capture), "whole\n");
     assert!(capture.evidence.missing[0].starts_with("No NVML trace: "), "{:?}", capture.evidence);
     assert_eq!(rig.alive(), 0);
-    assert!(passed(&rig.supervisor.next().await.unwrap().0));
+    assert!(passed(&rig.crew.next().await.unwrap().0));
 }
 
 #[tokio::test]
@@ -241,7 +246,7 @@ async fn only_other_process_settings_restart_the_worker() {
         rig.submit(process);
     }
     for _ in 0..4 {
-        assert!(passed(&rig.supervisor.next().await.unwrap().0));
+        assert!(passed(&rig.crew.next().await.unwrap().0));
     }
     assert_eq!(rig.started().into_iter().map(|(_, mode)| mode).collect::<Vec<_>>(), ["a", "b"]);
 }

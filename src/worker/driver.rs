@@ -269,27 +269,43 @@ impl Stream {
 
     /// Captures what `enqueue` queues, on this stream and those it forks to, and launches it as a graph.
     pub fn replay(self, enqueue: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
-        // SAFETY: the handles are written by the driver before they are used. A graph that is
-        // destroyed while in flight is freed when it ends.
+        let (graph, mut executable) = (self.capture(enqueue)?, null_mut());
+        // SAFETY: the graph is live, and the driver writes the other handle before it is used. A
+        // graph that is destroyed while in flight is freed when it ends.
         unsafe {
-            sys::cuStreamBeginCapture_v2(
-                self.handle,
-                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
-            )
-            .result()?;
-            let queued = enqueue();
-            let captured = sys::cuStreamEndCapture(self.handle, &mut graph).result();
-            let built = queued.and(captured.map_err(Into::into)).and_then(|()| {
-                Ok(sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result()?)
-            });
-            if !graph.is_null() {
-                sys::cuGraphDestroy(graph).result()?;
-            }
-            built?;
+            sys::cuGraphInstantiateWithFlags(&mut executable, graph.0, 0).result()?;
             let launched = sys::cuGraphLaunch(executable, self.handle).result();
             sys::cuGraphExecDestroy(executable).result()?;
             Ok(launched?)
+        }
+    }
+
+    /// Lets `enqueue` do all of its work on the host, and runs nothing of what it queues.
+    pub fn rehearse(self, enqueue: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+        self.capture(enqueue).map(drop)
+    }
+
+    fn capture(self, enqueue: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<Graph> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mut graph = Graph(null_mut());
+        // SAFETY: the stream lives as long as the process, and the driver writes one handle.
+        unsafe {
+            sys::cuStreamBeginCapture_v2(self.handle, mode).result()?;
+            let queued = enqueue();
+            let captured = sys::cuStreamEndCapture(self.handle, &mut graph.0).result();
+            queued.and(captured.map_err(Into::into)).map(|()| graph)
+        }
+    }
+}
+
+/// Null if its capture failed.
+struct Graph(sys::CUgraph);
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: the handle is this value's own, and what was instantiated from it is a copy.
+            let _ = unsafe { sys::cuGraphDestroy(self.0) };
         }
     }
 }

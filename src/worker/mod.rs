@@ -16,6 +16,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 use cudarc::driver::result;
@@ -26,8 +27,10 @@ use pulse::{Mailbox, Progress};
 use runner::Runner;
 
 use crate::device::Device;
-use crate::protocol::{Job, ListedGpu, Listing, Reply};
+use crate::protocol::{Job, ListedGpu, Listing, Phase, Reply};
 use crate::ptx::abi::MAILBOX_BYTES;
+
+const ONCE_LIMIT: Duration = Duration::from_secs(9);
 
 /// `worker nvrtc JOB`: prints the PTX.
 pub fn compile(job: &Path) -> Result<()> {
@@ -60,6 +63,7 @@ fn describe(device: sys::CUdevice) -> Result<ListedGpu> {
     Ok(ListedGpu {
         uuid: crate::device::gpu_uuid(id),
         watchdog: attribute(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0,
+        exclusive: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? != 0,
         device: Device {
             name: result::device::get_name(device)?,
             capability: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
@@ -124,10 +128,19 @@ pub fn serve() -> Result<()> {
 }
 
 /// `worker once JOB`: runs one job and prints its reply. It ends as a program usually does, which a
-/// tool that wraps it needs.
+/// tool that wraps it needs. No supervisor watches it, so it gives up by itself.
 pub fn once(job: &Path) -> Result<()> {
     let job = serde_json::from_slice(&std::fs::read(job)?)?;
-    let report = open(&Progress::default())?.0.run(&job)?;
+    let progress = Progress::default();
+    let mut runner = open(&progress)?.0;
+    thread::spawn(move || {
+        thread::sleep(ONCE_LIMIT);
+        let on_the_gpu = progress.phase() != Some(Phase::Preparing);
+        let state = if on_the_gpu { "its kernel had not ended" } else { "it had launched nothing" };
+        eprintln!("gave up after {ONCE_LIMIT:?}, when {state}");
+        die()
+    });
+    let report = runner.run(&job)?;
     Replies::take_stdout()?.send(&Reply::Done(report.into()));
     Ok(())
 }

@@ -65,6 +65,10 @@ impl Progress {
         (progress.phase, progress.steps) = (Some(phase), progress.steps + 1);
     }
 
+    pub fn phase(&self) -> Option<Phase> {
+        self.lock().phase
+    }
+
     pub fn chose(&self, algorithm: Option<AlgoConfig>) {
         self.lock().algorithm = algorithm;
     }

@@ -151,9 +151,15 @@ impl Runner {
         };
         let bindings = (0..job.conditions.burst).map(|launch| buffers.bind(launch, slot(launch)));
         let bindings = bindings.collect::<Result<Vec<Bindings>>>()?;
+        let first_call =
+            || steps.iter().try_for_each(|step| step.enqueue(&buffers, &bindings[0], main));
+        if job.rehearsal {
+            main.rehearse(first_call)?;
+            return Ok(Ending::Refused("it was only rehearsed".into()));
+        }
         if job.recipe.calls_a_library() && job.conditions.co_runner != CoRunner::None {
             // A library loads a kernel at its first call, which would wait for the co-runner to end.
-            steps.iter().try_for_each(|step| step.enqueue(&buffers, &bindings[0], main))?;
+            first_call()?;
         }
         harness.prepare(&buffers)?;
         report.spent.preparing_us = lap();

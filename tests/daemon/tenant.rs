@@ -1,7 +1,7 @@
 //! The daemon as one user of a GPU among others.
 
 use std::time::Duration;
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use serde_json::{Value, json};
 
@@ -10,7 +10,8 @@ use crate::service::{Service, finding_folders, live_workers, nvml_for, sandbox};
 
 /// As NVML gives them in a container: no process here has them.
 const OWN_WORKER: u32 = 9_000_001;
-const TENANT: u32 = 9_000_002;
+const SECOND_WORKER: u32 = 9_000_002;
+const TENANT: u32 = 9_000_003;
 
 #[test]
 fn it_leaves_a_gpu_to_a_compute_process_and_not_to_its_own_worker_or_a_desktop() {
@@ -36,6 +37,26 @@ fn it_leaves_a_gpu_to_a_compute_process_and_not_to_its_own_worker_or_a_desktop()
     let pauses = ["gpu=\"0\"", "gpu=\"1\""].map(|gpu| service.metric("stressd_pauses_total", gpu));
     assert_eq!(pauses, [2.0, 0.0]);
     service.stop().exits(0);
+}
+
+#[test]
+fn its_second_worker_is_no_tenant_and_hides_none() {
+    let sandbox = sandbox("none", "phase-lap");
+    sandbox.set("run.workloads", json!(["phase-lap", "cublaslt"]));
+    let nvml = nvml_for(&sandbox);
+    // To claim an SM count, stressd must also find the sandbox's driver.
+    let libraries = env::join_paths([nvml.variables()[0].1, &sandbox.path("lib")]).unwrap();
+    let mut daemon = sandbox.command("daemon");
+    let mut service = Service::of(daemon.envs(nvml.variables()).env("LD_LIBRARY_PATH", libraries));
+    wait_until("a second worker", || !sandbox.worker_events("rehearsal").is_empty());
+    nvml.set_processes(0, &[OWN_WORKER, SECOND_WORKER], &[]);
+    // Longer than a tenant takes to be noticed.
+    thread::sleep(Duration::from_secs(4));
+    service.wait_for_more_trials(0);
+    assert_eq!(service.metric("stressd_pauses_total", "gpu=\"0\""), 0.0);
+    nvml.set_processes(0, &[OWN_WORKER, SECOND_WORKER, TENANT], &[]);
+    service.wait_for_state(0, "paused");
+    assert!(live_workers(&sandbox).is_empty());
 }
 
 #[test]

@@ -1,8 +1,5 @@
 //! How many planted bugs stressd finds beside other ways, and how soon it is back after a hang.
 
-use std::panic::resume_unwind;
-use std::sync::{Mutex, PoisonError};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -10,9 +7,10 @@ use anyhow::{Result, bail};
 use super::super::executor::{Mode, Outcome};
 use super::super::selftest::{Pursuit, Row, Twin};
 use super::Bench;
-use super::sanitizer::{self, Check};
+use super::sanitizer::{self, Check, Tally};
 use crate::case::{Case, Conditions, Params, Plan};
 use crate::error::Exit;
+use crate::protocol::Job;
 use crate::verdict::Failure;
 use crate::workload;
 
@@ -47,11 +45,16 @@ impl Bench<'_> {
         let found = rows.iter().filter(|row| row.found).count();
         let figure = self.record(format!("found, of {}", rows.len()), found as f64, "specimens");
         figure.beside("plain repetition", plainly.into());
-        for (check, flagged) in sanitized {
-            match flagged {
-                Ok([specimens, twins]) => {
+        for (check, tally) in sanitized {
+            match tally {
+                Ok(Tally { flagged, undecided }) => {
+                    let (specimens, twins): (Vec<_>, Vec<_>) = flagged
+                        .into_iter()
+                        .partition(|name| rows.iter().any(|row| row.name == *name));
                     figure.beside(format!("compute-sanitizer {check}"), specimens.len() as f64);
-                    notes.push(format!("{check} flags {specimens:?}, and the twins of {twins:?}"));
+                    notes.push(format!("{check} flags {specimens:?}, and of the twins {twins:?}"));
+                    let note = |(name, why)| format!("{check} gave no verdict on {name}: {why}");
+                    notes.extend(undecided.into_iter().map(note));
                 }
                 Err(error) => notes.push(format!("{check} was not run: {error:#}")),
             }
@@ -64,9 +67,9 @@ impl Bench<'_> {
         Ok(())
     }
 
-    /// The specimens that `check` flags, and those whose twins it flags. Each gets one launch of
-    /// the shape on which stressd found it, with no stalls.
-    fn sanitize(&self, check: Check, rows: &[Row]) -> Result<[Vec<&'static str>; 2]> {
+    /// Each specimen and its twin get one launch of the shape on which stressd found it, with no
+    /// stalls.
+    fn sanitize(&self, check: Check, rows: &[Row]) -> Result<Tally> {
         self.executor.announce(format!("running the specimens under {check}"));
         let (machine, gpu, cancel) =
             (&self.session.machine, &self.executor.gpu, &self.session.cancel);
@@ -76,31 +79,15 @@ impl Bench<'_> {
             let conditions =
                 Conditions { claimed_sms: case.conditions.claimed_sms, ..Conditions::default() };
             let twin = workload::twin_of(workload::named(name)?)?.name();
-            for (list, workload) in [name, twin].into_iter().enumerate() {
-                let (workload, conditions) = (workload.into(), conditions.clone());
+            for name in [name, twin] {
+                let (workload, conditions) = (name.into(), conditions.clone());
                 let case = Case { workload, conditions, plan: Plan::default(), ..case.clone() };
-                jobs.push((list, name, self.executor.job(&case, cancel)?));
+                jobs.push((name, self.executor.job(&case, cancel)?));
             }
         }
-        let (queue, flagged) = (Mutex::new(jobs.iter()), Mutex::new([Vec::new(), Vec::new()]));
-        let take = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let work = || {
-            while let Some((list, name, job)) = take() {
-                if sanitizer::flags(&tool, check, &machine.worker, &gpu.uuid, job, cancel)? {
-                    flagged.lock().unwrap_or_else(PoisonError::into_inner)[*list].push(*name);
-                }
-            }
-            anyhow::Ok(())
-        };
-        thread::scope(|scope| {
-            let lanes: Vec<_> = (0..sanitizer::AT_ONCE).map(|_| scope.spawn(work)).collect();
-            lanes
-                .into_iter()
-                .try_for_each(|lane| lane.join().unwrap_or_else(|panic| resume_unwind(panic)))
-        })?;
-        let mut flagged = flagged.into_inner().unwrap_or_else(PoisonError::into_inner);
-        flagged.iter_mut().for_each(|names| names.sort_unstable());
-        Ok(flagged)
+        let flags =
+            |job: &Job| sanitizer::flags(&tool, check, &machine.worker, &gpu.uuid, job, cancel);
+        sanitizer::tally(&jobs, flags)
     }
 
     /// The specimen's guard warp ends the hang after 4 s if nothing else does.

@@ -1,22 +1,27 @@
-//! Runs one job in a worker under NVIDIA's compute-sanitizer, as a baseline.
+//! Runs jobs in workers under NVIDIA's compute-sanitizer, as a baseline.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fmt;
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, mpsc};
+use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use regex::Regex;
 
 use crate::cancel::Cancel;
+use crate::error::Cancelled;
 use crate::protocol::Job;
 use crate::toolkit::run_bounded;
 
 /// Most of a run is the start of the tool, on the CPU.
-pub const AT_ONCE: usize = 4;
+const AT_ONCE: usize = 4;
+/// For the tool itself. A worker gives up on its kernel much sooner.
 const DEADLINE: Duration = Duration::from_secs(60);
 const DEADLOCK_MS: &str = "1000";
 /// The fuses end a hang after the tool's timeout, and within seconds even while several share the GPU.
@@ -41,6 +46,41 @@ impl fmt::Display for Check {
     }
 }
 
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub flagged: BTreeSet<&'static str>,
+    /// The jobs that were neither flagged nor seen to end, and why.
+    pub undecided: BTreeMap<&'static str, String>,
+}
+
+/// Asks `flags` about each of the named jobs. It is an error only if none gets a verdict.
+pub fn tally<J: Sync>(
+    jobs: &[(&'static str, J)],
+    flags: impl Fn(&J) -> Result<bool> + Sync,
+) -> Result<Tally> {
+    let (taken, (judged, verdicts)) = (AtomicUsize::new(0), mpsc::channel());
+    thread::scope(|scope| {
+        for _ in 0..AT_ONCE {
+            scope.spawn(|| {
+                while let Some((name, job)) = jobs.get(taken.fetch_add(1, Ordering::Relaxed)) {
+                    let _ = judged.send((*name, flags(job)));
+                }
+            });
+        }
+    });
+    let mut tally = Tally::default();
+    for (name, verdict) in verdicts.try_iter() {
+        match verdict {
+            Ok(flagged) => tally.flagged.extend(flagged.then_some(name)),
+            Err(why) => drop(tally.undecided.insert(name, format!("{why:#}"))),
+        }
+    }
+    match tally.undecided.first_key_value() {
+        Some((_, why)) if tally.undecided.len() == jobs.len() => bail!("{why}"),
+        _ => Ok(tally),
+    }
+}
+
 /// Whether the tool itself reports something. The kernel keeps its fuses, so that a hang ends.
 pub fn flags(
     tool: &Path,
@@ -50,6 +90,7 @@ pub fn flags(
     job: &Job,
     cancel: &Cancel,
 ) -> Result<bool> {
+    ensure!(!cancel.is_due(), Cancelled);
     let mut file = tempfile::NamedTempFile::new()?;
     let fuses = job.fuses.forced_after(FORCED_AFTER);
     file.write_all(&serde_json::to_vec(&Job { fuses, ..job.clone() })?)?;
@@ -71,14 +112,25 @@ fn verdict(stdout: &str, stderr: &str) -> Result<bool> {
         Regex::new(&format!("(?mi)^=========.*({reports})")).expect("a valid pattern")
     });
     let flagged = REPORT.is_match(stdout);
-    let said = stdout.lines().chain(stderr.lines()).take(4).collect::<Vec<_>>().join(" / ");
-    ensure!(flagged || stdout.contains("{\"done\""), "the job did not run under it: {said}");
+    let said = stderr.lines().chain(stdout.lines()).take(4).collect::<Vec<_>>().join(" / ");
+    ensure!(flagged || stdout.contains("{\"done\""), "the job did not end under it: {said}");
     Ok(flagged)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::verdict;
+    use super::*;
+
+    #[test]
+    fn a_job_with_no_verdict_is_named_and_costs_no_other_its_own() {
+        let flags = |job: &Option<bool>| job.ok_or_else(|| anyhow::anyhow!("it hangs"));
+        let jobs =
+            [("a", None), ("b", Some(true)), ("c", Some(false)), ("d", None), ("e", Some(true))];
+        let Tally { flagged, undecided } = tally(&jobs, flags).unwrap();
+        assert_eq!(flagged, ["b", "e"].into());
+        assert_eq!(undecided, ["a", "d"].map(|name| (name, "it hangs".into())).into());
+        assert_eq!(tally(&jobs[..1], flags).unwrap_err().to_string(), "it hangs");
+    }
 
     #[test]
     fn only_a_report_flags_and_only_a_finished_job_clears() {

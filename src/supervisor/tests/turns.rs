@@ -1,0 +1,111 @@
+//! Two workers on one GPU. The library's is the one whose `MODE` is set.
+
+use super::*;
+
+/// Each notes what it begins and ends in `order`. `trouble` runs at each job, named `$job`.
+fn rig(trouble: &str) -> Rig {
+    Rig::new(&format!(
+        r#"read -r _; job=health; {trouble}; healthy
+        while read -r line; do
+            case $line in *'"rehearsal":true'*) job=rehearsal ;; *) job=trial ;; esac
+            {trouble}
+            [ $job = trial ] && echo "begin$turn" >> "$0/order"
+            sleep 0.05
+            [ $job = trial ] && echo "end$turn" >> "$0/order"
+            pass
+        done"#
+    ))
+}
+
+fn library() -> Option<Process> {
+    Some(Process { env: [("MODE".into(), "library".into())].into(), claimed_sms: None })
+}
+
+impl Rig {
+    /// Leaves one generated trial in flight, beside the rehearsal of two calls.
+    async fn begin_rehearsal(&mut self) {
+        assert!(!self.crew.can_rehearse(), "the first worker must be up before a second");
+        assert!(passed(&self.run().await.unwrap().0));
+        self.submit(None);
+        assert!(self.crew.can_rehearse());
+        self.crew.rehearse(vec![task(library()), task(library())]);
+    }
+
+    async fn pass(&mut self, tasks: usize) {
+        for _ in 0..tasks {
+            assert!(passed(&self.crew.next().await.unwrap().0));
+        }
+    }
+
+    fn order(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("order")).unwrap().replace('\n', " ")
+    }
+}
+
+#[tokio::test]
+async fn the_second_gets_the_librarys_calls_and_no_two_trials_overlap() {
+    let mut rig = rig(":");
+    rig.begin_rehearsal().await;
+    [library(), library(), None, library()].into_iter().for_each(|process| rig.submit(process));
+    rig.pass(5).await;
+    assert_eq!(rig.order(), [1, 1, 2, 2, 1, 2].map(|it| format!("begin{it} end{it} ")).concat());
+    assert_eq!((rig.crew.workers(), rig.alive()), (2, 2));
+    rig.crew.stop().await.unwrap();
+    assert_eq!((rig.crew.workers(), rig.alive()), (0, 0));
+}
+
+#[tokio::test]
+async fn a_rehearsal_that_never_ends_holds_up_neither_trials_nor_the_end() {
+    let mut rig = rig("[ $job = rehearsal ] && repeat loading");
+    rig.begin_rehearsal().await;
+    [None, library(), None].into_iter().for_each(|process| rig.submit(process));
+    rig.pass(2).await;
+    assert!(rig.crew.is_rehearsing());
+    assert_eq!(rig.crew.withdraw_unsent(), 2);
+    rig.crew.stop().await.unwrap();
+    assert_eq!((rig.crew.workers(), rig.alive()), (0, 0));
+}
+
+#[tokio::test]
+async fn one_worker_does_it_all_where_a_second_cannot_be_had() {
+    for trouble in ["{ broken; read -r _; }", "[ $job = rehearsal ] && { fault; read -r _; }"] {
+        let mut rig = rig(&format!("((turn == 2)) && {trouble}"));
+        rig.begin_rehearsal().await;
+        [library(), None].into_iter().for_each(|process| rig.submit(process));
+        rig.pass(2).await;
+        assert!(!rig.crew.can_rehearse());
+        rig.pass(1).await;
+        assert_eq!(rig.order(), [1, 1, 3, 3].map(|it| format!("begin{it} end{it} ")).concat());
+        assert_eq!(rig.alive(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_failed_health_check_of_the_second_takes_the_gpu_out_of_use() {
+    let mut rig = rig("((turn == 2)) && { pass; read -r _; }");
+    rig.begin_rehearsal().await;
+    rig.submit(library());
+    let error = match rig.crew.next().await {
+        Ok(_) => rig.crew.next().await.err().unwrap(),
+        Err(error) => error,
+    };
+    assert!(error.is::<OutOfUse>(), "{error}");
+}
+
+#[tokio::test]
+async fn a_fault_in_either_ends_both_and_loses_no_task() {
+    for (turn, process) in [(1, None), (2, library())] {
+        let mut rig = rig(&format!(
+            r#"((turn == {turn})) && [ -e "$0/break" ] && {{ dump 0; fault; read -r _; }}"#
+        ));
+        rig.begin_rehearsal().await;
+        rig.submit(library());
+        rig.pass(2).await;
+        std::fs::write(rig.folder.path().join("break"), "").unwrap();
+        [process, library(), None].into_iter().for_each(|process| rig.submit(process));
+        let (answer, capture) = rig.crew.next().await.unwrap();
+        assert!(!passed(&answer) && dump_text(&capture) == "whole\n");
+        assert_eq!(rig.alive(), 0);
+        rig.pass(2).await;
+    }
+}
