@@ -8,7 +8,7 @@ use proc_macro2::{Delimiter, TokenStream, TokenTree};
 /// A module imports only from its own layer and those before it. The first layer is pure.
 const LAYERS: [&str; 4] = [
     "calibration case config device error finding known minimize ptx recipe report search trace verdict workload",
-    "cancel coredump corpus files telemetry toolkit",
+    "cancel coredump corpus files heap sync telemetry toolkit",
     "protocol supervisor worker",
     "campaign cli daemon exec watch",
 ];
@@ -134,7 +134,7 @@ fn every_module_keeps_to_its_layer() {
 }
 
 #[test]
-fn only_the_worker_has_unsafe_code() {
+fn only_the_worker_and_the_heaps_setting_have_unsafe_code() {
     fn has_unsafe(stream: TokenStream) -> bool {
         stream.into_iter().any(|token| match token {
             TokenTree::Ident(word) => word == "unsafe",
@@ -145,7 +145,8 @@ fn only_the_worker_has_unsafe_code() {
     assert!(has_unsafe("fn f() { unsafe {} }".parse().unwrap()));
     for file in glob::glob("src/**/*.rs").unwrap().map(Result::unwrap) {
         let stream = fs::read_to_string(&file).unwrap().parse().unwrap();
-        assert!(file.starts_with("src/worker") || !has_unsafe(stream), "{}", file.display());
+        let may = file.starts_with("src/worker") || file == Path::new("src/heap.rs");
+        assert!(may || !has_unsafe(stream), "{}", file.display());
     }
 }
 

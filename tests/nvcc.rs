@@ -221,12 +221,13 @@ fn traced_builds_of_every_kind_of_wait_assemble() {
     for name in ["waits.cu", "triton_matmul.ptx"] {
         sandbox.write(name, fs::read(repository("tests/fixtures/ptx").join(name)).unwrap());
         let line = format!("nvcc -arch=sm_90a -w -cubin {name} -o traced.cubin");
-        let [untraced, waits, all] = ["0", "waits", "1"].map(|mode| {
+        let [untraced, off, waits, all] = ["0", "Off", "waits", "1"].map(|mode| {
             let ran = Ran::of(sandbox.command(&line).env("STRESSD_TRACE", mode)).exits(0);
             assert!(!ran.stderr.contains("stressd: warning"), "{name} with {mode}: {}", ran.stderr);
             assert!(!rewritten_in(&sandbox, "traced.cubin").is_empty(), "{name} with {mode}");
             fs::metadata(sandbox.path("traced.cubin")).unwrap().len()
         });
+        assert_eq!(off, untraced, "{name}");
         assert!(untraced < all && waits < all, "{name}: {untraced}, {waits} and {all} bytes");
     }
 }

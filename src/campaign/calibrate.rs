@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -13,9 +13,11 @@ use serde::{Deserialize, Serialize};
 use super::executor::{Session, harness_source};
 use super::{Gpu, GpuLock};
 use crate::calibration::{Calibration, SAMPLES};
+use crate::error::Cancelled;
 use crate::files::read_text_if_regular;
 use crate::recipe::KernelSource;
-use crate::toolkit::{Cancelled, Compiler, cache_dir, run_bounded};
+use crate::sync::lock;
+use crate::toolkit::{Compiler, cache_dir, run_bounded};
 use crate::workload::Sources;
 
 /// It changes with the file's format, and with what is measured.
@@ -111,7 +113,7 @@ impl Session {
     /// The daemon tries again in every round.
     fn warn_once(&self, gpu: &Gpu, error: &anyhow::Error) {
         static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-        let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut warned = lock(&WARNED);
         if !self.cancel.is_due() && warned.insert(gpu.uuid.clone()) {
             tracing::warn!(
                 gpu = gpu.index,

@@ -15,8 +15,9 @@ use super::summary::Skipped;
 use crate::cancel::Cancel;
 use crate::config::Config;
 use crate::device::Device;
+use crate::error::Cancelled;
 use crate::ptx::Fuse;
-use crate::toolkit::{Cancelled, Compiler, Toolkit};
+use crate::toolkit::{Compiler, Toolkit};
 use crate::workload::recipe_for;
 
 #[derive(Serialize)]

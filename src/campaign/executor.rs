@@ -13,7 +13,7 @@ use super::machine::{Gpu, Machine};
 use crate::cancel::Cancel;
 use crate::case::{Case, Invalid, Site, Stall};
 use crate::config::Config;
-use crate::error::CannotRun;
+use crate::error::{Cancelled, CannotRun};
 use crate::finding::Environment;
 use crate::protocol::{Ending, Job, Pulse, Report, Spent};
 use crate::ptx::abi::{Fuses, SiteId};
@@ -21,7 +21,7 @@ use crate::recipe::{KernelSource, Recipe};
 use crate::search::{self, Learner, Lesson};
 use crate::supervisor::{Answer, Capture, Crew, Limits, Process, Settings, Task};
 use crate::telemetry::Monitor;
-use crate::toolkit::{Build, Cancelled, Compiler, Tool};
+use crate::toolkit::{Build, Compiler, Tool};
 use crate::verdict::{Failure, Hang, StuckWait};
 use crate::workload::{self, Sources, recipe_for};
 

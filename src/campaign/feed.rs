@@ -8,8 +8,9 @@ use anyhow::{Result, anyhow};
 
 use crate::cancel::Cancel;
 use crate::case::Case;
+use crate::error::Cancelled;
 use crate::search::{Episode, Learner, Search};
-use crate::toolkit::{Build, Cancelled, Compiler};
+use crate::toolkit::{Build, Compiler};
 
 pub struct Built {
     pub workload: &'static str,

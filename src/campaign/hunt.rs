@@ -1,7 +1,7 @@
 //! The search on one GPU: keeps trials in flight, and turns each failure into a finding or a count.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -20,6 +20,7 @@ use crate::case::Case;
 use crate::corpus;
 use crate::finding::{Minimal, Observation};
 use crate::search::{Hazard, Learner, Search};
+use crate::sync::lock;
 use crate::verdict::{Failure, Kind, Signature};
 use crate::workload::{self, cublaslt};
 
@@ -392,6 +393,6 @@ impl<'a> Hunt<'a> {
     }
 
     fn investigated(&self) -> std::sync::MutexGuard<'a, HashSet<Signature>> {
-        self.investigated.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(self.investigated)
     }
 }

@@ -265,10 +265,7 @@ impl<'a> Investigation<'a> {
         match exec::workload::timeline(self.prober.executor, &self.stored.finding, &cancel) {
             Ok(timeline) => self.save(|finding| finding.evidence.timeline = Some(timeline))?,
             Err(error) if error.is::<OutOfUse>() => return Err(error),
-            Err(error) => self.not_covered.push(format!(
-                "It has no timeline: {}",
-                reports::without_paths(&format!("{error:#}"))
-            )),
+            Err(error) => self.not_covered.push(reports::no_timeline(&error)),
         }
         Ok(())
     }
@@ -283,17 +280,7 @@ impl<'a> Investigation<'a> {
         let read = cuda_gdb
             .map_err(Into::into)
             .and_then(|tool| coredump::triage(&dump, &tool.path, &|| self.cancel.was_signalled()));
-        self.save(|finding| {
-            const UNREAD: &str = "The coredump was not read";
-            finding.evidence.missing.retain(|missing| !missing.starts_with(UNREAD));
-            match read {
-                Ok(triage) => finding.evidence.triage = Some(triage),
-                Err(error) => finding
-                    .evidence
-                    .missing
-                    .push(format!("{UNREAD}: {}", reports::without_paths(&format!("{error:#}")))),
-            }
-        })
+        self.save(|finding| reports::note_triage(&mut finding.evidence, read))
     }
 
     fn try_workarounds(&mut self) -> Result<()> {

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, bail};
 use crate::cancel::Cancel;
 use crate::config::Config;
 use crate::device::Device;
-use crate::error::{BadInput, CannotRun, Exit};
+use crate::error::{BadInput, Cancelled, CannotRun, Exit};
 use crate::finding::Environment;
 use crate::protocol::{ListedGpu, Listing};
 use crate::telemetry;
-use crate::toolkit::{Cancelled, Tool, Toolkit, run_bounded};
+use crate::toolkit::{Tool, Toolkit, run_bounded};
 use crate::workload::Sources;
 
 const LIST_DEADLINE: Duration = Duration::from_secs(120);

@@ -8,6 +8,7 @@ use regex::Regex;
 use crate::corpus::{self, Stored};
 use crate::known;
 use crate::report::{self, Context};
+use crate::verdict::{Evidence, Triage};
 use crate::workload::recipe_for;
 
 pub struct Reports {
@@ -48,6 +49,20 @@ pub fn without_paths(message: &str) -> String {
     static FOLDERS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"(^|[\s"'`(])/([^\s/]+/)+"#).expect("a valid pattern"));
     FOLDERS.replace_all(message, "$1").chars().take(500).collect()
+}
+
+pub fn no_timeline(error: &anyhow::Error) -> String {
+    format!("It has no timeline: {}", without_paths(&format!("{error:#}")))
+}
+
+/// Keeps what was read of a coredump, or else why nothing was.
+pub fn note_triage(evidence: &mut Evidence, read: Result<Triage>) {
+    const UNREAD: &str = "The coredump was not read";
+    evidence.missing.retain(|missing| !missing.starts_with(UNREAD));
+    match read.map_err(|error| without_paths(&format!("{error:#}"))) {
+        Ok(triage) => evidence.triage = Some(triage),
+        Err(why) => evidence.missing.push(format!("{UNREAD}: {why}")),
+    }
 }
 
 #[cfg(test)]

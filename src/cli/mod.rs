@@ -36,7 +36,7 @@ use crate::config::Config;
 use crate::corpus::Corpus;
 use crate::error::Exit;
 use crate::toolkit::Toolkit;
-use crate::{coredump, worker};
+use crate::{coredump, heap, worker};
 
 /// What every command has.
 struct App {
@@ -117,6 +117,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
 
 impl App {
     fn new(config: Config, terminal: Terminal, reloads: bool) -> Result<App> {
+        heap::share_between_threads();
         terminal.start_logging(&config.log);
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;

@@ -12,9 +12,8 @@ use super::arguments::Run;
 use crate::campaign::dry_run::DryRun;
 use crate::campaign::{Campaign, LogSummary, Summary, chosen_workloads, fresh_seed};
 use crate::device::Device;
-use crate::error::{BadInput, Exit};
+use crate::error::{BadInput, Cancelled, Exit};
 use crate::search::Material;
-use crate::toolkit::Cancelled;
 use crate::workload::cublaslt;
 
 const DEFAULT_ARCH: &str = "sm_90a";

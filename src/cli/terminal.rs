@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -13,6 +13,7 @@ use serde::Serialize;
 use crate::campaign::{Event, Events};
 use crate::config::{Log, LogFormat};
 use crate::error::Exit;
+use crate::sync::lock;
 
 const REDRAW: Duration = Duration::from_millis(200);
 /// Where stderr is no terminal, progress is a log line this often.
@@ -88,7 +89,7 @@ impl Terminal {
             doing,
             shown: Instant::now(),
         });
-        Arc::new(move |event| progress.lock().unwrap_or_else(PoisonError::into_inner).see(event))
+        Arc::new(move |event| lock(&progress).see(event))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -253,9 +252,7 @@ fn print(
         bail!(CannotRun(why));
     }
     if let Some(out) = out {
-        let written = File::create(out)
-            .map(BufWriter::new)
-            .and_then(|mut file| perfetto(traces, &mut file).and_then(|()| file.flush()));
+        let written = File::create(out).and_then(|file| perfetto(traces, file));
         written.map_err(|error| BadInput(format!("cannot write {}: {error}", out.display())))?;
     }
     let waits: Vec<Waits> = traces

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use super::status::{FindingStatus, GpuStatus, State, Status};
@@ -10,6 +10,7 @@ use super::{Setup, journal, quarantine};
 use crate::config::Config;
 use crate::corpus::{Corpus, FINDING_FILE, Skipped, Stored};
 use crate::known;
+use crate::sync::lock;
 
 pub struct Board {
     started: Instant,
@@ -47,7 +48,7 @@ impl Board {
     }
 
     fn entries(&self) -> MutexGuard<'_, Entries> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.entries)
     }
 
     pub fn config(&self) -> Arc<Config> {

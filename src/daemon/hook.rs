@@ -6,7 +6,7 @@ use std::fs;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ use crate::corpus::{Corpus, Stored};
 use crate::error::BadInput;
 use crate::files;
 use crate::finding::Finding;
+use crate::sync::lock;
 use crate::toolkit::run_bounded_on;
 use crate::verdict::Signature;
 
@@ -70,7 +71,7 @@ impl Outbox {
     }
 
     fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.queue)
     }
 
     fn note_of(&self, signature: &Signature) -> PathBuf {

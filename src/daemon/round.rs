@@ -2,7 +2,7 @@
 //! seed. It turns the campaign's events into entries on the board and in the journal.
 
 use std::collections::{HashSet, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -16,6 +16,7 @@ use crate::campaign::{Campaign, Event, Executor, Gpu, GpuLock, GpuSummary, Sessi
 use crate::cancel::Cancel;
 use crate::corpus::{Corpus, Stored};
 use crate::error::CannotRun;
+use crate::sync::lock;
 use crate::verdict::Signature;
 
 /// No trial takes this long unless something is wrong.
@@ -47,7 +48,7 @@ impl Observer {
     }
 
     fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.seen)
     }
 
     pub fn saw_a_trial(&self) -> bool {
@@ -188,9 +189,8 @@ impl Round<'_> {
     }
 
     fn resume(&self, session: &Session) -> Result<()> {
-        let investigated =
-            || self.setup.investigated.lock().unwrap_or_else(PoisonError::into_inner);
-        let resumed = || self.resumed.lock().unwrap_or_else(PoisonError::into_inner);
+        let investigated = || lock(&self.setup.investigated);
+        let resumed = || lock(&self.resumed);
         // In a shared corpus, another GPU's finding may be in another process's hands.
         let ours = |Stored { finding, .. }: &Stored| {
             finding.sightings.iter().any(|sighting| sighting.environment.uuid == self.gpu.uuid)

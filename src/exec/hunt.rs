@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::investigate::{Investigated, Investigation};
-use super::process::lock;
 use super::runner::{Ending, Runner};
 use super::summary::ExecSummary;
 use crate::campaign::Found;
 use crate::error::CannotRun;
 use crate::search::program::{RunPlan, Stalls};
+use crate::sync::lock;
 use crate::verdict::{CommandFailure, Failure, Kind, Rate};
 
 /// Failures that no kernel's stalls explain end the hunt after so many, since they cannot be avoided.

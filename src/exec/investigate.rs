@@ -9,7 +9,6 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use super::hunt::refuse_if_it_fails_unstalled;
 use super::measure::Measurer;
-use super::process::lock;
 use super::runner::{Ending, Hit, Run, Runner};
 use super::trust;
 use crate::campaign::{Budget, CUT_SHORT, DUMP_FILE, Event, Found, reports, sighting};
@@ -22,6 +21,7 @@ use crate::finding::{Experiment, Finding, Minimal, Observation};
 use crate::minimize::{FailedRun, Probe, ShrunkRun, shrink_run};
 use crate::report::CONTROL;
 use crate::search::program::{RunPlan, Stalls};
+use crate::sync::lock;
 use crate::verdict::{CommandFailure, Failure, Rate, Signature};
 
 /// For the minimal plan's rate, and for its control.
@@ -81,12 +81,8 @@ impl<'r, 'a> Investigation<'r, 'a> {
             )
         });
         let mut finding = first;
-        match triage {
-            Some(Err(error)) => {
-                let why = reports::without_paths(&format!("{error:#}"));
-                finding.evidence.missing.push(format!("The coredump was not read: {why}"));
-            }
-            triage => finding.evidence.triage = triage.and_then(Result::ok),
+        if let Some(read) = triage {
+            reports::note_triage(&mut finding.evidence, read);
         }
         let blames_a_kernel = shrunk
             .as_ref()
@@ -249,7 +245,7 @@ impl<'r, 'a> Investigation<'r, 'a> {
         };
         match timeline {
             Ok(timeline) => finding.evidence.timeline = Some(timeline),
-            Err(error) => finding.not_covered.push(format!("It has no timeline: {error:#}")),
+            Err(error) => finding.not_covered.push(reports::no_timeline(&error)),
         }
     }
 

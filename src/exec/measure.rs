@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use super::process::lock;
 use super::runner::{Ending, Run, Runner};
 use crate::cancel::Cancel;
 use crate::case::{Frame, short_name};
 use crate::error::{Cancelled, CannotRun};
 use crate::search::program::{CoRunner, Kernel, Measure, RunPlan, Stalls};
+use crate::sync::lock;
 use crate::trace::{Overhead, Pressure, PressurePoint, Trace};
 use crate::verdict::{CommandFailure, Failure, Hang};
 

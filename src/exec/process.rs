@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::io::BufReader;
 use std::os::unix::net::UnixStream;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -14,6 +14,7 @@ use super::loaded::Loaded;
 use super::patience::{Patience, Symptoms};
 use super::wire::{self, Activity, Introduction, Message, PULSE};
 use crate::search::program::{Experiment, Measure, RunPlan, Stalls};
+use crate::sync::lock;
 use crate::telemetry::Monitor;
 use crate::verdict::{Failure, Fault, Hang, NvmlTrace, NvmlVerdict};
 
@@ -54,10 +55,6 @@ pub struct Shared<'a> {
     pub monitors: &'a HashMap<String, Monitor>,
     pub kernels: &'a Mutex<Kernels>,
     pub board: Mutex<Board>,
-}
-
-pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Process<'a> {

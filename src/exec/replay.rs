@@ -3,13 +3,13 @@
 use anyhow::{Result, bail};
 
 use super::hunt::refuse_if_it_fails_unstalled;
-use super::process::lock;
 use super::runner::{Ending, Runner};
 use crate::campaign::Budget;
 use crate::campaign::replay::Replay;
 use crate::error::CannotRun;
 use crate::finding::Finding;
 use crate::search::program::RunPlan;
+use crate::sync::lock;
 use crate::verdict::{Failure, Signature};
 
 /// A [`CannotRun`] means that nothing was tested, which is never the same as fixed. A command that

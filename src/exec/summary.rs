@@ -9,11 +9,11 @@ use serde::Serialize;
 
 use super::hunt::Progress;
 use super::kernels::Known;
-use super::process::lock;
 use super::runner::Runner;
 use crate::campaign::{GpuSummary, Summary};
 use crate::case::short_name;
 use crate::error::{CannotRun, Exit};
+use crate::sync::lock;
 
 /// The kernels that the text names for each reason why they were not stalled.
 const NAMED: usize = 12;

@@ -12,9 +12,10 @@ use anyhow::{Result, anyhow};
 use super::keeper::{Kept, Status};
 use super::library_log;
 use super::output::Printed;
-use super::process::{self, Alarm, Shared, lock};
+use super::process::{self, Alarm, Shared};
 use crate::cancel::Cancel;
 use crate::coredump::by_process;
+use crate::sync::lock;
 use crate::verdict::{Failure, Fault};
 
 const POLL: Duration = Duration::from_millis(2);

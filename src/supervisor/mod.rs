@@ -23,10 +23,9 @@ pub use crew::Crew;
 pub use watch::Limits;
 
 use crate::cancel::Cancel;
-use crate::error::CannotRun;
+use crate::error::{Cancelled, CannotRun};
 use crate::protocol::{Ending, Job, Pulse, Report};
 use crate::telemetry::Monitor;
-use crate::toolkit::Cancelled;
 use crate::verdict::Evidence;
 
 /// Workers that may be lost in a row before the GPU is given up.

@@ -2,13 +2,14 @@
 //! crashed under driver 580 when three pairs began on one GPU at once.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Trouble;
 use super::monitor::History;
 use super::sensor::{Reading, Sensor, XidEvents};
+use crate::sync::lock;
 
 /// How long to wait before NVML is asked again for what it could not open.
 pub const RETRY: Duration = Duration::from_secs(1);
@@ -18,10 +19,6 @@ const IDLE: Duration = Duration::from_millis(50);
 /// Its threads end soon after it is dropped, unless NVML holds them.
 #[derive(Default)]
 pub struct Source(Mutex<Vec<Weak<Mutex<History>>>>);
-
-pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Source {
     /// It lasts as long as the process, or its successor could meet its threads inside NVML.

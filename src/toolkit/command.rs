@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,8 @@ use anyhow::Context;
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
+
+use crate::sync::lock;
 
 /// What is kept of each stream. The rest is read and dropped.
 const MAX_OUTPUT: u64 = 64 << 20;
@@ -105,7 +107,7 @@ impl Capture {
 
     fn text(self, deadline: Instant) -> String {
         let _ = self.at_end.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-        let bytes = self.bytes.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let bytes = lock(&self.bytes.0);
         String::from_utf8_lossy(&bytes).into_owned()
     }
 }
@@ -115,7 +117,7 @@ struct SharedBytes(Arc<Mutex<Vec<u8>>>);
 
 impl Write for SharedBytes {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).write(bytes)
+        lock(&self.0).write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::time::Instant;
 
@@ -23,6 +23,7 @@ use crate::case::Site;
 use crate::error::{BadInput, Cancelled, CannotRun};
 use crate::ptx::{Delivery, SiteInfo, SourceFile};
 use crate::recipe::KernelSource;
+use crate::sync::lock;
 use crate::workload::Sources;
 
 const TOOL_DEADLINE: Duration = Duration::from_secs(600);
@@ -89,7 +90,7 @@ impl Compiler {
     }
 
     pub fn build(&self, source: &KernelSource, cancel: &Cancel) -> Result<Arc<Build>> {
-        let built = || self.built.lock().unwrap_or_else(PoisonError::into_inner);
+        let built = || lock(&self.built);
         // The cache may have been emptied under a long run.
         if let Some((build, used)) =
             built().get_mut(source).filter(|(build, _)| touch(&build.cubin))

@@ -24,7 +24,6 @@ use anyhow::Context;
 use regex::Regex;
 use sha2::{Digest, Sha256};
 
-pub use crate::error::Cancelled;
 pub use cache::prune_cache;
 pub use command::{Finished, run_bounded, run_bounded_on};
 pub use compile::{Build, Compiler, NvrtcJob, Rejected, run_tool};

@@ -129,7 +129,7 @@ impl Ptxas<'_> {
         };
         let delivery = match std::env::var(TRACE_VARIABLE).unwrap_or_default().to_lowercase().trim()
         {
-            "" | "0" => Delivery::Ring,
+            "" | "0" | "false" | "no" | "off" => Delivery::Ring,
             "waits" => Delivery::TracedWaits,
             _ => Delivery::TracedRing,
         };

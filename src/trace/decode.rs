@@ -68,17 +68,11 @@ fn decode_track<'a>(
             let polls_memory = kind == Kind::Wait
                 && info.fuse.is_some()
                 && !info.site.opcode.starts_with("mbarrier");
-            // A wait that its fuse forced was never left in its own way.
-            let next = if number + 1 < count {
-                cell(track, first + (number + 1) % room)[2]
-            } else {
-                ended
-            };
             let event = Event {
                 kind,
                 site,
                 reached: clock.0,
-                left: (left != 0).then(|| after(clock, if left == 0 { next } else { left }).0),
+                left: (left != 0).then(|| after(clock, left).0),
                 barrier: (what >> 18 & 1 == 1).then_some(barrier),
                 parity: (info.has_parity && what >> 18 & 1 == 1).then_some(what >> 19 & 1),
             };

@@ -1,4 +1,4 @@
-//! The hidden `worker` subcommands: the only processes that load CUDA, and the only unsafe code.
+//! The hidden `worker` subcommands: the only processes that load CUDA.
 
 mod areas;
 mod calibrate;
@@ -14,7 +14,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -29,6 +29,7 @@ use runner::Runner;
 use crate::device::Device;
 use crate::protocol::{Job, ListedGpu, Listing, Phase, Reply};
 use crate::ptx::abi::MAILBOX_BYTES;
+use crate::sync::lock;
 
 const ONCE_LIMIT: Duration = Duration::from_secs(9);
 
@@ -92,12 +93,9 @@ impl Replies {
     }
 
     fn send(&self, reply: &Reply) {
-        let sent = serde_json::to_string(reply).map_err(io::Error::from).and_then(|line| {
-            self.0
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .write_all((line + "\n").as_bytes())
-        });
+        let sent = serde_json::to_string(reply)
+            .map_err(io::Error::from)
+            .and_then(|line| lock(&self.0).write_all((line + "\n").as_bytes()));
         if sent.is_err() {
             die();
         }

@@ -1,7 +1,7 @@
 //! Tells the supervisor how far a job has come. It runs on a thread of its own and reads only host
 //! memory, so it goes on while every CUDA call blocks.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use super::Replies;
@@ -9,6 +9,7 @@ use super::driver::HostMemory;
 use crate::protocol::{PULSE, Phase, Pulse, Reply};
 use crate::ptx::abi::{MAILBOX_BYTES, MAILBOX_RECORDS, RECORDS, Record, SiteId};
 use crate::recipe::AlgoConfig;
+use crate::sync::lock;
 use crate::verdict::{Hang, StuckWait};
 
 /// The host memory that rewritten kernels write to.
@@ -57,7 +58,7 @@ struct State {
 
 impl Progress {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn step(&self, phase: Phase) {

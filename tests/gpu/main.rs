@@ -233,3 +233,14 @@ fn every_matmul_of_a_pytorch_log_replays() {
     let ran_in_all = count("as_logged") + count("with_another_algorithm");
     assert_eq!((ran_in_all, &replayed["refused"]), (7, &json!({})), "{replayed:#}");
 }
+
+#[test]
+#[ignore = "needs a Hopper GPU or newer"]
+fn a_default_search_keeps_the_gpu_busy_in_little_memory() {
+    let measured = Bench::new().run("bench --gpu 0 --seed 1 --only default-run").exits(0).json();
+    let [memory, busy] = items(&measured["figures"]) else { panic!("{measured:#}") };
+    println!("{memory}\n{busy}");
+    // The library's real bugs take time to minimise, and then the search has a figure of its own.
+    let searching = items(&busy["baselines"]).first().unwrap_or(busy);
+    assert!(memory["value"].as_f64().unwrap() < 100.0 && searching["value"].as_f64() >= Some(90.0));
+}

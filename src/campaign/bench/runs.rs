@@ -1,5 +1,6 @@
 //! Figures of whole searches: false alarms, how busy the GPU is, and the supervisor's memory.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -23,9 +24,23 @@ const ALONE_LAUNCHES: u64 = 500_000;
 const SHARED_LAUNCHES: u64 = 50_000;
 /// For a GPU so slow that the launches are out of reach.
 const LONGEST: Duration = Duration::from_secs(900);
-const DEFAULT_RUN: Duration = Duration::from_secs(40);
 const WARM_UP: Duration = Duration::from_secs(10);
-const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
+/// After the warm-up. The work on new findings comes on top.
+const SEARCH_SECONDS: usize = 50;
+const SECOND: Duration = Duration::from_secs(1);
+
+/// One second of a default run.
+struct Second {
+    /// NVML's readings of utilisation.
+    busy: Vec<u32>,
+    resident_mb: f64,
+    searching: bool,
+}
+
+fn busy_share<'a>(seconds: impl Iterator<Item = &'a Second>) -> Option<f64> {
+    let busy: Vec<u32> = seconds.flat_map(|second| second.busy.clone()).collect();
+    (!busy.is_empty()).then(|| f64::from(busy.iter().sum::<u32>()) / busy.len() as f64)
+}
 
 struct Hunted {
     covered: Vec<Covered>,
@@ -132,53 +147,70 @@ impl Bench<'_> {
     }
 
     pub(super) fn default_run(&mut self) -> Result<()> {
-        let session =
-            Session { cancel: self.session.cancel.within(DEFAULT_RUN), ..self.session.clone() };
+        let (events, searching) = (self.session.events.clone(), Arc::new(AtomicBool::new(true)));
+        let is_searching = || searching.load(Ordering::Relaxed);
+        let watch = {
+            let searching = searching.clone();
+            move |event: Event| {
+                if let Event::Found { .. } | Event::Settled { .. } = event {
+                    searching.store(matches!(event, Event::Settled { .. }), Ordering::Relaxed);
+                }
+                events(event);
+            }
+        };
+        let cancel = self.session.cancel.child().within(LONGEST);
+        let session = Session { cancel, events: Arc::new(watch), ..self.session.clone() };
         let (gpu, seed, workloads) =
             (&self.executor.gpu, self.selftest.seed, self.default_workloads());
-        let (monitor, started) = (Monitor::start(&gpu.uuid, SAMPLE_PERIOD / 20), Instant::now());
-        let (mut busy, mut memory) = (Vec::new(), Vec::new());
+        let (monitor, started) = (Monitor::start(&gpu.uuid, SECOND / 20), Instant::now());
+        let mut seconds: Vec<Second> = Vec::new();
         let hunted = thread::scope(|scope| {
             let hunting = scope.spawn(|| hunt(&session, gpu, seed, workloads));
             while !hunting.is_finished() && !session.cancel.is_due() {
-                if started.elapsed() >= WARM_UP + SAMPLE_PERIOD {
-                    // A trace that starts now holds the second before it.
-                    let samples =
-                        monitor.trace(Instant::now()).into_iter().flat_map(|trace| trace.samples);
-                    busy.extend(samples.filter_map(|sample| sample.gpu));
-                    memory.push(resident_mb()?);
+                let (begun, was_searching) = (Instant::now(), is_searching());
+                thread::sleep(SECOND);
+                if begun - started >= WARM_UP {
+                    let samples = monitor.samples(begun, Duration::ZERO);
+                    seconds.push(Second {
+                        busy: samples.iter().filter_map(|sample| sample.gpu).collect(),
+                        resident_mb: resident_mb().inspect_err(|_| session.cancel.signal())?,
+                        searching: was_searching && is_searching(),
+                    });
                 }
-                thread::sleep(SAMPLE_PERIOD);
+                if seconds.iter().filter(|second| second.searching).count() == SEARCH_SECONDS {
+                    session.cancel.signal();
+                }
             }
             hunting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
         self.go_on()?;
-        let first = *memory.first().context("the run ended early")?;
-        self.record(
-            "the supervisor's memory, at most",
-            memory.iter().copied().fold(0.0, f64::max),
-            "MB",
-        )
-        .note(format!(
-            "{first:.0} MB after {WARM_UP:?}, and {:.0} MB at the end",
-            memory[memory.len() - 1]
-        ));
-        ensure!(!busy.is_empty(), CannotRun("NVML gives no utilisation here".into()));
-        tracing::debug!(?busy, "utilisation");
-        let share = f64::from(busy.iter().sum::<u32>()) / busy.len() as f64;
+        self.record_default_run(&seconds, &hunted)
+    }
+
+    fn record_default_run(&mut self, seconds: &[Second], hunted: &Hunted) -> Result<()> {
+        let memory = |seconds: &[Second]| {
+            seconds.iter().map(|second| second.resident_mb).fold(0.0, f64::max)
+        };
+        ensure!(!seconds.is_empty(), "the run ended early");
+        let fifths = seconds.chunks(seconds.len().div_ceil(5)).map(|part| memory(part).round());
+        self.record("the supervisor's memory, at most", memory(seconds), "MB")
+            .note(format!("in each fifth of that time: {:.0?} MB", fifths.collect::<Vec<_>>()));
+        let share = busy_share(seconds.iter())
+            .ok_or_else(|| CannotRun("NVML gives no utilisation here".into()))?;
         let launches: u64 = hunted.covered.iter().map(|covered| covered.launches).sum();
-        self.record(
-            format!(
-                "share of a default run of {DEFAULT_RUN:?} with work on the GPU, after {WARM_UP:?}"
-            ),
-            share,
-            "%",
-        )
-        .note(format!(
+        let name = format!(
+            "share of a default run with work on the GPU, in {} s after {WARM_UP:?}",
+            seconds.len()
+        );
+        let figure = self.record(name, share, "%").note(format!(
             "{launches} checked launches; it hit {} findings, and minimised {} new ones",
             hunted.findings.len(),
             hunted.new_findings
         ));
+        let searching = seconds.iter().filter(|second| second.searching);
+        if let Some(share) = busy_share(searching).filter(|_| hunted.new_findings > 0) {
+            figure.beside("without the time spent on new findings", share);
+        }
         Ok(())
     }
 }

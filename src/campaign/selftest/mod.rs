@@ -19,9 +19,8 @@ use super::reports;
 use super::summary::{Found, GpuSummary, Skipped, Summary, Verdict};
 use crate::case::{Case, Plan};
 use crate::corpus::Corpus;
-use crate::error::Exit;
+use crate::error::{Cancelled, Exit};
 use crate::finding::Observation;
-use crate::toolkit::Cancelled;
 use crate::verdict::{Kind, Rate};
 use crate::workload::{self, Workload};
 

@@ -8,8 +8,8 @@ use super::super::executor::{Executor, Mode, Outcome, Session, Trial};
 use super::super::feed::{Built, Feed};
 use super::super::prober::{Budget, Prober};
 use crate::case::{Case, Plan};
+use crate::error::Cancelled;
 use crate::search::{Material, Search};
-use crate::toolkit::Cancelled;
 use crate::verdict::{Failure, Signature};
 use crate::workload::Workload;
 
