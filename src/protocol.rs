@@ -20,6 +20,8 @@ pub const PULSE: Duration = Duration::from_millis(50);
 /// How a refusal starts that is none: the library failed to run an algorithm that it had offered.
 pub const LIBRARY_ERROR: &str = "an algorithm that the library offered returned an error: ";
 
+pub const OUT_OF_MEMORY: &str = "the GPU is out of memory";
+
 /// What `worker list` prints: the GPUs that CUDA sees, in its order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listing {

@@ -8,20 +8,24 @@
 
 use std::collections::VecDeque;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{Answer, Capture, OutOfUse, Settings, Supervisor, Task};
 use crate::cancel::Cancel;
 use crate::error::Cancelled;
+use crate::protocol::{Ending, OUT_OF_MEMORY, Report};
 use crate::telemetry::Monitor;
 
 pub struct Crew {
     first: Supervisor,
-    /// It is away during a rehearsal, and for good after one has failed.
+    /// It is away during a rehearsal.
     second: Option<Supervisor>,
     rehearsal: Option<Rehearsal>,
+    /// Two workers did not work out, so there are no more rehearsals.
+    gave_up: bool,
     /// Tasks that wait for the other worker's turn to end, and all that came after them.
     waiting: VecDeque<Task>,
 }
@@ -37,6 +41,7 @@ impl Crew {
             second: Some(Supervisor::new(settings.clone(), monitor.clone(), cancel.clone())),
             first: Supervisor::new(settings, monitor, cancel),
             rehearsal: None,
+            gave_up: false,
             waiting: VecDeque::new(),
         }
     }
@@ -50,7 +55,7 @@ impl Crew {
 
     /// Whether the first worker is at work, and the second has no call left to run.
     pub fn can_rehearse(&self) -> bool {
-        self.first.worker.is_some()
+        !self.gave_up
             && self.first.sent > 0
             && self.first.queue.iter().all(|task| task.process.is_none())
             && self.waiting.is_empty()
@@ -67,8 +72,8 @@ impl Crew {
         let call_off = CancellationToken::new();
         let called_off = call_off.clone();
         let ended = tokio::spawn(async move {
-            let rehearsed = called_off.run_until_cancelled(go_through(&mut second, tasks)).await;
-            (second, rehearsed.unwrap_or(Ok(())))
+            let rehearsed = rehearse(&mut second, tasks, called_off).await;
+            (second, rehearsed)
         });
         self.rehearsal = Some(Rehearsal { call_off, ended });
     }
@@ -111,60 +116,64 @@ impl Crew {
 
     /// The answer to the oldest task. An error means that this GPU is of no more use.
     pub async fn next(&mut self) -> Result<(Answer, Capture)> {
-        if self.first.queue.is_empty() || !self.is_rehearsing() {
+        if self.first.queue.is_empty() {
             self.end_rehearsal().await?;
             self.hand_over()?;
         }
+        let were_two = self.workers() > 1;
         let on_second = self.second.as_mut().filter(|second| !second.queue.is_empty());
-        let is_seconds_turn = on_second.is_some();
         let acting = on_second.unwrap_or(&mut self.first);
-        let answered = acting.next().await?;
+        let (answer, capture) = acting.next().await?;
         // Under MPS, the end of one client in the middle of a kernel can break the other's context,
         // whose next trial would then seem to fault.
-        if acting.worker.is_none() || acting.starts.contains(&true) {
-            if is_seconds_turn {
-                drop(self.first.stop().await?)
-            } else {
-                self.stop_second().await?
-            }
+        let lost_one = acting.worker.is_none() || acting.starts.contains(&true);
+        if were_two && lacks_memory(&answer) {
+            self.give_up(OUT_OF_MEMORY);
+        }
+        if were_two && (lost_one || lacks_memory(&answer)) {
+            self.stop_both().await?;
         }
         self.hand_over()?;
-        Ok(answered)
+        Ok((answer, capture))
     }
 
-    /// After a failed rehearsal the first worker does it all, and meets that trouble if it is real.
+    /// The first worker then does it all, and meets the same trouble if that is real.
+    fn give_up(&mut self, why: &str) {
+        self.gave_up = true;
+        tracing::info!("going on with one worker: {why}");
+    }
+
+    /// Only once the first worker's trials are all answered: a health check that failed beside a
+    /// hang or a fault says nothing of the GPU.
     async fn end_rehearsal(&mut self) -> Result<()> {
         let Some(Rehearsal { ended, .. }) = self.rehearsal.take() else { return Ok(()) };
-        let (mut second, rehearsed) = ended.await?;
-        let Err(error) = rehearsed else {
-            self.second = Some(second);
-            return Ok(());
-        };
-        second.stop().await?;
-        if error.is::<OutOfUse>() {
-            return Err(error);
-        } else if !error.is::<Cancelled>() {
-            tracing::info!("going on with one worker, since a second fails: {error:#}");
+        let (second, rehearsed) = ended.await?;
+        self.second = Some(second);
+        match rehearsed {
+            Err(error) if error.is::<OutOfUse>() => return Err(error),
+            Err(error) if !error.is::<Cancelled>() => self.give_up(&format!("{error:#}")),
+            _ => {}
         }
         Ok(())
     }
 
-    /// What a rehearsal met beside a hang or a fault says nothing of the GPU's health.
-    async fn stop_second(&mut self) -> Result<()> {
+    async fn stop_both(&mut self) -> Result<()> {
+        let mut stopped = self.first.stop().await.map(drop);
         if let Some(Rehearsal { call_off, ended }) = self.rehearsal.take() {
             call_off.cancel();
-            self.second.insert(ended.await?.0).queue.clear();
+            self.second = Some(ended.await?.0);
         }
-        match &mut self.second {
-            Some(second) => second.stop().await.map(drop),
-            None => Ok(()),
+        if let Some(second) = &mut self.second {
+            stopped = stopped.and(second.stop().await.map(drop));
         }
+        stopped
     }
 
     /// Kills and reaps the workers. Their tasks stay queued.
     pub async fn stop(&mut self) -> Result<()> {
-        let stopped = self.first.stop().await.map(drop);
-        stopped.and(self.stop_second().await)
+        let has_a_verdict = self.first.queue.is_empty() && !self.is_rehearsing();
+        let rehearsed = if has_a_verdict { self.end_rehearsal().await } else { Ok(()) };
+        self.stop_both().await.and(rehearsed)
     }
 
     /// Starts a worker, unless there is one.
@@ -180,15 +189,40 @@ impl Crew {
     }
 }
 
+fn lacks_memory(answer: &Answer) -> bool {
+    matches!(answer, Answer::Reported(Report { ending: Ending::Refused(why), .. }) if why == OUT_OF_MEMORY)
+}
+
+/// Unless it goes well, it leaves no worker and no task behind.
+async fn rehearse(
+    second: &mut Supervisor,
+    tasks: Vec<Task>,
+    call_off: CancellationToken,
+) -> Result<()> {
+    let (limit, cancel) = (second.settings.limits.rehearsal, second.cancel.clone());
+    let bounded = timeout(limit.min(cancel.left()), go_through(second, tasks));
+    let rehearsed = match call_off.run_until_cancelled(bounded).await {
+        Some(Ok(rehearsed)) => rehearsed,
+        Some(Err(_)) if !cancel.is_due() => Err(anyhow!("a second was not ready after {limit:?}")),
+        _ => Err(Cancelled.into()),
+    };
+    if rehearsed.is_err() {
+        second.queue.clear();
+        second.stop().await?;
+    }
+    rehearsed
+}
+
 async fn go_through(second: &mut Supervisor, tasks: Vec<Task>) -> Result<()> {
     for mut task in tasks {
         task.job.rehearsal = true;
         second.submit(task)?;
     }
     while !second.queue.is_empty() {
-        second.next().await?;
+        let (answer, _) = second.next().await?;
         ensure!(!second.cancel.was_signalled(), Cancelled);
-        ensure!(second.worker.is_some(), "a rehearsal cost its worker");
+        ensure!(!lacks_memory(&answer), OUT_OF_MEMORY);
+        ensure!(second.worker.is_some(), "the second was lost in a rehearsal");
     }
     Ok(())
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use super::*;
 use crate::error::Exit;
-use crate::protocol::{Phase, Reply};
+use crate::protocol::{OUT_OF_MEMORY, Phase, Reply};
 use crate::verdict::{ErrorClass, Fault, StuckWait, WrongResult};
+
+const REHEARSAL: Duration = Duration::from_secs(8);
 
 /// The scripts can print these, and `dump` acts as the driver does.
 fn prelude() -> String {
@@ -52,6 +54,7 @@ fn prelude() -> String {
                 standing: Vec::new(),
             }),
         ),
+        ("no_memory", Reply::Done(Report::of(Ending::Refused(OUT_OF_MEMORY.into())).into())),
         ("loading", Reply::Pulse(Pulse::default())),
         ("broken", Reply::Broken("all CUDA-capable devices are busy".into())),
     ];
@@ -77,11 +80,16 @@ struct Rig {
 impl Rig {
     /// `script` runs once for each worker, with `$turn` counting them from 1.
     fn new(script: &str) -> Rig {
-        let (folder, cancel) = (TempDir::new().unwrap(), Cancel::default());
+        Rig::until(Cancel::default(), script)
+    }
+
+    fn until(cancel: Cancel, script: &str) -> Rig {
+        let folder = TempDir::new().unwrap();
         let command =
             vec!["bash".into(), "-c".into(), (prelude() + script).into(), folder.path().into()];
         let limits = Limits {
             silence: Duration::from_secs(2),
+            rehearsal: REHEARSAL,
             ..Limits::new(Duration::from_millis(500), false)
         };
         let settings = Settings {

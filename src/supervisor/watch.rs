@@ -14,6 +14,8 @@ pub struct Limits {
     pub unfused: Duration,
     /// For the host's own work, such as starting CUDA or loading a library from a cold disk.
     pub host: Duration,
+    /// For all of a rehearsal, during which the search gets no new episode.
+    pub rehearsal: Duration,
     /// Between two replies of a worker that has begun to answer.
     pub silence: Duration,
     pub dump: Duration,
@@ -30,6 +32,7 @@ impl Limits {
             standing: (ms(600), if watchdog { ms(900) } else { ms(2500) }),
             unfused: if watchdog { unfused.min(ms(1000)) } else { unfused },
             host: ms(120_000),
+            rehearsal: ms(15_000),
             silence: ms(20_000),
             dump: ms(60_000),
             reap: ms(20_000),

@@ -135,7 +135,8 @@ pub fn once(job: &Path) -> Result<()> {
         thread::sleep(ONCE_LIMIT);
         let on_the_gpu = progress.phase() != Some(Phase::Preparing);
         let state = if on_the_gpu { "its kernel had not ended" } else { "it had launched nothing" };
-        eprintln!("gave up after {ONCE_LIMIT:?}, when {state}");
+        // With nobody left to read it, `eprintln!` would panic and leave the kernel running.
+        let _ = writeln!(io::stderr(), "gave up after {ONCE_LIMIT:?}, when {state}");
         die()
     });
     let report = runner.run(&job)?;

@@ -17,7 +17,7 @@ use super::pulse::{self, Mailbox, Progress};
 use super::steps::{Bindings, Ready};
 use crate::case::{CoRunner, Conditions, Invalid, Plan};
 use crate::device::Device;
-use crate::protocol::{Ending, Job, Phase, Report};
+use crate::protocol::{Ending, Job, OUT_OF_MEMORY, Phase, Report};
 use crate::ptx::abi::{self, Burst, Record, SiteId};
 use crate::recipe::Step;
 use crate::verdict::Fault;
@@ -199,7 +199,7 @@ impl Runner {
 /// The reason, if the error only means that this case cannot run here.
 fn refusal(error: anyhow::Error) -> Result<String> {
     match error.downcast_ref::<DriverError>().map(|error| error.0) {
-        Some(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => Ok("the GPU is out of memory".into()),
+        Some(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => Ok(OUT_OF_MEMORY.into()),
         _ => error.downcast::<Invalid>().map(|invalid| invalid.0),
     }
 }

@@ -51,7 +51,15 @@ impl Bench<'_> {
                     let (specimens, twins): (Vec<_>, Vec<_>) = flagged
                         .into_iter()
                         .partition(|name| rows.iter().any(|row| row.name == *name));
-                    figure.beside(format!("compute-sanitizer {check}"), specimens.len() as f64);
+                    let judged = rows
+                        .iter()
+                        .filter(|row| row.case.is_some() && !undecided.contains_key(row.name))
+                        .count();
+                    if judged > 0 {
+                        let name =
+                            format!("compute-sanitizer {check}, of the {judged} that it judged");
+                        figure.beside(name, specimens.len() as f64);
+                    }
                     notes.push(format!("{check} flags {specimens:?}, and of the twins {twins:?}"));
                     let note = |(name, why)| format!("{check} gave no verdict on {name}: {why}");
                     notes.extend(undecided.into_iter().map(note));

@@ -3,8 +3,8 @@
 use super::*;
 
 /// Each notes what it begins and ends in `order`. `trouble` runs at each job, named `$job`.
-fn rig(trouble: &str) -> Rig {
-    Rig::new(&format!(
+fn script(trouble: &str) -> String {
+    format!(
         r#"read -r _; job=health; {trouble}; healthy
         while read -r line; do
             case $line in *'"rehearsal":true'*) job=rehearsal ;; *) job=trial ;; esac
@@ -14,7 +14,11 @@ fn rig(trouble: &str) -> Rig {
             [ $job = trial ] && echo "end$turn" >> "$0/order"
             pass
         done"#
-    ))
+    )
+}
+
+fn rig(trouble: &str) -> Rig {
+    Rig::new(&script(trouble))
 }
 
 fn library() -> Option<Process> {
@@ -68,7 +72,12 @@ async fn a_rehearsal_that_never_ends_holds_up_neither_trials_nor_the_end() {
 
 #[tokio::test]
 async fn one_worker_does_it_all_where_a_second_cannot_be_had() {
-    for trouble in ["{ broken; read -r _; }", "[ $job = rehearsal ] && { fault; read -r _; }"] {
+    for trouble in [
+        "{ broken; read -r _; }",
+        "[ $job = rehearsal ] && { fault; read -r _; }",
+        "[ $job = rehearsal ] && { no_memory; continue; }",
+        "[ $job = rehearsal ] && while loading; do sleep 0.05; done",
+    ] {
         let mut rig = rig(&format!("((turn == 2)) && {trouble}"));
         rig.begin_rehearsal().await;
         [library(), None].into_iter().for_each(|process| rig.submit(process));
@@ -81,15 +90,51 @@ async fn one_worker_does_it_all_where_a_second_cannot_be_had() {
 }
 
 #[tokio::test]
-async fn a_failed_health_check_of_the_second_takes_the_gpu_out_of_use() {
-    let mut rig = rig("((turn == 2)) && { pass; read -r _; }");
+async fn the_wait_for_a_rehearsal_ends_with_the_run() {
+    let (limit, started) = (Duration::from_secs(1), Instant::now());
+    let stuck = script("[ $job = rehearsal ] && while loading; do sleep 0.05; done");
+    let mut rig = Rig::until(Cancel::default().within(limit), &stuck);
     rig.begin_rehearsal().await;
     rig.submit(library());
-    let error = match rig.crew.next().await {
-        Ok(_) => rig.crew.next().await.err().unwrap(),
-        Err(error) => error,
-    };
-    assert!(error.is::<OutOfUse>(), "{error}");
+    rig.pass(2).await;
+    assert!(started.elapsed() < REHEARSAL);
+}
+
+#[tokio::test]
+async fn the_seconds_health_check_counts_unless_a_trial_faulted_beside_it() {
+    for (beside_a_fault, run_goes_on) in [(false, false), (false, true), (true, true)] {
+        let mut rig = rig(r#"((turn == 2)) && { pass; read -r _; }
+            ((turn == 1)) && [ -e "$0/break" ] && { dump 0; fault; read -r _; }"#);
+        rig.begin_rehearsal().await;
+        while rig.crew.is_rehearsing() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        rig.pass(1).await;
+        if beside_a_fault {
+            std::fs::write(rig.folder.path().join("break"), "").unwrap();
+            assert!(!passed(&rig.run().await.unwrap().0));
+        }
+        let ended = if run_goes_on {
+            rig.submit(library());
+            rig.crew.next().await.map(drop)
+        } else {
+            rig.crew.stop().await
+        };
+        assert_eq!(ended.is_err_and(|error| error.is::<OutOfUse>()), !beside_a_fault);
+    }
+}
+
+#[tokio::test]
+async fn a_trial_that_lacks_memory_leaves_the_gpu_to_one_worker() {
+    let mut rig = rig(r#"((turn == 1)) && [ -e "$0/full" ] && { no_memory; continue; }"#);
+    rig.begin_rehearsal().await;
+    rig.submit(library());
+    rig.pass(2).await;
+    std::fs::write(rig.folder.path().join("full"), "").unwrap();
+    assert!(!passed(&rig.run().await.unwrap().0));
+    [library(), None].into_iter().for_each(|process| rig.submit(process));
+    rig.pass(1).await;
+    assert_eq!((rig.crew.can_rehearse(), rig.alive()), (false, 1));
 }
 
 #[tokio::test]
