@@ -63,22 +63,26 @@ pub fn tally<J: Sync>(
         for _ in 0..AT_ONCE {
             scope.spawn(|| {
                 while let Some((name, job)) = jobs.get(taken.fetch_add(1, Ordering::Relaxed)) {
-                    let _ = judged.send((*name, flags(job)));
+                    let _ = judged.send((*name, job, flags(job)));
                 }
             });
         }
     });
+    let verdicts: Vec<_> = verdicts.try_iter().collect();
+    if let Some((.., Err(why))) = verdicts.first()
+        && verdicts.iter().all(|(.., verdict)| verdict.is_err())
+    {
+        bail!("{why:#}");
+    }
     let mut tally = Tally::default();
-    for (name, verdict) in verdicts.try_iter() {
-        match verdict {
+    for (name, job, verdict) in verdicts {
+        // It may only have been slow for sharing the GPU, so it gets a turn alone.
+        match verdict.or_else(|_| flags(job)) {
             Ok(flagged) => tally.flagged.extend(flagged.then_some(name)),
             Err(why) => drop(tally.undecided.insert(name, format!("{why:#}"))),
         }
     }
-    match tally.undecided.first_key_value() {
-        Some((_, why)) if tally.undecided.len() == jobs.len() => bail!("{why}"),
-        _ => Ok(tally),
-    }
+    Ok(tally)
 }
 
 /// Whether the tool itself reports something. The kernel keeps its fuses, so that a hang ends.
@@ -130,6 +134,16 @@ mod tests {
         assert_eq!(flagged, ["b", "e"].into());
         assert_eq!(undecided, ["a", "d"].map(|name| (name, "it hangs".into())).into());
         assert_eq!(tally(&jobs[..1], flags).unwrap_err().to_string(), "it hangs");
+    }
+
+    #[test]
+    fn a_job_with_no_verdict_is_tried_once_more() {
+        let failures_left = |count: &AtomicUsize| {
+            ensure!(count.fetch_sub(1, Ordering::Relaxed) == 0, "it is slow");
+            Ok(true)
+        };
+        let jobs = [("a", 0), ("b", 1), ("c", 2)].map(|(name, count)| (name, count.into()));
+        assert_eq!(tally(&jobs, failures_left).unwrap().flagged, ["a", "b"].into());
     }
 
     #[test]
