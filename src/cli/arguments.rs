@@ -237,7 +237,7 @@ pub enum Worker {
     List,
     Calibrate { cubin: PathBuf },
     Serve,
-    Once { job: PathBuf },
+    Once { job: PathBuf, limit: Option<humantime::Duration> },
     Nvrtc { job: PathBuf },
     Keep { command: Vec<String> },
 }

@@ -73,7 +73,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
             Worker::List => worker::list(),
             Worker::Calibrate { cubin } => worker::calibrate(cubin),
             Worker::Serve => worker::serve(),
-            Worker::Once { job } => worker::once(job),
+            Worker::Once { job, limit } => worker::once(job, limit.map(Into::into)),
             Worker::Nvrtc { job } => worker::compile(job),
             Worker::Keep { command } => crate::exec::keep(command),
         };

@@ -31,8 +31,6 @@ use crate::protocol::{Job, ListedGpu, Listing, Phase, Reply};
 use crate::ptx::abi::MAILBOX_BYTES;
 use crate::sync::lock;
 
-const ONCE_LIMIT: Duration = Duration::from_secs(9);
-
 /// `worker nvrtc JOB`: prints the PTX.
 pub fn compile(job: &Path) -> Result<()> {
     let ptx = nvrtc::compile(&serde_json::from_slice(&std::fs::read(job)?)?)?;
@@ -125,23 +123,27 @@ pub fn serve() -> Result<()> {
     die()
 }
 
-/// `worker once JOB`: runs one job and prints its reply. It ends as a program usually does, which a
-/// tool that wraps it needs. No supervisor watches it, so it gives up by itself.
-pub fn once(job: &Path) -> Result<()> {
+/// `worker once JOB [LIMIT]`: runs one job and prints its reply. It ends as a program usually does,
+/// which a tool that wraps it needs. The limit is for a caller that cannot see whether it hangs.
+pub fn once(job: &Path, limit: Option<Duration>) -> Result<()> {
     let job = serde_json::from_slice(&std::fs::read(job)?)?;
     let progress = Progress::default();
     let mut runner = open(&progress)?.0;
-    thread::spawn(move || {
-        thread::sleep(ONCE_LIMIT);
-        let on_the_gpu = progress.phase() != Some(Phase::Preparing);
-        let state = if on_the_gpu { "its kernel had not ended" } else { "it had launched nothing" };
-        // With nobody left to read it, `eprintln!` would panic and leave the kernel running.
-        let _ = writeln!(io::stderr(), "gave up after {ONCE_LIMIT:?}, when {state}");
-        die()
-    });
+    if let Some(limit) = limit {
+        thread::spawn(move || give_up_after(limit, &progress));
+    }
     let report = runner.run(&job)?;
     Replies::take_stdout()?.send(&Reply::Done(report.into()));
     Ok(())
+}
+
+fn give_up_after(limit: Duration, progress: &Progress) -> ! {
+    thread::sleep(limit);
+    let on_the_gpu = progress.phase() != Some(Phase::Preparing);
+    let state = if on_the_gpu { "its kernel had not ended" } else { "it had launched nothing" };
+    // With nobody left to read it, `eprintln!` would panic and leave the kernel running.
+    let _ = writeln!(io::stderr(), "gave up after {limit:?}, when {state}");
+    die()
 }
 
 fn open(progress: &Progress) -> Result<(Runner, Mailbox)> {

@@ -21,7 +21,9 @@ use crate::toolkit::run_bounded;
 
 /// Most of a run is the start of the tool, on the CPU.
 const AT_ONCE: usize = 4;
-/// For the tool itself. A worker gives up on its kernel much sooner.
+/// The tool can leave a kernel stuck where no fuse ends it, so the worker gives up by itself.
+const JOB_LIMIT: &str = "9s";
+/// For the tool itself.
 const DEADLINE: Duration = Duration::from_secs(60);
 const DEADLOCK_MS: &str = "1000";
 /// The fuses end a hang after the tool's timeout, and within seconds even while several share the GPU.
@@ -103,7 +105,7 @@ pub fn flags(
     if let Check::Races = check {
         command.args(["--racecheck-deadlock-timeout", DEADLOCK_MS]);
     }
-    command.args(worker).arg("once").arg(file.path());
+    command.args(worker).arg("once").arg(file.path()).arg(JOB_LIMIT);
     let ran = run_bounded(command, DEADLINE, &|| cancel.is_due())?;
     tracing::debug!(%check, stdout = ran.stdout, stderr = ran.stderr, "compute-sanitizer");
     verdict(&ran.stdout, &ran.stderr)
@@ -144,6 +146,13 @@ mod tests {
         };
         let jobs = [("a", 0), ("b", 1), ("c", 2)].map(|(name, count)| (name, count.into()));
         assert_eq!(tally(&jobs, failures_left).unwrap().flagged, ["a", "b"].into());
+    }
+
+    #[test]
+    fn the_worker_is_told_when_to_give_up() {
+        let (job, cancel) = (Job::health_check("harness".into()), Cancel::default());
+        let echoed = flags(Path::new("echo"), Check::Syncs, &[], "GPU-none", &job, &cancel);
+        assert!(echoed.unwrap_err().to_string().ends_with(" 9s"));
     }
 
     #[test]
