@@ -22,7 +22,8 @@ use crate::finding::{Minimal, Observation};
 use crate::search::{Hazard, Learner, Search};
 use crate::sync::lock;
 use crate::verdict::{Failure, Kind, Signature};
-use crate::workload::{self, cublaslt};
+use crate::workload::cublaslt::{self, CublasLt};
+use crate::workload::{self, Workload};
 
 /// While the worker runs one, the next ones are already in its pipe.
 pub const IN_FLIGHT: usize = 4;
@@ -30,8 +31,6 @@ pub const IN_FLIGHT: usize = 4;
 const REPEATS_AN_EPISODE: u32 = 8;
 /// The passes in a row that show a hit to be unlike a finding that always fails.
 const STRAY_PASSES: u32 = 3;
-
-const LIBRARY: &str = cublaslt::NAME;
 
 /// Why a case is being run.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -175,18 +174,20 @@ impl<'a> Hunt<'a> {
     }
 
     fn next_episode_is_ready(&self) -> bool {
-        let is_the_librarys = || self.feed.coming().next().is_some_and(|(_, name)| name == LIBRARY);
+        let is_the_librarys =
+            || self.feed.coming().next().is_some_and(|(_, name)| name == CublasLt.name());
         self.feed.is_ready() && !(self.executor.is_rehearsing() && is_the_librarys())
     }
 
     /// The library's next episode gets ready during those of the other workloads.
     fn rehearse(&mut self) -> Result<()> {
-        if self.turn != Some(LIBRARY)
+        let library = CublasLt.name();
+        if self.turn != Some(library)
             && self.executor.can_rehearse()
-            && let Some((index, _)) = self.feed.coming().find(|(_, name)| *name == LIBRARY)
+            && let Some((index, _)) = self.feed.coming().find(|(_, name)| *name == library)
             && self.rehearsed.replace(index) != Some(index)
         {
-            self.executor.rehearse(&self.feed.preview(index)?, self.mode_for(LIBRARY));
+            self.executor.rehearse(&self.feed.preview(index)?, self.mode_for(library));
         }
         Ok(())
     }

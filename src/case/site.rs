@@ -41,6 +41,11 @@ impl Site {
         self.frames.last()
     }
 
+    /// A fused wait that is not on an mbarrier polls memory.
+    pub fn is_on_an_mbarrier(&self) -> bool {
+        self.opcode.starts_with("mbarrier")
+    }
+
     /// Finds this site among those of another build. Lines may have moved, and if the code around
     /// it changed, the one site left with the same opcode and own line is taken.
     pub fn find_in<'a>(&self, sites: impl Iterator<Item = &'a Site> + Clone) -> Option<usize> {

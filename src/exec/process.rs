@@ -158,10 +158,7 @@ impl Process<'_> {
         let all_seen = self.loaded.iter().all(Loaded::is_rewritten);
         let symptoms = Symptoms {
             standing: oldest.map_or(Duration::ZERO, |(age, _)| age),
-            polls_memory: standing
-                .iter()
-                .flatten()
-                .any(|it| !it.wait.site.opcode.starts_with("mbarrier")),
+            polls_memory: standing.iter().flatten().any(|it| !it.wait.site.is_on_an_mbarrier()),
             silence: self.silence,
             stalled: self.loaded.iter().map(Loaded::stall_time).max().unwrap_or_default(),
             unseen_launches: if all_seen { 1 } else { activity.launches_since_sync },

@@ -65,9 +65,8 @@ fn decode_track<'a>(
             clock = after(clock, reached);
             let kind = KINDS[(what >> 16 & 3) as usize % KINDS.len()];
             // A poll of memory notes the time after each try, not knowing whether it was the last.
-            let polls_memory = kind == Kind::Wait
-                && info.fuse.is_some()
-                && !info.site.opcode.starts_with("mbarrier");
+            let polls_memory =
+                kind == Kind::Wait && info.fuse.is_some() && !info.site.is_on_an_mbarrier();
             let event = Event {
                 kind,
                 site,

@@ -18,7 +18,7 @@ use crate::cancel::Cancel;
 use crate::error::{CannotRun, Exit};
 use crate::search::{self, Material, Search};
 use crate::telemetry::Monitor;
-use crate::workload::{Workload, cublaslt};
+use crate::workload::{Workload, cublaslt::CublasLt};
 
 const ALONE_LAUNCHES: u64 = 500_000;
 const SHARED_LAUNCHES: u64 = 50_000;
@@ -101,7 +101,7 @@ impl Bench<'_> {
             ..self.session.clone()
         };
         let mut workloads = self.default_workloads();
-        workloads.retain(|workload| workload.name() != cublaslt::NAME);
+        workloads.retain(|workload| workload.name() != CublasLt.name());
         let hunted = hunt(&session, &self.executor.gpu, self.selftest.seed, workloads)?;
         let ran = stalled_launches(&hunted.covered);
         if hunted.findings.is_empty() {

@@ -42,7 +42,7 @@ fn waiters(group: &[&StuckWait]) -> String {
     let StuckWait { site, parity, .. } = group[0];
     let object = match parity {
         Some(parity) => format!("parity {parity} of the mbarrier at shared address {addresses}"),
-        None if site.opcode.starts_with("mbarrier") => {
+        None if site.is_on_an_mbarrier() => {
             format!("the mbarrier at shared address {addresses}")
         }
         None => format!("a change in memory at the address that ends in {addresses}"),
@@ -153,7 +153,7 @@ pub fn reading(finding: &Finding, hang: &Hang) -> Option<String> {
          barrier went through two phases before the warp looked. Check who should arrive on this \
          mbarrier, whether they can do so before it is initialised or in the wrong phase, and what \
          they are waiting for themselves."
-    } else if hang.waits.iter().any(|wait| !wait.site.opcode.starts_with("mbarrier")) {
+    } else if hang.waits.iter().any(|wait| !wait.site.is_on_an_mbarrier()) {
         "A polling loop stands for ever if the value was never written, or was overwritten before \
          this warp read it. Check who writes and who resets that address, what orders a reset after \
          the last reader, and whether the writer's CTA can be resident while this one spins."

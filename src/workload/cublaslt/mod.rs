@@ -22,7 +22,6 @@ use types::Types;
 
 pub struct CublasLt;
 
-pub const NAME: &str = "cublaslt";
 const MAX_ELEMENTS: i64 = i32::MAX as i64;
 const MAX_WORKSPACE: i64 = 1 << 30;
 const FLAG: &[i64] = &[0, 1];
@@ -97,7 +96,7 @@ fn checked(params: &Params) -> Result<Params, Invalid> {
 
 impl Workload for CublasLt {
     fn name(&self) -> &'static str {
-        NAME
+        "cublaslt"
     }
 
     fn about(&self) -> &'static str {
