@@ -233,6 +233,10 @@ impl Supervisor {
             }
             End::Reported(Report { ending: Ending::Fault(fault), .. }) => fault.error,
             End::Reported(_) => "it did not see that nothing had been written".into(),
+            // Beside a rehearsal, NVML's readings are those of the other worker's trials.
+            End::Hung { .. } if self.queue.front().is_some_and(|task| task.job.rehearsal) => {
+                bail!("the health check of a second did not end")
+            }
             End::Hung { .. } => "it hangs".into(),
             end => return Ok(Some(end)),
         };

@@ -74,6 +74,7 @@ async fn a_rehearsal_that_never_ends_holds_up_neither_trials_nor_the_end() {
 async fn one_worker_does_it_all_where_a_second_cannot_be_had() {
     for trouble in [
         "{ broken; read -r _; }",
+        "[ $job = health ] && repeat busy",
         "[ $job = rehearsal ] && { fault; read -r _; }",
         "[ $job = rehearsal ] && { no_memory; continue; }",
         "[ $job = rehearsal ] && while loading; do sleep 0.05; done",
