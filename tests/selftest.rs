@@ -53,3 +53,14 @@ fn bench_puts_each_figure_beside_its_baseline() {
     let beside = items(&measured["figures"]).iter().map(|figure| &figure["baselines"][0]["name"]);
     assert!(beside.eq(&["a bare launch loop"; 2]), "{measured:#}");
 }
+
+#[test]
+fn a_default_run_is_no_pass_with_an_alarm_or_with_no_launch() {
+    let sandboxes = ["wrong", "refuse"].map(Sandbox::with_gpus);
+    let [alarmed, idle] =
+        sandboxes.each_ref().map(|it| it.start("bench --seed 1 --only default-run --json"));
+    let measured = idle.finish().exits(3).json();
+    assert!(items(&measured["figures"]).is_empty(), "{measured:#}");
+    assert_eq!(measured["not_measured"][0]["reason"], "no launch ran");
+    alarmed.finish().exits(1).prints("Wrong result in gemm");
+}

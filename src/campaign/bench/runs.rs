@@ -28,12 +28,13 @@ const WARM_UP: Duration = Duration::from_secs(10);
 /// After the warm-up. The work on new findings comes on top.
 const SEARCH_SECONDS: usize = 50;
 const SECOND: Duration = Duration::from_secs(1);
+const READINGS_A_SECOND: u32 = 20;
 
 /// One second of a default run.
 struct Second {
     /// NVML's readings of utilisation.
     busy: Vec<u32>,
-    resident_mb: f64,
+    peak_mb: f64,
     searching: bool,
 }
 
@@ -44,8 +45,10 @@ fn busy_share<'a>(seconds: impl Iterator<Item = &'a Second>) -> Option<f64> {
 
 struct Hunted {
     covered: Vec<Covered>,
-    findings: Vec<String>,
+    findings: usize,
     new_findings: usize,
+    /// The titles of the findings in generated workloads, which are correct.
+    alarms: Vec<String>,
 }
 
 /// A search with a worker of its own, until the session's time is up.
@@ -61,10 +64,13 @@ fn hunt(
     let mut hunt = Hunt::new(session, gpu, 1, search, &investigated)?;
     hunt.run()?;
     let entries = &hunt.ledger.entries;
+    let findings = entries.iter().map(|entry| &entry.stored.finding);
+    let alarms = findings.filter(|finding| finding.signature.family != CublasLt.name());
     Ok(Hunted {
         covered: hunt.coverage.iter().map(|(name, coverage)| coverage.summary(name)).collect(),
-        findings: entries.iter().map(|entry| entry.stored.finding.title()).collect(),
+        findings: entries.len(),
         new_findings: entries.iter().filter(|entry| entry.new).count(),
+        alarms: alarms.map(|finding| finding.title()).collect(),
     })
 }
 
@@ -76,6 +82,14 @@ fn resident_mb() -> Result<f64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
     Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? * 1.024e-3)
+}
+
+/// Takes a second. The kernel's own high-water mark would hold that of earlier groups.
+fn peak_mb_of_a_second() -> Result<f64> {
+    (0..READINGS_A_SECOND).try_fold(0.0, |peak: f64, _| {
+        thread::sleep(SECOND / READINGS_A_SECOND);
+        Ok(peak.max(resident_mb()?))
+    })
 }
 
 impl Bench<'_> {
@@ -104,17 +118,19 @@ impl Bench<'_> {
         workloads.retain(|workload| workload.name() != CublasLt.name());
         let hunted = hunt(&session, &self.executor.gpu, self.selftest.seed, workloads)?;
         let ran = stalled_launches(&hunted.covered);
-        if hunted.findings.is_empty() {
-            ensure!(
-                ran >= launches,
-                CannotRun(format!("only {ran} of {launches} stalled launches ran"))
-            );
-        } else {
+        ensure!(
+            ran >= launches || !hunted.alarms.is_empty(),
+            CannotRun(format!("only {ran} of {launches} stalled launches ran"))
+        );
+        self.record_alarms(&format!("in {ran} stalled launches {name}"), hunted.alarms);
+        Ok(())
+    }
+
+    fn record_alarms(&mut self, name: &str, alarms: Vec<String>) {
+        if !alarms.is_empty() {
             self.measured.exit = self.measured.exit.max(Exit::Findings);
         }
-        let name = format!("in {ran} stalled launches {name}");
-        self.record(name, hunted.findings.len() as f64, "findings").notes.extend(hunted.findings);
-        Ok(())
+        self.record(name, alarms.len() as f64, "findings").notes.extend(alarms);
     }
 
     pub(super) fn false_alarms(&mut self) -> Result<()> {
@@ -162,18 +178,19 @@ impl Bench<'_> {
         let session = Session { cancel, events: Arc::new(watch), ..self.session.clone() };
         let (gpu, seed, workloads) =
             (&self.executor.gpu, self.selftest.seed, self.default_workloads());
-        let (monitor, started) = (Monitor::start(&gpu.uuid, SECOND / 20), Instant::now());
-        let mut seconds: Vec<Second> = Vec::new();
+        let monitor = Monitor::start(&gpu.uuid, SECOND / READINGS_A_SECOND);
+        let (started, mut most_mb, mut seconds) = (Instant::now(), 0.0, Vec::<Second>::new());
         let hunted = thread::scope(|scope| {
             let hunting = scope.spawn(|| hunt(&session, gpu, seed, workloads));
             while !hunting.is_finished() && !session.cancel.is_due() {
                 let (begun, was_searching) = (Instant::now(), is_searching());
-                thread::sleep(SECOND);
+                let peak_mb = peak_mb_of_a_second().inspect_err(|_| session.cancel.signal())?;
+                most_mb = peak_mb.max(most_mb);
                 if begun - started >= WARM_UP {
                     let samples = monitor.samples(begun, Duration::ZERO);
                     seconds.push(Second {
                         busy: samples.iter().filter_map(|sample| sample.gpu).collect(),
-                        resident_mb: resident_mb().inspect_err(|_| session.cancel.signal())?,
+                        peak_mb,
                         searching: was_searching && is_searching(),
                     });
                 }
@@ -184,28 +201,38 @@ impl Bench<'_> {
             hunting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
         self.go_on()?;
-        self.record_default_run(&seconds, &hunted)
+        self.record_default_run(&seconds, most_mb, hunted)
     }
 
-    fn record_default_run(&mut self, seconds: &[Second], hunted: &Hunted) -> Result<()> {
-        let memory = |seconds: &[Second]| {
-            seconds.iter().map(|second| second.resident_mb).fold(0.0, f64::max)
-        };
+    fn record_default_run(
+        &mut self,
+        seconds: &[Second],
+        most_mb: f64,
+        hunted: Hunted,
+    ) -> Result<()> {
+        if !hunted.alarms.is_empty() {
+            self.record_alarms("in the correct workloads of a default run", hunted.alarms);
+        }
+        let launches: u64 = hunted.covered.iter().map(|covered| covered.launches).sum();
+        // The utilisation would be another process's.
+        ensure!(launches > 0, CannotRun("no launch ran".into()));
+        let memory =
+            |seconds: &[Second]| seconds.iter().map(|second| second.peak_mb).fold(0.0, f64::max);
         ensure!(!seconds.is_empty(), "the run ended early");
         let fifths = seconds.chunks(seconds.len().div_ceil(5)).map(|part| memory(part).round());
-        self.record("the supervisor's memory, at most", memory(seconds), "MB")
-            .note(format!("in each fifth of that time: {:.0?} MB", fifths.collect::<Vec<_>>()));
+        self.record("the supervisor's memory, at most", most_mb, "MB").note(format!(
+            "in each fifth of the time after {WARM_UP:?}: {:.0?} MB",
+            fifths.collect::<Vec<_>>()
+        ));
         let share = busy_share(seconds.iter())
             .ok_or_else(|| CannotRun("NVML gives no utilisation here".into()))?;
-        let launches: u64 = hunted.covered.iter().map(|covered| covered.launches).sum();
         let name = format!(
             "share of a default run with work on the GPU, in {} s after {WARM_UP:?}",
             seconds.len()
         );
         let figure = self.record(name, share, "%").note(format!(
             "{launches} checked launches; it hit {} findings, and minimised {} new ones",
-            hunted.findings.len(),
-            hunted.new_findings
+            hunted.findings, hunted.new_findings
         ));
         let searching = seconds.iter().filter(|second| second.searching);
         if let Some(share) = busy_share(searching).filter(|_| hunted.new_findings > 0) {
