@@ -1,5 +1,6 @@
 //! A case: all that a trial depends on, as a versioned value that holds decisions, not a seed.
 
+mod builds;
 mod conditions;
 mod params;
 mod plan;
@@ -8,6 +9,7 @@ mod site;
 
 use serde::{Deserialize, Serialize};
 
+pub use builds::{Build, Builds};
 pub use conditions::{CoRunner, Conditions, Need};
 pub use params::{Invalid, Params, Value};
 pub use plan::{Pick, Plan, Stall, Visits};
