@@ -133,7 +133,7 @@ pub fn trace(app: &App, options: &Trace) -> Result<Exit> {
     let session = app.session(app.cancel.clone())?;
     let mut runner = Runner::new(&session, program, &options.gpu, options.kernel.clone())?;
     if !options.pressure {
-        runner.trace_what_it_compiles(options.stalls());
+        runner.compilers.trace(options.stalls())?;
     }
     measure(app, options, finding, &mut runner, None)
 }

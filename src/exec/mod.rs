@@ -10,6 +10,7 @@ mod library_log;
 mod loaded;
 mod measure;
 mod output;
+mod parts;
 mod patience;
 mod process;
 mod replay;

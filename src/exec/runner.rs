@@ -11,14 +11,16 @@ use anyhow::{Context, Result};
 use regex::Regex;
 use tempfile::TempDir;
 
+use super::compilers::Compilers;
 use super::keeper::{Kept, Status};
 use super::kernels::Kernels;
+use super::library_log;
 use super::loaded::Loaded;
 use super::output::Printed;
+use super::parts::Part;
 use super::patience::{Patience, Repeat};
 use super::process::{Alarm, Board, Shared};
 use super::watch::{Watch, Watched};
-use super::{compilers, library_log};
 use crate::campaign::{Event, Gpu, GpuLock, Session};
 use crate::cancel::Cancel;
 use crate::case::{Program, Stall};
@@ -27,7 +29,6 @@ use crate::recipe::KernelSource;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
 use crate::telemetry::Monitor;
-use crate::toolkit::ptxas::TRACE_VARIABLE;
 use crate::toolkit::{Compiler, stand_in};
 use crate::verdict::{CommandFailure, Evidence, Failure};
 use crate::workload::Sources;
@@ -110,6 +111,7 @@ pub struct Runner<'a> {
     pub folder: TempDir,
     /// The longest wait of a control that was stopped. It is enough to judge a hang's repeats by.
     pub longest_for_repeats: Option<Duration>,
+    pub compilers: Compilers,
     variables: Vec<(&'static str, OsString)>,
     monitors: HashMap<String, Monitor>,
     locks: Vec<GpuLock>,
@@ -140,7 +142,8 @@ impl<'a> Runner<'a> {
         wanted: Option<Regex>,
     ) -> Result<Runner<'a>> {
         let folder = dump_folder()?;
-        let mut variables = compilers::variables(folder.path(), &session.machine.toolkit)?;
+        let compilers = Compilers::install(folder.path(), &session.machine.toolkit)?;
+        let mut variables = Vec::new();
         variables.push(("LD_LIBRARY_PATH", stand_in::library_path(&folder.path().join("driver"))?));
         if gpus.len() < session.machine.gpus.len() {
             let uuids: Vec<&str> = gpus.iter().map(|gpu| gpu.uuid.as_str()).collect();
@@ -159,14 +162,10 @@ impl<'a> Runner<'a> {
             tallies: BTreeMap::new(),
             keeps_cublaslt_log: false,
             folder,
+            compilers,
             variables,
             locks: Vec::new(),
         })
-    }
-
-    /// Kernels that the command compiles as it runs are built to record their waits.
-    pub fn trace_what_it_compiles(&mut self, with_sites: bool) {
-        self.variables.push((TRACE_VARIABLE, if with_sites { "1" } else { "waits" }.into()));
     }
 
     /// Builds the kernels that time a launch.
@@ -259,6 +258,7 @@ impl<'a> Runner<'a> {
         listener.set_nonblocking(true)?;
         let mut variables =
             [self.variables.clone(), by_process::variables(folder.path(), dumps)].concat();
+        variables.extend(Part::ALL.into_iter().flat_map(|part| self.compilers.variables(part)));
         variables.push(("STRESSD_EXEC_SOCKET", socket.into()));
         if self.keeps_cublaslt_log {
             variables.extend(library_log::variables(folder.path()));

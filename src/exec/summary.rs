@@ -91,9 +91,7 @@ impl ExecSummary {
         };
         let untested = untested.filter(|_| findings.is_empty()).map(|why| CannotRun(why.into()));
         let ended = ended.and_then(|()| Ok(untested.map_or(Ok(()), Err)?));
-        let warnings =
-            std::fs::read_to_string(runner.folder.path().join("warnings")).unwrap_or_default();
-        notes.extend(warnings.lines().collect::<BTreeSet<_>>().into_iter().map(Into::into));
+        notes.extend(runner.compilers.warnings(&[]));
 
         let interrupted = runner.session.cancel.was_signalled();
         let mut summary =

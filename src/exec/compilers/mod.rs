@@ -7,10 +7,12 @@
 //! - `KEY.twin`, which is empty if the original is to be used;
 //! - `KEY.job`, from which a twin is made on the first load. See [`Job`].
 
+mod choice;
 mod job;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
@@ -19,14 +21,17 @@ use std::os::unix::fs::symlink;
 use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::time::SystemTime;
 use std::{env, iter};
 
 use anyhow::{Context, Result, bail};
 
+pub use choice::{Module, choosing, modules_loaded};
 use job::{Job, Load};
 
+use super::parts::{Part, Variables};
 use crate::toolkit::Toolkit;
-use crate::toolkit::ptxas::{Gives, Ptxas};
+use crate::toolkit::ptxas::{Gives, Ptxas, TRACE_VARIABLE};
 
 const PRELOADED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libstressd-nvrtc.so"));
 /// The names under which stressd is linked into the stash.
@@ -44,12 +49,50 @@ const CACHES: [&str; 5] = [
     "CUDA_CACHE_PATH",
 ];
 
-/// The variables for the user's command. `folder` must last for all of its runs, and what they have
-/// to tell the user is appended to `folder/warnings`.
-pub fn variables(folder: &Path, toolkit: &Toolkit) -> Result<Vec<(&'static str, OsString)>> {
-    let stash = Stash(std::path::absolute(folder)?.join("stash"));
-    let installed = stash.install(toolkit, &env::current_exe()?);
-    installed.with_context(|| format!("cannot write to {}", folder.display()))
+/// The compilers that a command is given, for all of its runs.
+pub struct Compilers {
+    stash: Stash,
+    variables: Variables,
+}
+
+impl Compilers {
+    /// `folder` must last for all of the command's runs.
+    pub fn install(folder: &Path, toolkit: &Toolkit) -> Result<Compilers> {
+        let stash = Stash(std::path::absolute(folder)?.join("stash"));
+        let installed = stash.install(toolkit, &env::current_exe()?);
+        let variables =
+            installed.with_context(|| format!("cannot write to {}", folder.display()))?;
+        Ok(Compilers { stash, variables })
+    }
+
+    /// From now on, kernels are built to record their waits.
+    pub fn trace(&mut self, with_sites: bool) -> Result<()> {
+        self.variables.push((TRACE_VARIABLE, if with_sites { "1" } else { "waits" }.into()));
+        Ok(())
+    }
+
+    /// Those of the command's variables that belong to this part of stressd.
+    pub fn variables(&self, part: Part) -> Variables {
+        let part_of = |variable: &str| match variable {
+            "LD_PRELOAD" | "ASAN_OPTIONS" | "PYTORCH_KERNEL_CACHE_PATH" | "CUPY_CACHE_DIR" => {
+                Part::Nvrtc
+            }
+            _ if variable.starts_with("TRITON") || variable.starts_with("TORCH") => Part::Triton,
+            _ => Part::Shim,
+        };
+        self.variables.iter().filter(|(variable, _)| part_of(variable) == part).cloned().collect()
+    }
+
+    /// When a module was last compiled or rewritten.
+    pub fn last_compile(&self) -> Option<SystemTime> {
+        fs::metadata(&self.stash.0).and_then(|stash| stash.modified()).ok()
+    }
+
+    /// What the user must know of the command's runs so far, and of these modules of theirs.
+    pub fn warnings(&self, _modules: &[Module]) -> BTreeSet<String> {
+        let warnings = fs::read_to_string(self.stash.0.join("../warnings")).unwrap_or_default();
+        warnings.lines().map(Into::into).collect()
+    }
 }
 
 /// Plays the part that `program` names. `None` if it is not one of the stash's links.
