@@ -2,6 +2,7 @@
 
 mod builds;
 mod conditions;
+mod kernel_name;
 mod params;
 mod plan;
 mod program;
@@ -11,9 +12,10 @@ use serde::{Deserialize, Serialize};
 
 pub use builds::{Build, Builds};
 pub use conditions::{CoRunner, Conditions, Need};
+pub use kernel_name::{demangled, short_name};
 pub use params::{Invalid, Params, Value};
 pub use plan::{Pick, Plan, Stall, Visits};
-pub use program::{Program, ProgramKernel, demangled, short_name};
+pub use program::{Program, ProgramKernel};
 pub use site::{Frame, Site};
 
 pub const CASE_VERSION: u32 = 1;
