@@ -45,10 +45,13 @@ fn build_stand_in(out: &Path) -> Result<(), Box<dyn Error>> {
         "libcuda.so.1",
         &[
             "standin/libcuda.c",
+            "standin/contexts.c",
+            "standin/graphs.c",
             "standin/kernels.c",
             "standin/launches.c",
             "standin/measure.c",
             "standin/modules.c",
+            "standin/timing.c",
             "standin/traces.c",
             "standin/supervisor.c",
             "-fvisibility=hidden",

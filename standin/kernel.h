@@ -11,6 +11,9 @@ struct counts {
 
 enum co_runner { NO_CO_RUNNER, TAKES_SMS, TAKES_DRAM, TAKES_L2 };
 
+// Between marks, with the host waiting (measure.c), or between events, without (timing.c).
+enum timing { UNTIMED, TIMED_ALONE, TIMED_IN_PASSING };
+
 // The supervisor's answer to a new kernel. The slots of a rewritten one follow.
 struct orders {
   // The launches that are stalled, recorded or timed.
@@ -27,6 +30,8 @@ struct kernel {
   Word context, state, mailbox_on_gpu, slots;
   volatile struct counts *mailbox;
   char *as_last_sent;
+  // The launches that timing.c has put events around.
+  _Atomic uint32_t samples;
   // For traces.c.
   _Atomic bool can_fetch;
   bool is_fetched;
@@ -40,7 +45,9 @@ struct shape {
 };
 // Kernels are never freed, so that they can be read with no lock.
 extern struct kernel *_Atomic newest;
-struct kernel *prepare_kernel(Word function, struct shape shape, bool is_launch);
+struct kernel *prepare_kernel(Word function, struct shape shape);
+// Returns the number of the first.
+uint32_t count_launches(struct kernel *kernel, uint32_t launches);
 void refill_all_kernels(void);
 void forget_handles(void);
 void send_mail(void);
@@ -55,6 +62,35 @@ void follow_trace(struct kernel *kernel);
 // Before a context may end.
 void fetch_last_traces(void);
 
-// measure.c. Says whether it has made the launch.
-bool launch_timed(struct kernel *kernel, Word stream, Call *real, Word *args, CUresult *result);
+// contexts.c
+Word current_context(void);
+// Between these two the thread is in that context, counts as waiting for the GPU, and breaks no capture.
+struct visit {
+  CUresult error;
+  int mode;
+  bool is_pushed;
+};
+struct visit begin_visit(Word context);
+void end_visit(struct visit visit);
+
+// graphs.c
+void count_graph_launch(Word executable);
+
+// A launch that the program is making, on a stream that is not capturing.
+struct launch {
+  struct kernel *kernel;
+  uint32_t number;
+  Word stream;
+  Call *real;
+  Word *args;
+};
+
+// measure.c
+CUresult launch_between_marks(struct launch launch);
 void forget_timing_tools(void);
+
+// timing.c
+CUresult launch_between_events(struct launch launch);
+// Of the launches in that context that have ended.
+void read_times(Word context);
+void forget_events(Word context);

@@ -212,24 +212,18 @@ static void refill(struct kernel *kernel) {
   kernel->planned = first + bank;
 }
 
-static Word current_context(void) {
-  static Call *_Atomic get_current;
-  if (!get_current) get_current = in_driver("cuCtxGetCurrent");
-  Word context = 0;
-  forward(get_current, (Word[MAX_ARGS]){(Word)&context});
-  return context;
-}
-
 static uint32_t volume(const uint32_t sides[3]) {
   double product = (double)sides[0] * sides[1] * sides[2];
   return product < UINT32_MAX ? (uint32_t)product : UINT32_MAX;
 }
 
-struct kernel *prepare_kernel(Word function, struct shape shape, bool is_launch) {
+struct kernel *prepare_kernel(Word function, struct shape shape) {
   if (!function) return NULL;
   connect_once();
   const Word context = current_context();
   const uint32_t ctas = volume(shape.grid), threads = volume(shape.block);
+  // Loading a kernel can wait for the GPU, in here as in the launch itself.
+  begin_wait();
   pthread_mutex_lock(&lock);
   struct handle **bucket = &handles[function / 16 % BUCKETS], *handle = *bucket;
   while (handle && (handle->function != function || handle->context != context)) handle = handle->next;
@@ -243,12 +237,16 @@ struct kernel *prepare_kernel(Word function, struct shape shape, bool is_launch)
   }
   struct kernel *kernel = handle->kernel;
   volatile struct counts *counts = kernel->mailbox;
-  counts->queued += is_launch;
   if (ctas > counts->ctas) counts->ctas = ctas;
   if (threads > counts->threads) counts->threads = threads;
   refill(kernel);
   pthread_mutex_unlock(&lock);
+  end_wait();
   return kernel;
+}
+
+uint32_t count_launches(struct kernel *kernel, uint32_t launches) {
+  return __atomic_fetch_add(&kernel->mailbox->queued, launches, __ATOMIC_RELAXED);
 }
 
 // Only a kernel with a handle is sure to have its memory still.

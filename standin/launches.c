@@ -1,5 +1,5 @@
-// The hooks of `stressd exec`. They queue nothing on the program's streams, so they add no ordering
-// between its launches. They prepare each kernel, and note when the host waits for the GPU.
+// The hooks of `stressd exec`. Unless a launch is timed they queue nothing on the program's streams, so
+// they add no ordering. They prepare each kernel, and note when the host waits for the GPU.
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -7,8 +7,6 @@
 #include <unistd.h>
 
 #include "kernel.h"
-
-enum { CU_GRAPH_NODE_TYPE_KERNEL = 0, CU_GRAPH_NODE_TYPE_GRAPH = 4 };
 
 // A host that was told "not ready" this recently is polling for the GPU.
 static const uint64_t POLLING_NS = 1000000000;
@@ -19,7 +17,7 @@ enum { POLL_US = 2000 };
 static atomic_uint launches, launches_at_sync, calls_returned, blocked_threads;
 static _Atomic uint64_t polling_until;
 
-static uint64_t now_ns(void) {
+uint64_t now_ns(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
@@ -35,7 +33,7 @@ static bool is_fault(CUresult result) {
   return result == 700 || result == 702 || result == 710 || (result >= 714 && result <= 719) || result == 721;
 }
 
-static CUresult checked(CUresult result) {
+CUresult checked(CUresult result) {
   const char *name = "device exception";
   if (is_fault(result)) {
     DRIVER_CALL(cuGetErrorName, (Word)result, (Word)&name);
@@ -44,10 +42,13 @@ static CUresult checked(CUresult result) {
   return result;
 }
 
+void begin_wait(void) { blocked_threads++; }
+void end_wait(void) { blocked_threads--; }
+
 CUresult may_block(Call *real, Word *args) {
-  blocked_threads++;
+  begin_wait();
   CUresult result = forward(real, args);
-  blocked_threads--;
+  end_wait();
   calls_returned++;
   return checked(result);
 }
@@ -56,6 +57,7 @@ CUresult synchronize(Call *real, Word *args) {
   uint32_t launched = launches;
   CUresult result = may_block(real, args);
   launches_at_sync = launched;
+  read_times(current_context());
   return result;
 }
 
@@ -73,7 +75,7 @@ static atomic_bool had_debugger;
 // With coredumps on, a sync can return success after a kernel's last store has faulted. The driver
 // hears of it a little later, and then loads its debugger to write the dump. If the context has gone
 // by then, the fault is lost or the driver crashes.
-static void await_late_fault(void) {
+void await_late_fault(void) {
   static atomic_uint launches_awaited;
   const char *dumps = getenv("CUDA_ENABLE_COREDUMP_ON_EXCEPTION");
   const uint32_t launched = launches;
@@ -91,11 +93,6 @@ void watch_for_late_faults(void) {
   atexit(await_late_fault);
 }
 
-CUresult end_context(Call *real, Word *args) {
-  await_late_fault();
-  return unload(real, args);
-}
-
 // The handle of a kernel may be given to another afterwards.
 CUresult unload(Call *real, Word *args) {
   fetch_last_traces();
@@ -105,31 +102,38 @@ CUresult unload(Call *real, Word *args) {
   return result;
 }
 
-static CUresult launch_after_gap(struct kernel *kernel, Word stream, Call *real, Word *args) {
-  uint64_t number = ++launches;
-  CUresult result;
-  if (launch_timed(kernel, stream, real, args, &result)) return result;
-  if (settings.gap_us) {
-    // It spins, since a sleep would not come in under 50 microseconds.
-    uint64_t end = now_ns() + (number * 0x9e3779b97f4a7c15 >> 32) % (settings.gap_us * 1000ull);
-    while (now_ns() < end) {
-    }
+// It spins, since a sleep would not come in under 50 microseconds.
+static void leave_gap(void) {
+  const uint32_t number = ++launches;
+  if (!settings.gap_us) return;
+  const uint64_t end = now_ns() + scattered(number) % (settings.gap_us * 1000ull);
+  while (now_ns() < end) {
   }
-  return may_block(real, args);
 }
 
-// Loading a kernel can wait for the GPU, in here as in the launch itself.
-static struct kernel *prepare(Word function, struct shape shape, bool is_launch) {
-  blocked_threads++;
-  struct kernel *kernel = prepare_kernel(function, shape, is_launch);
-  blocked_threads--;
-  return kernel;
+// This question invalidates no capture. It fails for the legacy stream while a blocking one captures.
+static CUresult ask_if_capturing(Word stream, bool *is_capturing) {
+  int status = 0;
+  const CUresult error = checked(DRIVER_CALL(cuStreamIsCapturing, stream, (Word)&status));
+  *is_capturing = !error && status;
+  return error;
+}
+
+static CUresult launch_kernel(struct kernel *kernel, Word stream, Call *real, Word *args) {
+  bool is_capturing;
+  const CUresult error = ask_if_capturing(stream, &is_capturing);
+  if (!kernel || is_capturing) return may_block(real, args);
+  const struct launch launch = {kernel, count_launches(kernel, 1), stream, real, args};
+  leave_gap();
+  if (!error && kernel->orders.is_timed == TIMED_ALONE) return launch_between_marks(launch);
+  if (!error && kernel->orders.is_timed == TIMED_IN_PASSING) return launch_between_events(launch);
+  return may_block(real, args);
 }
 
 CUresult launch(Call *real, Word *args) {
   struct shape shape;
   for (int side = 0; side < 3; side++) shape.grid[side] = (uint32_t)args[1 + side], shape.block[side] = (uint32_t)args[4 + side];
-  return launch_after_gap(prepare(args[0], shape, true), args[8], real, args);
+  return launch_kernel(prepare_kernel(args[0], shape), named_stream(args[8]), real, args);
 }
 
 CUresult launch_with_config(Call *real, Word *args) {
@@ -139,39 +143,16 @@ CUresult launch_with_config(Call *real, Word *args) {
     uint32_t shared_bytes;
     Word stream;
   } *config = (const struct config *)args[0];
-  return config ? launch_after_gap(prepare(args[1], config->shape, true), config->stream, real, args) : forward(real, args);
+  return config ? launch_kernel(prepare_kernel(args[1], config->shape), named_stream(config->stream), real, args) : forward(real, args);
 }
 
 CUresult launch_graph(Call *real, Word *args) {
+  bool is_capturing;
+  ask_if_capturing(named_stream(args[1]), &is_capturing);
+  if (is_capturing) return may_block(real, args);
   connect_once();
   refill_all_kernels();
-  return launch_after_gap(NULL, 0, real, args);
-}
-
-static void prepare_graph(Word graph) {
-  size_t count = 0;
-  if (DRIVER_CALL(cuGraphGetNodes, graph, 0, (Word)&count) || count == 0) return;
-  Word *nodes = or_die(calloc(count, sizeof *nodes));
-  if (DRIVER_CALL(cuGraphGetNodes, graph, (Word)nodes, (Word)&count)) count = 0;
-  for (size_t n = 0; n < count; n++) {
-    int type = -1;
-    Word child = 0;
-    // CUDA_KERNEL_NODE_PARAMS_v2
-    struct {
-      Word function;
-      struct shape shape;
-      Word shared_bytes, parameters, extra, kernel, context;
-    } node = {0};
-    DRIVER_CALL(cuGraphNodeGetType, nodes[n], (Word)&type);
-    if (type == CU_GRAPH_NODE_TYPE_KERNEL && !DRIVER_CALL(cuGraphKernelNodeGetParams_v2, nodes[n], (Word)&node))
-      prepare(node.function ? node.function : node.kernel, node.shape, false);
-    if (type == CU_GRAPH_NODE_TYPE_GRAPH && !DRIVER_CALL(cuGraphChildGraphNodeGetGraph, nodes[n], (Word)&child))
-      prepare_graph(child);
-  }
-  free(nodes);
-}
-
-CUresult instantiate_graph(Call *real, Word *args) {
-  prepare_graph(args[1]);
+  count_graph_launch(args[0]);
+  leave_gap();
   return may_block(real, args);
 }

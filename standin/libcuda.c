@@ -11,7 +11,7 @@
 
 #include "standin.h"
 
-enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16 };
+enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2, CU_STREAM_PER_THREAD = 2 };
 
 #define PER_STREAM(X, symbol, hook) X(symbol, hook) X(symbol##_ptsz, hook)
 #define PER_THREAD(X, symbol, hook) X(symbol, hook) X(symbol##_ptds, hook)
@@ -28,7 +28,8 @@ enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16 };
   X(cuGraphInstantiate_v2, instantiate_graph)                     \
   X(cuGraphInstantiateWithFlags, instantiate_graph)               \
   PER_STREAM(X, cuGraphInstantiateWithParams, instantiate_graph)  \
-  X(cuGraphExecUpdate_v2, instantiate_graph)                      \
+  X(cuGraphExecUpdate_v2, update_graph)                           \
+  X(cuGraphExecDestroy, destroy_graph)                            \
   X(cuCtxSynchronize, synchronize)                                \
   X(cuCtxSynchronize_v2, synchronize)                             \
   PER_STREAM(X, cuStreamSynchronize, synchronize)                 \
@@ -58,9 +59,10 @@ enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16 };
   X(cuLinkAddFile_v2, link_file)                                  \
   X(cuModuleUnload, unload)                                       \
   X(cuLibraryUnload, unload)                                      \
-  X(cuCtxDestroy_v2, end_context)                                 \
-  X(cuDevicePrimaryCtxRelease_v2, end_context)                    \
-  X(cuDevicePrimaryCtxReset_v2, end_context)
+  X(cuCtxDestroy_v2, destroy_context)                             \
+  X(cuGreenCtxDestroy, destroy_green_context)                     \
+  X(cuDevicePrimaryCtxRelease_v2, release_primary_context)        \
+  X(cuDevicePrimaryCtxReset_v2, reset_primary_context)
 
 static Hook find_function, claim_sms;
 static void *driver;
@@ -78,15 +80,19 @@ CUresult forward(Call *real, const Word *a) {
 
 Call *in_driver(const char *symbol) { return driver ? (Call *)dlsym(driver, symbol) : NULL; }
 
-CUresult call_driver(const char *symbol, const Word *args) { return forward(in_driver(symbol), args); }
+// In the hooked call, the null stream is the thread's own and not the legacy stream.
+static _Thread_local bool has_own_stream;
+
+Word named_stream(Word stream) { return !stream && has_own_stream ? CU_STREAM_PER_THREAD : stream; }
 
 static bool is_wanted(Hook *hook) { return hook == find_function || hook == claim_sms || is_supervised(); }
 
-static CUresult enter(Hook *hook, Call *real, Word *args) {
+static CUresult enter(Hook *hook, Call *real, bool is_per_thread, Word *args) {
   // The driver may reach one of its own functions through this library.
   static _Thread_local bool inside;
   if (inside || !is_wanted(hook)) return forward(real, args);
   inside = true;
+  has_own_stream = is_per_thread;
   CUresult result = hook(real, args);
   inside = false;
   return result;
@@ -95,37 +101,44 @@ static CUresult enter(Hook *hook, Call *real, Word *args) {
 #define PARAMETERS Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j, Word k
 #define ARGUMENTS ((Word[]){a, b, c, d, e, f, g, h, i, j, k})
 
+static bool is_ptsz(const char *symbol) { return strstr(symbol, "_ptsz"); }
+
 #define EXPORT(symbol, hook)                                           \
   __attribute__((visibility("default"))) CUresult symbol(PARAMETERS) { \
     static Call *_Atomic real;                                         \
     if (!real) real = in_driver(#symbol);                              \
-    return enter(hook, real, ARGUMENTS);                               \
+    return enter(hook, real, is_ptsz(#symbol), ARGUMENTS);             \
   }
 HOOKS(EXPORT)
 
 // `cuGetProcAddress` has versions of a function that it does not export, and may get more. So each
 // address that it returns gets a route: a function of its own, which leads to just that address.
 #define TEN(X, tens) X(tens##0) X(tens##1) X(tens##2) X(tens##3) X(tens##4) X(tens##5) X(tens##6) X(tens##7) X(tens##8) X(tens##9)
-#define ROUTES(X) TEN(X, 1) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) TEN(X, 6) TEN(X, 7) TEN(X, 8) TEN(X, 9)
-enum { FIRST_ROUTE = 10, ROUTE_COUNT = 90 };
+#define ROUTES(X)                                                                 \
+  TEN(X, 1) TEN(X, 2) TEN(X, 3) TEN(X, 4) TEN(X, 5) TEN(X, 6) TEN(X, 7) TEN(X, 8) \
+  TEN(X, 9) TEN(X, 10) TEN(X, 11) TEN(X, 12) TEN(X, 13) TEN(X, 14) TEN(X, 15)
+enum { FIRST_ROUTE = 10, ROUTE_COUNT = 150 };
 
-static struct {
+static struct route {
   Hook *hook;
   Call *real;
+  bool is_per_thread;
 } routes[ROUTE_COUNT];
 
+static CUresult follow(const struct route *route, Word *args) { return enter(route->hook, route->real, route->is_per_thread, args); }
+
 #define ROUTE(n) \
-  static CUresult route_##n(PARAMETERS) { return enter(routes[n - FIRST_ROUTE].hook, routes[n - FIRST_ROUTE].real, ARGUMENTS); }
+  static CUresult route_##n(PARAMETERS) { return follow(&routes[n - FIRST_ROUTE], ARGUMENTS); }
 ROUTES(ROUTE)
 
-static Call *route_to(Hook *hook, Call *real) {
+static Call *route_to(Hook *hook, Call *real, bool is_per_thread) {
 #define ROUTE_NAME(n) route_##n,
   static Call *const entries[ROUTE_COUNT] = {ROUTES(ROUTE_NAME)};
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&lock);
   int n = 0;
   while (n < ROUTE_COUNT && routes[n].real && routes[n].real != real) n++;
-  if (n < ROUTE_COUNT && !routes[n].real) routes[n].hook = hook, routes[n].real = real;
+  if (n < ROUTE_COUNT && !routes[n].real) routes[n] = (struct route){hook, real, is_per_thread};
   pthread_mutex_unlock(&lock);
   return n < ROUTE_COUNT ? entries[n] : real;
 }
@@ -147,7 +160,7 @@ static CUresult find_function(Call *real, Word *args) {
   CUresult result = forward(real, args);
   Call **function = (Call **)args[1];
   Hook *hook = result == CUDA_SUCCESS && *function ? hook_for((const char *)args[0]) : NULL;
-  if (hook && is_wanted(hook)) *function = route_to(hook, *function);
+  if (hook && is_wanted(hook)) *function = route_to(hook, *function, args[3] & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM);
   return result;
 }
 

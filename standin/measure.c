@@ -54,10 +54,7 @@ static CUresult start(Word function, uint32_t ctas, uint32_t threads, uint32_t s
   return DRIVER_CALL(cuLaunchKernel, function, ctas, 1, 1, threads, 1, 1, shared_bytes, stream, (Word)arguments, 0);
 }
 
-// Another thread may be capturing, and nothing of this belongs in a graph.
-static bool can_time(const struct kernel *kernel, Word stream) {
-  int capturing = 0;
-  if (DRIVER_CALL(cuStreamIsCapturing, stream, (Word)&capturing) || capturing) return false;
+static bool can_time(const struct kernel *kernel) {
   if (!tools.context && set_up(kernel->orders.co_runner) == CUDA_SUCCESS) tools.context = kernel->context;
   return tools.context == kernel->context;
 }
@@ -78,21 +75,23 @@ static CUresult time_launch(struct kernel *kernel, Word stream, Call *real, Word
     tell(TIME, kernel->id, (uint64_t[]){tools.page->ns, tools.page->bytes}, 2 * sizeof(uint64_t));
   else
     // It may be waiting for its host, or for the SMs that the co-runner has.
-    kernel->orders.is_timed = false;
+    kernel->orders.is_timed = UNTIMED;
   DRIVER_CALL(cuStreamSynchronize, tools.stream);
   return result;
 }
 
-bool launch_timed(struct kernel *kernel, Word stream, Call *real, Word *args, CUresult *result) {
-  if (!kernel || !kernel->orders.is_timed || kernel->mailbox->queued - 1 - kernel->orders.first_launch >= kernel->orders.launches) return false;
+CUresult launch_between_marks(struct launch launch) {
+  const struct orders *orders = &launch.kernel->orders;
+  if (launch.number - orders->first_launch >= orders->launches) return may_block(launch.real, launch.args);
   int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  CUresult result = CUDA_SUCCESS;
   pthread_mutex_lock(&lock);
   exchange_capture_mode(&mode);
-  const bool is_timed = can_time(kernel, stream);
-  if (is_timed) *result = time_launch(kernel, stream, real, args);
+  const bool is_timed = can_time(launch.kernel);
+  if (is_timed) result = time_launch(launch.kernel, launch.stream, launch.real, launch.args);
   exchange_capture_mode(&mode);
   pthread_mutex_unlock(&lock);
-  return is_timed;
+  return is_timed ? result : may_block(launch.real, launch.args);
 }
 
 void forget_timing_tools(void) { tools.context = 0; }

@@ -21,12 +21,33 @@ typedef CUresult Hook(Call *real, Word *args);
 // libcuda.c
 CUresult forward(Call *real, const Word *args);
 Call *in_driver(const char *symbol);
-CUresult call_driver(const char *symbol, const Word *args);
-#define DRIVER_CALL(symbol, ...) call_driver(#symbol, (Word[MAX_ARGS]){__VA_ARGS__})
+// Each place of call looks its function up once.
+#define DRIVER_CALL(symbol, ...)                      \
+  ({                                                  \
+    static Call *_Atomic in_use;                      \
+    if (!in_use) in_use = in_driver(#symbol);         \
+    forward(in_use, (Word[MAX_ARGS]){__VA_ARGS__});   \
+  })
+// The stream that the hooked call means, as any function of the driver takes it.
+Word named_stream(Word stream);
+
+// contexts.c
+Hook destroy_context, destroy_green_context, release_primary_context, reset_primary_context;
+
+// graphs.c
+Hook instantiate_graph, update_graph, destroy_graph;
 
 // launches.c
-Hook launch, launch_with_config, launch_graph, instantiate_graph, may_block, synchronize, query, unload, end_context;
+Hook launch, launch_with_config, launch_graph, may_block, synchronize, query, unload;
 void watch_for_late_faults(void);
+void await_late_fault(void);
+// Reports the result if it is a device exception, and returns it.
+CUresult checked(CUresult result);
+// Around calls of the driver that may wait for the GPU.
+void begin_wait(void);
+void end_wait(void);
+uint64_t now_ns(void);
+static inline uint32_t scattered(uint64_t number) { return number * 0x9e3779b97f4a7c15 >> 32; }
 
 // What the host has done so far, as each pulse tells it.
 struct activity {

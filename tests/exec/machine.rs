@@ -19,7 +19,10 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("exec");
     fs::create_dir_all(&folder).unwrap();
     for (sources, flags) in [
-        ("driver.c device.c dump.c", "-shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1"),
+        (
+            "driver.c device.c dump.c events.c",
+            "-shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1",
+        ),
         ("client.c", "libcuda.so.1 -o client"),
     ] {
         let mut cc = Command::new("cc");
