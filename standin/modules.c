@@ -1,10 +1,11 @@
-// Hands the driver a module's rewritten twin in place of the original, so that the program, and any
-// cache that it keeps, only ever holds the original.
+// Hands the driver the build of a module that this run wants in place of the original, so that the
+// program, and any cache that it keeps, only ever holds the original.
 #include <errno.h>
 #include <spawn.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include "choice.h"
 #include "standin.h"
 #include "stash.h"
 
@@ -78,34 +79,74 @@ static void add_job(uint64_t key, const char *ptx, size_t size) {
   unlink(draft.text);
 }
 
-static void do_job(uint64_t key, bool is_ptx, struct loader loader, const Word *args) {
+// Returns the name in the stash of what the job gives, and has that made if it is not there. The same
+// original gets other twins from another source text, for another GPU or under another register limit.
+static uint64_t do_job(uint64_t key, bool is_ptx, struct loader loader, const Word *args) {
   struct path program, job = in_stash(key, "job");
-  char sm[16], registers[16];
-  snprintf(program.text, sizeof program.text, "%s/stressd-rewrite", stash());
-  snprintf(sm, sizeof sm, "%d", capability());
+  struct image fields = read_image(job.text);
+  if (!fields.bytes) return key;
+  char sm[16], registers[16], all[96];
+  char *form = is_ptx ? "ptx" : "cubin", *purpose = loader.links ? "link" : "load";
+  snprintf(sm, sizeof sm, "%d", is_ptx ? capability() : 0);
   snprintf(registers, sizeof registers, "%u", register_limit(loader, args));
-  char *arguments[] = {program.text, job.text, is_ptx ? "ptx" : "cubin", sm, registers, loader.links ? "link" : "load", NULL};
+  snprintf(all, sizeof all, "%llx %s %s %s %s", (unsigned long long)key_of(fields.bytes, fields.size), form, sm, registers, purpose);
+  free(fields.bytes);
+  const uint64_t name = key_of(all, strlen(all));
+  struct path listing = in_stash(name, "listing");
+  if (access(listing.text, F_OK) == 0) return name;
+
+  snprintf(program.text, sizeof program.text, "%s/stressd-rewrite", stash());
+  char *arguments[] = {program.text, job.text, listing.text, form, sm, registers, purpose, NULL};
   pid_t child;
-  if (posix_spawn(&child, program.text, NULL, NULL, arguments, environ) != 0) {
-    warn_user("the rewriter could not be started, so a module that was compiled at run time cannot be stalled");
-    return;
-  }
-  while (waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
+  if (posix_spawn(&child, program.text, NULL, NULL, arguments, environ) == 0)
+    while (waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
+  if (access(listing.text, F_OK) != 0) warn_user("the rewriter failed, so a module that was compiled at run time cannot be stalled");
+  return name;
 }
 
-// Sets `twin` to the path of the original's twin, if it can have one.
-static bool find_twin(const char *bytes, size_t size, struct loader loader, const Word *args, struct path *twin) {
+// What the stash has of an original. Its listing has no bytes if it has no twins.
+struct module {
+  char key[17];
+  uint64_t name;
+  struct image listing;
+};
+
+// Its compile may have been in an earlier hunt.
+static void repeat_warnings(uint64_t name) {
+  const struct path warnings = in_stash(name, "warnings");
+  const char *file_name = strrchr(warnings.text, '/');
+  struct path link;
+  if (file_name && access(warnings.text, F_OK) == 0 && among_warnings(file_name + 1, &link) && symlink(warnings.text, link.text) != 0 &&
+      errno != EEXIST)
+    warn_user("a module that was compiled at run time has lost sites, and the reason could not be kept");
+}
+
+static struct module find_module(const char *bytes, size_t size, struct loader loader, const Word *args) {
+  struct module module = {0};
   const bool is_ptx = is_text(bytes, size);
-  if (!is_ptx && !is_cubin(bytes, size)) return false;
+  if (!is_ptx && !is_cubin(bytes, size)) return module;
   if (is_ptx) size = size == SIZE_MAX ? strlen(bytes) : strnlen(bytes, size);
   const uint64_t key = is_ptx ? key_of(bytes, size) : key_of_cubin(bytes);
   const struct path job = in_stash(key, "job");
-  *twin = in_stash(key, "twin");
-  if (access(twin->text, F_OK) == 0) return true;
   if (is_ptx && access(job.text, F_OK) != 0) add_job(key, bytes, size);
-  if (access(job.text, F_OK) != 0) return false;
-  do_job(key, is_ptx, loader, args);
-  return true;
+  snprintf(module.key, sizeof module.key, "%016llx", (unsigned long long)key);
+  module.name = do_job(key, is_ptx, loader, args);
+  const struct path listing = in_stash(module.name, "listing");
+  module.listing = read_image(listing.text);
+  repeat_warnings(module.name);
+  return module;
+}
+
+static CUresult load_twin(Call *real, const Word *args, struct loader loader, const struct path *path) {
+  struct image twin = read_image(path->text);
+  if (!twin.bytes) return CUDA_ERROR_NOT_FOUND;
+  Word swapped[MAX_ARGS];
+  memcpy(swapped, args, sizeof swapped);
+  swapped[loader.image] = (Word)(loader.from_file ? path->text : twin.bytes);
+  if (loader.size) swapped[loader.size] = twin.size + is_text(twin.bytes, twin.size);
+  const CUresult result = forward(real, swapped);
+  if (result != CUDA_SUCCESS || !loader.keeps_image) free(twin.bytes);
+  return result;
 }
 
 static CUresult load(Call *real, Word *args, struct loader loader) {
@@ -113,19 +154,17 @@ static CUresult load(Call *real, Word *args, struct loader loader) {
   if (!stash() || !original) return forward(real, args);
   struct image file = loader.from_file ? read_image(original) : (struct image){0};
   const size_t size = loader.from_file ? file.size : loader.size ? args[loader.size] : SIZE_MAX;
-  struct path path;
-  const bool has_twin = size > 0 && find_twin(file.bytes ? file.bytes : original, size, loader, args, &path);
+  const struct module module = size > 0 ? find_module(file.bytes ? file.bytes : original, size, loader, args) : (struct module){0};
   free(file.bytes);
-  struct image twin = has_twin ? read_image(path.text) : (struct image){0};
-  if (!twin.bytes) return forward(real, args);
+  if (!module.listing.bytes) return forward(real, args);
 
-  Word swapped[MAX_ARGS];
-  memcpy(swapped, args, sizeof swapped);
-  swapped[loader.image] = (Word)(loader.from_file ? path.text : twin.bytes);
-  if (loader.size) swapped[loader.size] = twin.size + is_text(twin.bytes, twin.size);
-  CUresult result = forward(real, swapped);
-  if (result != CUDA_SUCCESS || !loader.keeps_image) free(twin.bytes);
-  if (result == CUDA_SUCCESS) return result;
+  const char build[] = {__stressd_wanted_build(module.key, module.listing.bytes), 0};
+  const struct path twin = in_stash(module.name, build);
+  const bool is_untouched = *build == 'u';
+  CUresult result = is_untouched ? forward(real, args) : load_twin(real, args, loader, &twin);
+  if (result == CUDA_SUCCESS) __stressd_note_loaded(module.key, module.listing.bytes, module.listing.size);
+  free(module.listing.bytes);
+  if (result == CUDA_SUCCESS || is_untouched) return result;
   result = forward(real, args);
   if (result == CUDA_SUCCESS) warn_user("the driver refused a rewritten module, so the original runs, and cannot be stalled");
   return result;

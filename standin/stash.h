@@ -1,5 +1,5 @@
-// The stash: a folder in which each module that is compiled at run time has its rewritten twin,
-// under a key made from the original. src/exec/compilers/ makes the folder, and describes it.
+// The stash: a folder in which each module that is compiled at run time has its rewritten twins,
+// under a key made from the original. src/exec/compilers/stash.rs describes it.
 #pragma once
 #include <elf.h>
 #include <fcntl.h>
@@ -52,16 +52,22 @@ static inline void add_field(FILE *job, char tag, const char *text, size_t size)
 
 static inline void add_text(FILE *job, char tag, const char *text) { add_field(job, tag, text, strlen(text)); }
 
-// It fails if there is such a job already, which is then the same.
-static inline bool publish(const struct path *draft, uint64_t key) {
-  const struct path job = in_stash(key, "job");
-  return link(draft->text, job.text) == 0;
+// It replaces an older job, whose source may differ where the code does not.
+static inline void publish(const struct path *draft, uint64_t key) {
+  const struct path job = in_stash(key, "job"), copy = draft_of(draft);
+  if (link(draft->text, copy.text) == 0) rename(copy.text, job.text);
+  unlink(copy.text);
+}
+
+// The stash outlives a hunt, so each hunt has a folder of its own for what its user must be told.
+static inline bool among_warnings(const char *name, struct path *path) {
+  const char *folder = getenv("STRESSD_WARNINGS");
+  return folder && snprintf(path->text, sizeof path->text, "%s/%s", folder, name) < PATH_MAX;
 }
 
 static inline void warn_user(const char *message) {
   struct path path;
-  snprintf(path.text, sizeof path.text, "%s/../warnings", stash());
-  int file = open(path.text, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+  const int file = among_warnings("hunt", &path) ? open(path.text, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600) : -1;
   if (file < 0) return;
   dprintf(file, "%s\n", message);
   close(file);

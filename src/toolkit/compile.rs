@@ -158,7 +158,7 @@ impl Compiler {
                 library: !name.ends_with(".cu"),
             }
         };
-        let Instrumented { rewritten, assembled, note } =
+        let Instrumented { rewritten, assembled, note, .. } =
             self.instrument(&ptx, delivery, &lookup, cancel)?;
         Ok(Build { ptx: assembled.ptx, cubin: assembled.cubin, sites: rewritten.sites, note })
     }

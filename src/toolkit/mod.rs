@@ -4,6 +4,7 @@ mod assemble;
 mod cache;
 mod command;
 mod compile;
+pub mod listing;
 mod locate;
 pub mod nvcc;
 pub mod ptxas;

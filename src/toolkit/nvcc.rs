@@ -17,7 +17,7 @@ use std::{env, fs, iter};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::ptxas::{Gives, Module, Ptxas, read_ptx};
+use super::ptxas::{Gives, Module, Ptxas, delivery_for, read_ptx, trace_asked_for};
 use super::run_bounded;
 use crate::error::CannotRun;
 
@@ -151,7 +151,8 @@ impl Step {
     }
 
     fn ptxas(&self, options: Vec<OsString>) -> Result<Ptxas<'static>> {
-        Ok(Ptxas { program: self.real("ptxas")?, options, warn: &warn })
+        let delivery = delivery_for(&trace_asked_for());
+        Ok(Ptxas { program: self.real("ptxas")?, options, delivery, warn: &warn })
     }
 
     /// The target for which the driver is likely to assemble this PTX: that of this machine's GPU.
@@ -182,7 +183,10 @@ impl Step {
     fn keep(&self, original: &str, target: &str, module: Option<&Module>) -> Result<()> {
         // Under --threads, another step may be reading it.
         let file = tempfile::NamedTempFile::new_in(&self.folder)?;
-        fs::write(&file, module.map_or(original, |module| &module.ptx))?;
+        match module {
+            Some(module) => fs::copy(&module.all_sites.ptx, &file).map(drop)?,
+            None => fs::write(&file, original)?,
+        }
         file.persist(self.kept(original, target))?;
         Ok(())
     }
@@ -240,7 +244,7 @@ impl Step {
                 if let Some(module) =
                     self.rewrite(&original, &self.likely_target(&original)?, &options)?
                 {
-                    fs::write(output, module.ptx)?;
+                    fs::write(output, fs::read(&module.all_sites.ptx)?)?;
                 }
             }
             Some(_) => warn("PTX is rewritten only when it is written to a plain file"),

@@ -1,38 +1,74 @@
 //! Rewrites a user's PTX under the user's own ptxas and options. What cannot be rewritten is left
 //! as it is, with a warning.
 
-use std::cell::{Cell, OnceCell};
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{env, fs, panic, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tempfile::TempDir;
 
-use super::assemble::{self, Assembled};
+use super::assemble::{self, Assembled, Instrumented};
+use super::listing::Listing;
 use super::user_source;
+use crate::case::Build;
 use crate::files;
 use crate::ptx::{self, Delivery, SourceFile};
 
 /// Set to 1, it has kernels built for `stressd trace`; set to `waits`, with no sites.
 pub const TRACE_VARIABLE: &str = "STRESSD_TRACE";
 
+/// What this value of [`TRACE_VARIABLE`] asks for.
+pub fn delivery_for(trace: &str) -> Delivery {
+    match trace.to_lowercase().trim() {
+        "" | "0" | "false" | "no" | "off" => Delivery::Ring,
+        "waits" => Delivery::TracedWaits,
+        _ => Delivery::TracedRing,
+    }
+}
+
+/// The value of [`TRACE_VARIABLE`] that this process was given.
+pub fn trace_asked_for() -> String {
+    env::var(TRACE_VARIABLE).unwrap_or_default()
+}
+
+type Source<'a> = &'a (dyn Fn(&str) -> SourceFile + Sync);
+
 pub struct Ptxas<'a> {
     pub program: PathBuf,
     /// All but the input and the output.
     pub options: Vec<OsString>,
+    pub delivery: Delivery,
     pub warn: &'a dyn Fn(&str),
 }
 
-/// A rewritten module. Its files last as long as it does.
+/// A rewritten module, in each of its builds. Their files last as long as it does.
 pub struct Module {
-    pub ptx: String,
-    pub assembled: Assembled,
+    pub all_sites: Assembled,
+    sync_sites: Option<Assembled>,
     pub original: Assembled,
+    kernels: BTreeSet<String>,
     _scratch: TempDir,
+}
+
+impl Module {
+    /// Those that differ from each other, the densest first.
+    pub fn builds(&self) -> impl Iterator<Item = (Build, &Assembled)> {
+        let sync_sites = self.sync_sites.as_ref().map(|it| (Build::SyncSites, it));
+        let all = [(Build::AllSites, &self.all_sites)].into_iter();
+        all.chain(sync_sites).chain([(Build::Untouched, &self.original)])
+    }
+
+    pub fn listing(&self) -> Listing {
+        let builds = self.builds().map(|(build, _)| build).collect();
+        Listing { builds, kernels: self.kernels.clone() }
+    }
 }
 
 /// Which cubin a stand-in hands to its caller.
@@ -63,11 +99,7 @@ impl Ptxas<'_> {
     }
 
     /// `None` if the original is to be used.
-    pub fn rewrite_with(
-        &self,
-        original: &str,
-        source: &dyn Fn(&str) -> SourceFile,
-    ) -> Option<Module> {
+    pub fn rewrite_with(&self, original: &str, source: Source) -> Option<Module> {
         let has_code = original.contains(".entry") || original.contains(".func");
         if !has_code || original.contains("__stressd_") {
             return None;
@@ -90,57 +122,30 @@ impl Ptxas<'_> {
         }
     }
 
-    fn instrument(
-        &self,
-        original: &str,
-        source: &dyn Fn(&str) -> SourceFile,
-    ) -> Result<(Module, Option<String>)> {
+    fn instrument(&self, original: &str, source: Source) -> Result<(Module, Option<String>)> {
         let scratch = tempfile::Builder::new().prefix("stressd-ptxas").tempdir()?;
-        let (runs, first) = (Cell::new(0), OnceCell::new());
-        let assemble = |text: &str| {
-            let stem = scratch.path().join(runs.replace(runs.get() + 1).to_string());
-            let (ptx, cubin) = (stem.with_extension("ptx"), stem.with_extension("cubin"));
-            fs::write(&ptx, text)?;
-            let mut command = Command::new(&self.program);
-            // A warning that only the rewriting causes is not the user's to fix.
-            let applies = |option: &&OsString| {
-                text == original || (*option != "-Werror" && *option != "--warning-as-error")
-            };
-            command
-                .args(self.options.iter().filter(applies))
-                .arg("-v")
-                .arg(&ptx)
-                .arg("-o")
-                .arg(&cubin);
-            let ran = command.output().with_context(|| self.cannot_start())?;
-            let log = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
-            if !ran.status.success() {
-                let form = if text == original { "it" } else { "its rewritten form" };
-                let error = log.lines().find_map(|line| {
-                    ["error ", "fatal "].iter().find_map(|word| line.split_once(word))
-                });
-                let ending = ran.status.to_string();
-                let why = error.map_or(&*ending, |(_, why)| why.trim_start_matches([' ', ':']));
-                bail!("ptxas refuses {form}: {why}");
-            }
-            let assembled = Assembled { ptx, cubin, log };
-            first.get_or_init(|| assembled.clone());
-            Ok(assembled)
+        let (program, options, delivery) = (&self.program, &self.options, self.delivery);
+        let (runs, first) = (AtomicU32::new(0), OnceLock::new());
+        let run = |text: &str| {
+            let stem = scratch.path().join(runs.fetch_add(1, Ordering::Relaxed).to_string());
+            run_ptxas(program, options, text, text == original, &stem)
         };
-        let delivery = match std::env::var(TRACE_VARIABLE).unwrap_or_default().to_lowercase().trim()
-        {
-            "" | "0" | "false" | "no" | "off" => Delivery::Ring,
-            "waits" => Delivery::TracedWaits,
-            _ => Delivery::TracedRing,
+        let of_original = || {
+            let once = first.get_or_init(|| run(original));
+            once.as_ref().cloned().map_err(|error| anyhow!("{error:#}"))
         };
-        let kept = assemble::instrument(original, delivery, source, &assemble)?;
-        let (ptx, assembled) = (kept.rewritten.ptx, kept.assembled);
-        let original = first.into_inner().context("the original was not assembled")?;
-        Ok((Module { ptx, assembled, original, _scratch: scratch }, kept.note))
-    }
-
-    fn cannot_start(&self) -> String {
-        format!("cannot start {}", self.program.display())
+        let assemble = |text: &str| if text == original { of_original() } else { run(text) };
+        // A program may be waiting for its kernel, so the second build is made beside the first.
+        let (all, sync) = thread::scope(|scope| {
+            let sync =
+                scope.spawn(|| assemble::instrument_sync(original, delivery, source, &assemble));
+            let all = assemble::instrument(original, delivery, source, &assemble);
+            (all, sync.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
+        });
+        let (all, original) = (all?, of_original()?);
+        let sync_sites = sync.filter(|sync| sync.adds_to(&all)).map(|sync| sync.assembled);
+        let (kernels, Instrumented { assembled: all_sites, note, .. }) = (all.kernels(), all);
+        Ok((Module { all_sites, sync_sites, original, kernels, _scratch: scratch }, note))
     }
 
     /// Does what ptxas would do with its options as the whole command line. `saw` is given the PTX
@@ -150,10 +155,9 @@ impl Ptxas<'_> {
         gives: Gives,
         saw: &dyn Fn(&str, Option<&Module>) -> Result<()>,
     ) -> Result<()> {
-        if let Some((options, input, output)) = split(&self.options)
-            && let Some(original) = read_ptx(input, self.warn)
-        {
-            let ptxas = Ptxas { program: self.program.clone(), options, warn: self.warn };
+        if let Some((options, input, output)) = split(&self.options) {
+            let original = read_ptx(input, self.warn).unwrap_or_default();
+            let ptxas = Ptxas { program: self.program.clone(), options, ..*self };
             let module = ptxas.rewrite(&original);
             saw(&original, module.as_ref())?;
             if let Some(module) = module {
@@ -161,13 +165,13 @@ impl Ptxas<'_> {
             }
         }
         let error = Command::new(&self.program).args(&self.options).exec();
-        Err(error).with_context(|| self.cannot_start())
+        Err(error).with_context(|| cannot_start(&self.program))
     }
 
     /// The warnings are the original's, and what `-v` says is true of the cubin that is given.
     fn deliver(&self, module: &Module, gives: Gives, output: &Path) -> Result<()> {
         let assembled = match gives {
-            Gives::Rewritten => &module.assembled,
+            Gives::Rewritten => &module.all_sites,
             Gives::Original => &module.original,
         };
         fs::write(output, fs::read(&assembled.cubin)?)
@@ -180,6 +184,39 @@ impl Ptxas<'_> {
         }
         Ok(())
     }
+}
+
+fn run_ptxas(
+    program: &Path,
+    options: &[OsString],
+    text: &str,
+    is_original: bool,
+    stem: &Path,
+) -> Result<Assembled> {
+    let (ptx, cubin) = (stem.with_extension("ptx"), stem.with_extension("cubin"));
+    fs::write(&ptx, text)?;
+    // A warning that only the rewriting causes is not the user's to fix.
+    let applies = |option: &&OsString| {
+        is_original || (*option != "-Werror" && *option != "--warning-as-error")
+    };
+    let mut command = Command::new(program);
+    command.args(options.iter().filter(applies)).arg("-v").arg(&ptx).arg("-o").arg(&cubin);
+    let ran = command.output().with_context(|| cannot_start(program))?;
+    let log = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
+    if !ran.status.success() {
+        let form = if is_original { "it" } else { "its rewritten form" };
+        let error = log
+            .lines()
+            .find_map(|line| ["error ", "fatal "].iter().find_map(|word| line.split_once(word)));
+        let ending = ran.status.to_string();
+        let why = error.map_or(&*ending, |(_, why)| why.trim_start_matches([' ', ':']));
+        bail!("ptxas refuses {form}: {why}");
+    }
+    Ok(Assembled { ptx, cubin, log })
+}
+
+fn cannot_start(program: &Path) -> String {
+    format!("cannot start {}", program.display())
 }
 
 pub fn read_ptx(file: &Path, warn: &dyn Fn(&str)) -> Option<String> {
@@ -221,7 +258,7 @@ mod tests {
     #[test]
     fn ptx_is_checked_on_the_gpus_target_if_it_can_be() {
         let program = Toolkit::locate(None, None).ptxas().unwrap().path.clone();
-        let ptxas = Ptxas { program, options: Vec::new(), warn: &|_| {} };
+        let ptxas = Ptxas { program, options: Vec::new(), delivery: Delivery::Ring, warn: &|_| {} };
         for (own, capability, expected) in [
             ("sm_75", 90, "sm_90"),
             ("sm_90", 80, "sm_90"),

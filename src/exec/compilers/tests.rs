@@ -7,22 +7,34 @@ use object::{Object, ObjectSection, ObjectSymbol};
 use tempfile::TempDir;
 
 use super::*;
-use crate::ptx::{Fuse, Table};
+use crate::case::{Build, Builds};
+use crate::ptx::{Density, Fuse, Table};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+const MATMUL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/ptx/triton_matmul.ptx");
+const LOAD: &str = "./opening load cuModuleLoadData";
+const BARRIER: &str =
+    ".version 8.0\n.target sm_80\n.address_size 64\n.entry k() { bar.sync 0; ret; }\n";
 
 struct Machine {
     root: TempDir,
     nvrtc: PathBuf,
     toolkit: Toolkit,
-    variables: Vec<(&'static str, OsString)>,
+    compilers: Compilers,
+    parts: Vec<Part>,
+}
+
+fn stressd() -> PathBuf {
+    env::current_exe().unwrap().ancestors().nth(2).unwrap().join("stressd")
 }
 
 impl Machine {
     fn new() -> Machine {
         let (root, toolkit) = (TempDir::new().unwrap(), Toolkit::locate(None, None));
         let nvrtc = toolkit.nvrtc().unwrap().path.clone();
-        let mut machine = Machine { root, nvrtc, toolkit, variables: Vec::new() };
+        let tools = Tools::find(&toolkit, &stressd());
+        let compilers = Compilers::with(&root.path().join("hunt"), tools).unwrap();
+        let mut machine = Machine { root, nvrtc, toolkit, compilers, parts: Vec::new() };
         let (sources, nvrtc) = (format!("{FIXTURES}/standin"), machine.nvrtc.display());
         machine.shell(&format!(
             "cc '{sources}/loading_driver.c' -shared -fPIC -Wl,-Bsymbolic -o {} && cp '{}/libcuda.so.1' . && \
@@ -31,13 +43,7 @@ impl Machine {
             env!("STAND_IN_DRIVER"),
             env!("OUT_DIR"),
         ));
-        let stressd = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("stressd");
-        let libraries = [machine.root.path(), machine.nvrtc.parent().unwrap()];
-        let mut variables =
-            Stash(machine.path("stash")).install(&machine.toolkit, &stressd).unwrap();
-        variables.push(("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap()));
-        variables.push(("STRESSD_EXEC_SOCKET", "no launch needs it".into()));
-        machine.variables = variables;
+        machine.parts = Part::ALL.into();
         machine
     }
 
@@ -47,14 +53,37 @@ impl Machine {
 
     #[track_caller]
     fn shell(&self, script: &str) -> Output {
+        self.shell_with(script, Vec::new())
+    }
+
+    #[track_caller]
+    fn shell_with(&self, script: &str, variables: Variables) -> Output {
+        let libraries = [self.root.path(), self.nvrtc.parent().unwrap()];
         let mut shell = Command::new("sh");
         shell
             .current_dir(&self.root)
-            .envs(self.variables.iter().cloned())
+            .envs(self.parts.iter().flat_map(|&part| self.compilers.variables(part)))
+            .envs(variables)
+            .env("LD_LIBRARY_PATH", env::join_paths(libraries).unwrap())
+            .env("STRESSD_EXEC_SOCKET", "no launch needs it")
             .env("NVRTC", &self.nvrtc);
         let output = shell.args(["-c", script]).output().unwrap();
         assert!(output.status.success(), "{script}: {output:?}");
         output
+    }
+
+    #[track_caller]
+    fn run(&self, script: &str, builds: &Builds) -> Vec<Module> {
+        let folder = TempDir::new().unwrap();
+        self.shell_with(script, choosing(builds, folder.path()).unwrap());
+        modules_loaded(folder.path())
+    }
+
+    /// Does as Triton would with this PTX.
+    fn compile_for_triton(&self, ptx: &str) {
+        self.shell(&format!(
+            "\"$TRITON_PTXAS_PATH\" -lineinfo -v --gpu-name=sm_90a '{ptx}' -o kept"
+        ));
     }
 
     fn is_rewritten(&self, name: &str) -> bool {
@@ -62,7 +91,7 @@ impl Machine {
     }
 
     fn warnings(&self) -> String {
-        fs::read_to_string(self.path("warnings")).unwrap_or_default()
+        self.compilers.warnings(&[]).into_iter().map(|line| line + "\n").collect()
     }
 
     fn loaded_table(&self, kernel: &str) -> Table {
@@ -98,7 +127,7 @@ fn the_driver_gets_nvrtcs_output_rewritten_and_the_program_never_does() {
     assert_eq!(wait.site.frames[1].text, "wait(flag); // in memory");
 
     // A later run finds the twin without the rewriter.
-    machine.shell("rm loaded stash/stressd-rewrite && ./opening load cuModuleLoadData");
+    machine.shell("rm loaded $STRESSD_STASH/stressd-rewrite && ./opening load cuModuleLoadData");
     assert!(machine.is_rewritten("loaded"));
     machine.shell("REFUSE=1 ./opening load cuModuleLoadData && cmp kept loaded");
     assert!(machine.warnings().contains("the driver refused"));
@@ -110,10 +139,8 @@ fn tritons_ptxas_answers_as_the_real_one_and_leaves_a_twin() {
     let ptxas = machine.toolkit.ptxas().unwrap().path.display();
     let version = machine.shell(&format!("'{ptxas}' --version"));
     assert_eq!(machine.shell("\"$TRITON_PTXAS_PATH\" --version"), version);
-    machine.shell(&format!(
-        "\"$TRITON_PTXAS_PATH\" -lineinfo -v --gpu-name=sm_90a '{FIXTURES}/ptx/triton_matmul.ptx' -o kept && \
-         ./opening load cuModuleLoadData"
-    ));
+    machine.compile_for_triton(MATMUL);
+    machine.shell(LOAD);
     assert!(!machine.is_rewritten("kept") && machine.loaded_table("mm").sites.len() > 5);
     assert_eq!(machine.warnings(), "");
 }
@@ -121,11 +148,54 @@ fn tritons_ptxas_answers_as_the_real_one_and_leaves_a_twin() {
 #[test]
 fn plain_ptx_is_rewritten_as_it_is_loaded_or_else_passed_on_with_a_warning() {
     let machine = Machine::new();
-    let ptx = ".version 8.0\n.target sm_80\n.address_size 64\n.entry k() { bar.sync 0; ret; }\n";
-    fs::write(machine.path("kept"), ptx).unwrap();
+    fs::write(machine.path("kept"), BARRIER).unwrap();
     machine.shell("./opening load cuModuleLoadData");
     assert!(machine.is_rewritten("loaded"));
-    fs::write(machine.path("kept"), ptx.replace("sm_80", "sm_52")).unwrap();
+    fs::write(machine.path("kept"), BARRIER.replace("sm_80", "sm_52")).unwrap();
     machine.shell("for run in 1 2; do ./opening load cuModuleLoadData; done; cmp kept loaded");
     assert_eq!(machine.warnings().matches("sm_70 or later\n").count(), 1);
+}
+
+#[test]
+fn each_run_gets_the_build_that_it_asks_for_and_hears_of_the_module() {
+    let machine = Machine::new();
+    machine.compile_for_triton(MATMUL);
+    let modules = machine.run(LOAD, &Builds::default());
+    let [Module { key, kernels, builds }] = &modules[..] else { panic!("{modules:?}") };
+    assert_eq!(kernels, &["mm"]);
+    assert_eq!(builds, &[Build::AllSites, Build::SyncSites, Build::Untouched]);
+    let all = machine.loaded_table("mm");
+    let fuses = |table: &Table| table.sites.iter().filter(|site| site.fuse.is_some()).count();
+
+    for function in ["cuModuleLoadData", "cuModuleLoad"] {
+        let load = format!("./opening load {function}");
+        assert_eq!(machine.run(&load, &Builds::all(Build::SyncSites)), modules);
+        let sync = machine.loaded_table("mm");
+        assert_eq!((sync.density, fuses(&sync)), (Density::SyncOnly, fuses(&all)));
+        assert!((1..all.sites.len()).contains(&sync.sites.len()));
+        let same = format!("{load} && cmp kept loaded");
+        assert_eq!(machine.run(&same, &Builds::all(Build::Untouched)), modules);
+    }
+    for (excepted, is_rewritten) in [(&**key, true), ("0123456789abcdef", false), ("../x/y", false)]
+    {
+        let exceptions = [(excepted.into(), Build::AllSites)].into();
+        machine.run(LOAD, &Builds { usual: Build::Untouched, exceptions });
+        assert_eq!(machine.is_rewritten("loaded"), is_rewritten, "{excepted}");
+    }
+    assert_eq!(machine.run(&format!("REFUSE=1 {LOAD}"), &Builds::default()), []);
+}
+
+#[test]
+fn a_module_with_sites_at_synchronisation_alone_has_two_builds() {
+    let machine = Machine::new();
+    fs::write(machine.path("kept"), BARRIER).unwrap();
+    let modules = machine.run(LOAD, &Builds::all(Build::SyncSites));
+    assert_eq!(modules[0].builds, [Build::AllSites, Build::Untouched]);
+    assert!(machine.is_rewritten("loaded"));
+    let same = format!("{LOAD} && cmp kept loaded");
+    assert_eq!(machine.run(&same, &Builds::all(Build::Untouched)), modules);
+
+    // One that comes rewritten has no other build.
+    assert_eq!(machine.run(&format!("{LOAD} && cp loaded kept"), &Builds::default()), modules);
+    assert_eq!(machine.run(&same, &Builds::all(Build::Untouched)), []);
 }

@@ -31,6 +31,30 @@ pub struct Instrumented {
     pub assembled: Assembled,
     /// Why it has fewer sites than it could.
     pub note: Option<String>,
+    attempts: Attempts,
+}
+
+impl Instrumented {
+    /// The symbols of the module's entries.
+    pub fn kernels(&self) -> BTreeSet<String> {
+        let entries = self.attempts.iter().filter(|(_, attempt)| attempt.before.is_entry);
+        entries.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// Whether this build, with sites at synchronisation only, is worth having beside `full`. It
+    /// must have fewer sites, and no function may fare worse in it.
+    pub fn adds_to(&self, full: &Instrumented) -> bool {
+        let fares_as_well = |(own, full): (&Attempt, &Attempt)| {
+            own.density <= full.density.max(Density::SyncOnly) && (full.spills || !own.spills)
+        };
+        places(&self.rewritten) < places(&full.rewritten)
+            && self.attempts.values().zip(full.attempts.values()).all(fares_as_well)
+    }
+}
+
+/// Where a warp can be stalled.
+fn places(rewritten: &Rewritten) -> u32 {
+    rewritten.sites.iter().map(|site| site.copies).sum()
 }
 
 /// The most registers at which as many CTAs fit on an SM as at `registers`. An SM has four files
@@ -64,12 +88,15 @@ struct Attempt {
     /// What took its last sites away.
     cause: Option<Change>,
     may_spill: bool,
+    /// When it was last assembled.
+    spills: bool,
 }
 
 impl Attempt {
     /// Returns whether it must be assembled again.
     fn judge(&mut self, after: Usage) -> bool {
         let spills = after.spill_bytes > self.before.spill_bytes + TOLERATED_SPILL_BYTES;
+        self.spills = spills;
         match self.density {
             Density::Untouched => return false,
             _ if after.notices > self.before.notices => self.thin_out(Change::Serialises),
@@ -121,7 +148,7 @@ impl Attempt {
 
 type Attempts = BTreeMap<String, Attempt>;
 
-fn first_attempts(before: &ModuleUsage, rewritten: &Rewritten) -> Attempts {
+fn first_attempts(before: &ModuleUsage, rewritten: &Rewritten, density: Density) -> Attempts {
     let attempt = |(name, &usage): (&String, &Usage)| {
         let most_registers = same_occupancy(usage.registers, rewritten.threads.get(name).copied());
         let calls = rewritten.calls.get(name).is_some_and(|callees| !callees.is_empty());
@@ -135,9 +162,10 @@ fn first_attempts(before: &ModuleUsage, rewritten: &Rewritten) -> Attempts {
             most_registers,
             limit: Some(limit),
             limited: false,
-            density: Density::Full,
+            density,
             cause: None,
             may_spill: false,
+            spills: false,
         };
         (name.clone(), attempt)
     };
@@ -208,9 +236,36 @@ pub fn instrument(
     source: &dyn Fn(&str) -> SourceFile,
     assemble: &dyn Fn(&str) -> Result<Assembled>,
 ) -> Result<Instrumented> {
+    instrument_up_to(Density::Full, original, delivery, source, assemble)
+}
+
+/// With sites at synchronisation only. `None` if it has no others, which takes no run of ptxas to
+/// tell, or if it cannot be made.
+pub fn instrument_sync(
+    original: &str,
+    delivery: Delivery,
+    source: &dyn Fn(&str) -> SourceFile,
+    assemble: &dyn Fn(&str) -> Result<Assembled>,
+) -> Option<Instrumented> {
+    let places_at = |density: Density| {
+        let (density, max_registers) = (&|_: &str| density, &BTreeMap::new());
+        let options = Options { delivery, density, max_registers, source };
+        ptx::rewrite(original, &options).ok().as_ref().map(places)
+    };
+    (places_at(Density::SyncOnly)? < places_at(Density::Full)?)
+        .then(|| instrument_up_to(Density::SyncOnly, original, delivery, source, assemble).ok())?
+}
+
+fn instrument_up_to(
+    densest: Density,
+    original: &str,
+    delivery: Delivery,
+    source: &dyn Fn(&str) -> SourceFile,
+    assemble: &dyn Fn(&str) -> Result<Assembled>,
+) -> Result<Instrumented> {
     let rewrite = |attempts: &Attempts, calls: &_| {
         let densities = densities(attempts, calls);
-        let density = &|name: &str| densities.get(name).copied().unwrap_or(Density::Full);
+        let density = &|name: &str| densities.get(name).copied().unwrap_or(densest);
         let limited =
             attempts.iter().filter(|(_, it)| it.limited && it.density != Density::Untouched);
         let max_registers =
@@ -218,7 +273,7 @@ pub fn instrument(
         ptx::rewrite(original, &Options { delivery, density, max_registers, source })
     };
     let mut rewritten = rewrite(&Attempts::new(), &BTreeMap::new())?;
-    let mut attempts = first_attempts(&ModuleUsage::of(&assemble(original)?), &rewritten);
+    let mut attempts = first_attempts(&ModuleUsage::of(&assemble(original)?), &rewritten, densest);
     let mut refusals = 0;
     loop {
         let assembled = match assemble(&rewritten.ptx) {
@@ -245,7 +300,7 @@ pub fn instrument(
         }
         let note = note(&attempts);
         if !again {
-            return Ok(Instrumented { rewritten, assembled, note });
+            return Ok(Instrumented { rewritten, assembled, note, attempts });
         }
         let gave_up = attempts.values().any(|attempt| attempt.density == Density::Untouched);
         if gave_up && delivery == Delivery::Parameter {

@@ -11,6 +11,13 @@ const SERIALISED: &str = "Potential Performance Loss: wgmma in the function 'k'"
 /// The kernel `easy` takes anything. For `k`, ptxas is played by a function from the number of
 /// its sites, and a limit's presence, to its log. Also returns how often ptxas ran.
 fn instrument_with(ptxas: impl Fn(usize, bool) -> (u32, u32, &'static str)) -> (Instrumented, u32) {
+    instrument_at(Density::Full, ptxas)
+}
+
+fn instrument_at(
+    densest: Density,
+    ptxas: impl Fn(usize, bool) -> (u32, u32, &'static str),
+) -> (Instrumented, u32) {
     let runs = Cell::new(0);
     let entry = |name, registers, spills| {
         format!(
@@ -33,7 +40,7 @@ fn instrument_with(ptxas: impl Fn(usize, bool) -> (u32, u32, &'static str)) -> (
         BODY.replace("ret;", "call f; ret;")
     );
     let source = |name: &str| SourceFile { name: name.into(), text: None, library: false };
-    (instrument(&ptx, Delivery::Ring, &source, &assemble).unwrap(), runs.get())
+    (instrument_up_to(densest, &ptx, Delivery::Ring, &source, &assemble).unwrap(), runs.get())
 }
 
 /// Of `easy`, `k` and the function that `k` calls.
@@ -99,4 +106,19 @@ fn only_the_kernel_that_ptxas_fails_on_loses_sites() {
     let (kept, _) = instrument_with(|sites, _| (62, 0, if sites > 1 { FAILS } else { "" }));
     assert_eq!(sites(&kept), [2, 1, 1]);
     assert!(kept.note.unwrap().ends_with("with more, ptxas would fail"));
+}
+
+#[test]
+fn the_build_with_sites_at_synchronisation_is_left_out_where_it_fares_worse() {
+    for (with_one_site, is_kept) in [
+        ((62, 0, ""), true),
+        ((62, 400, ""), false),
+        ((70, 0, ""), false),
+        ((62, 0, SERIALISED), false),
+    ] {
+        let ptxas = |sites, _| if sites == 1 { with_one_site } else { (62, 0, "") };
+        let [all, sync] = [Density::Full, Density::SyncOnly].map(|it| instrument_at(it, ptxas).0);
+        assert_eq!(sync.adds_to(&all), is_kept, "{with_one_site:?}");
+        assert!(!sync.adds_to(&sync) && (!is_kept || sites(&sync) == [1, 1, 1]));
+    }
 }
