@@ -28,17 +28,8 @@ struct activity activity(void) {
   return (struct activity){launched, calls_returned, launched - synced, blocked_threads > 0 || now_ns() < polling_until};
 }
 
-// The errors that a device exception leaves the context with, from ILLEGAL_ADDRESS on.
-static bool is_fault(CUresult result) {
-  return result == 700 || result == 702 || result == 710 || (result >= 714 && result <= 719) || result == 721;
-}
-
 CUresult checked(CUresult result) {
-  const char *name = "device exception";
-  if (is_fault(result)) {
-    DRIVER_CALL(cuGetErrorName, (Word)result, (Word)&name);
-    report_fault(name ? name : "device exception");
-  }
+  if (is_fault(result)) report_fault(result);
   return result;
 }
 

@@ -74,6 +74,8 @@ bool is_connected(void);
 void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes);
 // The caller frees the answer. One thread asks at a time.
 char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes);
-void report_fault(const char *error);
+// Whether it is among the errors that the supervisor has named as device faults.
+bool is_fault(CUresult result);
+void report_fault(CUresult error);
 void start_thread(void *(*work)(void *));
 void *or_die(void *allocated);

@@ -14,6 +14,9 @@
 #include "kernel.h"
 
 struct settings settings;
+// They follow the settings.
+static CUresult faults[64];
+static size_t fault_count;
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
 static int line = -1;
 // A forked child has the line, and neither the thread nor any use of the driver.
@@ -105,8 +108,10 @@ static void connect_now(void) {
   const pid_t pid = getpid();
   uint32_t bytes = 0;
   char *answer = ask(HELLO, 0, &pid, sizeof pid, &bytes);
-  if (bytes != sizeof settings) die("the supervisor is another version");
+  if (bytes <= sizeof settings || bytes > sizeof settings + sizeof faults) die("the supervisor is another version");
   memcpy(&settings, answer, sizeof settings);
+  memcpy(faults, answer + sizeof settings, bytes - sizeof settings);
+  fault_count = (bytes - sizeof settings) / sizeof *faults;
   free(answer);
   owner = pid;
   start_thread(keep_pulsing);
@@ -121,9 +126,16 @@ void connect_once(void) {
   pthread_once(&once, connect_now);
 }
 
-void report_fault(const char *error) {
+bool is_fault(CUresult result) {
+  if (result == CUDA_SUCCESS || !owner) return false;
+  for (size_t n = 0; n < fault_count; n++)
+    if (faults[n] == result) return true;
+  return false;
+}
+
+void report_fault(CUresult error) {
   static atomic_flag reported = ATOMIC_FLAG_INIT;
   if (!is_connected() || atomic_flag_test_and_set(&reported)) return;
   pulse();
-  tell(FAULT, 0, error, (uint32_t)strlen(error));
+  tell(FAULT, 0, &error, sizeof error);
 }

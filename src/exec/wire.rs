@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::ptx::abi::{PLANS, PROGRAM_MAILBOX_BYTES, STATE_BYTES};
+use crate::verdict::Fault;
 
 pub const PULSE: Duration = Duration::from_millis(20);
 /// The slots that are renewed at a time.
@@ -30,7 +31,7 @@ pub enum Message {
         words: Vec<u32>,
     },
     Pulse(Activity),
-    /// The driver's name for a device exception.
+    /// The name of a device fault.
     Fault(String),
     /// The driver's error when the kernel was given its slots.
     Unarmed {
@@ -103,7 +104,10 @@ pub fn receive(line: &mut impl Read) -> Result<Option<Message>> {
                 waits_for_gpu: waits != 0,
             })
         }
-        6 => Message::Fault(String::from_utf8_lossy(rest).into()),
+        6 => {
+            let [error] = words(rest)?;
+            Message::Fault(Fault::of(error, None).context("an error that is no fault")?.error)
+        }
         7 => Message::Unarmed { kernel, error: words::<1>(rest)?[0] },
         8 => Message::Trace { kernel, tracks: payload },
         9 => {
@@ -129,9 +133,11 @@ fn introduction(rest: &mut &[u8]) -> Result<Introduction> {
     Ok(Introduction { gpu, grid, block, error, symbol, tables })
 }
 
+/// `struct settings` of `standin/standin.h`, and then the driver's errors that are faults.
 pub fn settings(gap_us: u32) -> Vec<u32> {
     let sizes = [PROGRAM_MAILBOX_BYTES, STATE_BYTES, PLANS].map(|size| size as u32);
-    [&[gap_us, PULSE.as_micros() as u32][..], &sizes, &[BANK]].concat()
+    [&[gap_us, PULSE.as_micros() as u32][..], &sizes, &[BANK], &Vec::from_iter(Fault::codes())]
+        .concat()
 }
 
 /// If the process has gone, the next [`receive`] says so.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::WrongResult;
+use super::{Fault, WrongResult};
 use crate::case::Site;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,19 +58,6 @@ pub struct StuckWait<S = Site> {
     pub address: u32,
     /// The phase parity that an mbarrier wait asked for.
     pub parity: Option<u32>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fault {
-    /// The driver's name for it, such as `CUDA_ERROR_ILLEGAL_INSTRUCTION`.
-    pub error: String,
-    /// The launch of the burst that had started last.
-    pub launch: Option<u32>,
-}
-
-impl Fault {
-    /// The driver dumped it, and did not get to name it.
-    pub const UNNAMED: &str = "device exception";
 }
 
 impl Failure {

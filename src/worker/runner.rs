@@ -27,20 +27,6 @@ const MAX_MODULES: usize = 64;
 /// The bytes that say which stalls fired, and then which waits came close to their fuse.
 const FIRED_WORDS: usize = (Plan::MAX_STALLS + abi::CLOSE_SITES) / 4;
 
-/// The errors that a kernel's exception leaves in its context.
-const DEVICE_EXCEPTIONS: [CUresult; 10] = [
-    CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
-    CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION,
-    CUresult::CUDA_ERROR_MISALIGNED_ADDRESS,
-    CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE,
-    CUresult::CUDA_ERROR_INVALID_PC,
-    CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR,
-    CUresult::CUDA_ERROR_LAUNCH_FAILED,
-    CUresult::CUDA_ERROR_LAUNCH_TIMEOUT,
-    CUresult::CUDA_ERROR_ASSERT,
-    CUresult::CUDA_ERROR_ECC_UNCORRECTABLE,
-];
-
 pub struct Runner {
     device: Device,
     sms_for_libraries: u32,
@@ -97,18 +83,19 @@ impl Runner {
         // Whatever was queued before an error must end before its memory is used again.
         self.progress.step(Phase::Waiting);
         let exception = driver::synchronize().err().map(|error| error.0);
-        report.ending = match (exception, attempt) {
+        let fault = exception.and_then(|error| Fault::of(error as u32, mailbox.last_launch()));
+        report.ending = match (fault, exception, attempt) {
+            // What follows a forced wait is the forcing's doing, unless it is the card's.
+            (Some(fault), ..) if fault.points_to_hardware() => Ending::Fault(fault),
             _ if mailbox.forced() => {
                 let waits =
                     pulse::some_of(Record::standing_when_forced(&mailbox.records(), job.fuses));
                 Ending::Forced { waits, context_lost: exception.is_some() }
             }
-            (Some(error), _) if DEVICE_EXCEPTIONS.contains(&error) => {
-                Ending::Fault(Fault { error: format!("{error:?}"), launch: mailbox.last_launch() })
-            }
-            (Some(error), _) => return Err(DriverError(error)).context("the context is lost"),
-            (None, Ok(ending)) => ending,
-            (None, Err(error)) => Ending::Refused(refusal(error)?),
+            (Some(fault), ..) => Ending::Fault(fault),
+            (_, Some(error), _) => return Err(DriverError(error)).context("the context is lost"),
+            (_, None, Ok(ending)) => ending,
+            (_, None, Err(error)) => Ending::Refused(refusal(error)?),
         };
         if let (Some(harness), Ending::Forced { .. } | Ending::Wrong(_)) =
             (&mut self.harness, &report.ending)

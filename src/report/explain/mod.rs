@@ -10,7 +10,7 @@ use super::render::{code, one_line};
 use crate::case::{Case, Site, Stall, Value};
 use crate::finding::{Experiment, Finding};
 use crate::recipe::{Addend, Algorithm, Layout, Order, Problem, Recipe, Step};
-use crate::verdict::{Failure, Fault, SourceLine};
+use crate::verdict::{Failure, Fault, HardwareError, SourceLine};
 use crate::workload::{self, Sources};
 
 /// The `change` of the experiment that runs the case with no stall.
@@ -25,7 +25,9 @@ const LISTED: usize = 4;
 /// Plain-text paragraphs, with code in backticks.
 pub fn explain(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String> {
     let mut paragraphs = account(finding, recipe);
-    paragraphs.extend(program::to_paste(finding));
+    if hardware_error(finding).is_none() {
+        paragraphs.extend(program::to_paste(finding));
+    }
     paragraphs.extend(what_matters(finding));
     paragraphs.extend(workaround(finding));
     paragraphs.push(format!("Not covered: {}", limits(finding).join(" ")));
@@ -41,7 +43,8 @@ pub(super) fn account(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String>
         Failure::WrongResult(wrong) => paragraphs.extend(wrong_result::evidence(wrong, recipe)),
         Failure::Command(failure) => paragraphs.push(program::evidence(failure)),
     }
-    paragraphs.extend(stalls(finding));
+    // No stall brings on an error of the hardware.
+    paragraphs.extend(hardware_error(finding).map(of_the_card).or_else(|| stalls(finding)));
     if let Failure::Hang(hang) = finding.failure() {
         paragraphs.extend(hang::reading(finding, hang));
     }
@@ -181,6 +184,30 @@ fn exception(finding: &Finding, fault: &Fault) -> String {
         text += &format!(" NVML reported Xid {}.", list(xids.iter().map(u64::to_string)));
     }
     text
+}
+
+fn hardware_error(finding: &Finding) -> Option<HardwareError> {
+    match finding.failure() {
+        Failure::Fault(fault) => fault.hardware_error(),
+        _ => None,
+    }
+}
+
+fn of_the_card(error: HardwareError) -> String {
+    let meaning = match error {
+        HardwareError::Ecc => {
+            "The GPU's memory had an error that ECC could not correct. This points to the card, and not to the program."
+        }
+        HardwareError::NvLink => {
+            "An NVLink had an error that could not be corrected. This points to the card or its links, and not to the program."
+        }
+        HardwareError::Contained => {
+            "The GPU contained an error. This points to the card, and not to the program, unless that accesses a peer GPU's memory over NVLink, where an invalid access gives the same error."
+        }
+    };
+    format!(
+        "{meaning} Look at `nvidia-smi -q` and at the Xids in the system's log, and try another GPU."
+    )
 }
 
 fn stalls(finding: &Finding) -> Option<String> {
@@ -397,6 +424,20 @@ mod tests {
         );
         check(&finding, &["not minimised", "cuda-gdb crashed before it listed the warps."]);
         assert!(!check(&examples::hang(), &[]).contains("seen once"));
+    }
+
+    #[test]
+    fn an_error_of_the_hardware_is_laid_to_the_card_and_to_no_stall() {
+        for (code, is_the_cards) in
+            [(214, true), (220, true), (226, true), (714, false), (721, false)]
+        {
+            let (mut finding, fault) = (examples::hang(), Fault::of(code, None).unwrap());
+            assert_eq!(fault.points_to_hardware(), is_the_cards);
+            finding.minimal.as_mut().unwrap().failure = Failure::Fault(fault);
+            let text = check(&finding, &[]);
+            assert_eq!(text.contains("This points to the card"), is_the_cards, "{text}");
+            assert_eq!(text.contains("brought it on"), !is_the_cards, "{text}");
+        }
     }
 
     #[test]
