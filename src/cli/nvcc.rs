@@ -73,7 +73,11 @@ fn build(own: &Arguments, words: &[OsString]) -> Result<ExitStatus> {
     if child.try_wait()?.is_none() {
         kill(Pid::from_raw(child.id().cast_signed()), Signal::SIGTERM)?;
     }
-    child.wait().context("cannot wait for nvcc")
+    let status = child.wait().context("cannot wait for nvcc")?;
+    if status.success() {
+        nvcc::warn_if_passed_by(folder.path());
+    }
+    Ok(status)
 }
 
 fn command_for(nvcc: &Path) -> process::Command {

@@ -101,7 +101,7 @@ impl Ptxas<'_> {
     /// `None` if the original is to be used.
     pub fn rewrite_with(&self, original: &str, source: Source) -> Option<Module> {
         let has_code = original.contains(".entry") || original.contains(".func");
-        if !has_code || original.contains("__stressd_") {
+        if !has_code || is_rewritten(original) {
             return None;
         }
         let name = || describe(original, source);
@@ -217,6 +217,10 @@ fn run_ptxas(
 
 fn cannot_start(program: &Path) -> String {
     format!("cannot start {}", program.display())
+}
+
+pub fn is_rewritten(module: &str) -> bool {
+    module.contains("__stressd_")
 }
 
 pub fn read_ptx(file: &Path, warn: &dyn Fn(&str)) -> Option<String> {

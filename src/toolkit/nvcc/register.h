@@ -1,0 +1,21 @@
+
+// Ends the source that fatbinary makes for a host object, after standin/choice.h. fatbin.rs defines
+// the module's key, its listing, and its fat binary for the letter of each build but nvcc's own.
+#if __STRESSD_IS_LINKED_LATER
+__attribute__((__constructor__)) static void __stressd_announce(void) {
+  __stressd_note_loaded(__STRESSD_KEY, (const char *)__stressd_listing, __STRESSD_LISTING_SIZE);
+}
+#else
+static void *__stressd_wrapper_to_register(void *__own) {
+  static __fatBinC_Wrapper_t __other;
+  const char __build = __stressd_wanted_build(__STRESSD_KEY, (const char *)__stressd_listing);
+  const unsigned long long *__fatbin = __STRESSD_FATBIN(__build);
+  __stressd_note_loaded(__STRESSD_KEY, (const char *)__stressd_listing, __STRESSD_LISTING_SIZE);
+  if (!__fatbin) return __own;
+  __other = *(const __fatBinC_Wrapper_t *)__own;
+  __other.data = __fatbin;
+  return &__other;
+}
+// The constructor that registers this unit's kernels comes later in nvcc's stub.
+#define __cudaRegisterFatBinary(__own) __cudaRegisterFatBinary(__stressd_wrapper_to_register(__own))
+#endif
