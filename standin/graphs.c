@@ -1,6 +1,7 @@
 // Prepares the kernels of a graph when it is instantiated, and counts their launches when it runs.
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernel.h"
 
@@ -20,6 +21,11 @@ static struct graph {
 // It is never held in a call of the driver.
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+IN_FORKED_CHILD {
+  pthread_mutex_init(&lock, NULL);
+  memset(graphs, 0, sizeof graphs);
+}
+
 static void add_node(struct graph *graph, struct kernel *kernel) {
   if (!kernel) return;
   size_t at = 0;
@@ -27,6 +33,7 @@ static void add_node(struct graph *graph, struct kernel *kernel) {
   if (at == graph->count) {
     graph->members = or_die(realloc(graph->members, ++graph->count * sizeof *graph->members));
     graph->members[at] = (struct member){kernel, 0};
+    hold_kernel(kernel);
   }
   graph->members[at].nodes++;
 }
@@ -62,6 +69,7 @@ static struct graph *prepare_graph(Word source) {
 
 static void free_graph(struct graph *graph) {
   if (!graph) return;
+  for (size_t n = 0; n < graph->count; n++) release_kernel(graph->members[n].kernel);
   free(graph->members);
   free(graph);
 }

@@ -15,7 +15,10 @@ static const uint64_t LATE_FAULT_NS = 100000000, DUMP_NS = 120000000000;
 enum { POLL_US = 2000 };
 
 static atomic_uint launches, launches_at_sync, calls_returned, blocked_threads;
+static atomic_uint launches_awaited;
 static _Atomic uint64_t polling_until;
+
+IN_FORKED_CHILD { polling_until = launches = launches_at_sync = calls_returned = blocked_threads = launches_awaited = 0; }
 
 uint64_t now_ns(void) {
   struct timespec now;
@@ -49,6 +52,8 @@ CUresult synchronize(Call *real, Word *args) {
   CUresult result = may_block(real, args);
   launches_at_sync = launched;
   read_times(current_context());
+  // A worker of a pool gets no last pulse, and its whole life can lie between two others.
+  if (is_forked()) send_mail_of_new_launches();
   return result;
 }
 
@@ -67,7 +72,6 @@ static atomic_bool had_debugger;
 // hears of it a little later, and then loads its debugger to write the dump. If the context has gone
 // by then, the fault is lost or the driver crashes.
 void await_late_fault(void) {
-  static atomic_uint launches_awaited;
   const char *dumps = getenv("CUDA_ENABLE_COREDUMP_ON_EXCEPTION");
   const uint32_t launched = launches;
   if (!is_connected() || had_debugger || !dumps || *dumps != '1' || atomic_exchange(&launches_awaited, launched) == launched) return;
@@ -82,15 +86,6 @@ void watch_for_late_faults(void) {
   had_debugger = has_debugger();
   // The runtime has registered its own clean-up by now, so this comes before it.
   atexit(await_late_fault);
-}
-
-// The handle of a kernel may be given to another afterwards.
-CUresult unload(Call *real, Word *args) {
-  fetch_last_traces();
-  CUresult result = may_block(real, args);
-  forget_handles();
-  forget_timing_tools();
-  return result;
 }
 
 // It spins, since a sleep would not come in under 50 microseconds.

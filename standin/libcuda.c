@@ -57,11 +57,16 @@ enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, CU_GET_PROC_ADDRESS_PER_TH
   X(cuLibraryLoadFromFile, load_file)                             \
   X(cuLinkAddData_v2, link_data)                                  \
   X(cuLinkAddFile_v2, link_file)                                  \
-  X(cuModuleUnload, unload)                                       \
-  X(cuLibraryUnload, unload)                                      \
+  X(cuLibraryGetModule, get_library_module)                       \
+  X(cuKernelGetFunction, get_kernel_function)                     \
+  X(cuModuleUnload, unload_module)                                \
+  X(cuLibraryUnload, unload_library)                              \
+  X(cuCtxDestroy, destroy_context)                                \
   X(cuCtxDestroy_v2, destroy_context)                             \
   X(cuGreenCtxDestroy, destroy_green_context)                     \
+  X(cuDevicePrimaryCtxRelease, release_primary_context)           \
   X(cuDevicePrimaryCtxRelease_v2, release_primary_context)        \
+  X(cuDevicePrimaryCtxReset, reset_primary_context)               \
   X(cuDevicePrimaryCtxReset_v2, reset_primary_context)
 
 static Hook find_function, claim_sms;
@@ -124,6 +129,9 @@ static struct route {
   Call *real;
   bool is_per_thread;
 } routes[ROUTE_COUNT];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+IN_FORKED_CHILD { pthread_mutex_init(&lock, NULL); }
 
 static CUresult follow(const struct route *route, Word *args) { return enter(route->hook, route->real, route->is_per_thread, args); }
 
@@ -134,7 +142,6 @@ ROUTES(ROUTE)
 static Call *route_to(Hook *hook, Call *real, bool is_per_thread) {
 #define ROUTE_NAME(n) route_##n,
   static Call *const entries[ROUTE_COUNT] = {ROUTES(ROUTE_NAME)};
-  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&lock);
   int n = 0;
   while (n < ROUTE_COUNT && routes[n].real && routes[n].real != real) n++;

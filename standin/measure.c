@@ -1,6 +1,7 @@
 // For `stressd trace`: times a launch, alone or beside a co-runner. kernels/co_runner.cu has the
 // kernels. The host waits for each launch that it times, so timed runs are apart from all others.
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -14,13 +15,22 @@ struct page {
   uint64_t ns, bytes;
 };
 
-// It is set up in the context of the first launch that is timed.
+// They are set up in the context of the first launch that is timed, and no other context's is.
+static _Atomic Word timed_context;
 static struct {
-  Word context, stream, co_run, mark_start, mark_end, buffer, page_on_gpu;
+  bool is_set_up;
+  CUresult error;
+  Word stream, co_run, mark_start, mark_end, buffer, page_on_gpu;
   volatile struct page *page;
   uint32_t ctas, shared_bytes, vectors, number;
 } tools;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+IN_FORKED_CHILD {
+  pthread_mutex_init(&lock, NULL);
+  timed_context = 0;
+  tools.is_set_up = false, tools.page = NULL;
+}
 
 static uint32_t attribute(int which) {
   int device = 0, value = 0;
@@ -37,7 +47,7 @@ static CUresult set_up(enum co_runner co_runner) {
   tools.vectors = co_runner >= TAKES_DRAM ? (uint32_t)(bytes / VECTOR_BYTES) : 0;
   tools.ctas = co_runner == NO_CO_RUNNER ? 0 : attribute(MULTIPROCESSOR_COUNT) / 2;
   tools.shared_bytes = attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  tools.page = zeroed_pages(sizeof *tools.page);
+  if (!tools.page) tools.page = zeroed_pages(sizeof *tools.page);
   Word module = 0;
   CUresult error = DRIVER_CALL(cuModuleLoad, (Word)&module, (Word)getenv("STRESSD_CO_RUNNER"));
   if (!error) error = DRIVER_CALL(cuModuleGetFunction, (Word)&tools.co_run, module, (Word) "co_run");
@@ -55,8 +65,9 @@ static CUresult start(Word function, uint32_t ctas, uint32_t threads, uint32_t s
 }
 
 static bool can_time(const struct kernel *kernel) {
-  if (!tools.context && set_up(kernel->orders.co_runner) == CUDA_SUCCESS) tools.context = kernel->context;
-  return tools.context == kernel->context;
+  if (!tools.is_set_up) tools.error = set_up(kernel->orders.co_runner);
+  tools.is_set_up = true;
+  return !tools.error;
 }
 
 static CUresult time_launch(struct kernel *kernel, Word stream, Call *real, Word *args) {
@@ -83,6 +94,10 @@ static CUresult time_launch(struct kernel *kernel, Word stream, Call *real, Word
 CUresult launch_between_marks(struct launch launch) {
   const struct orders *orders = &launch.kernel->orders;
   if (launch.number - orders->first_launch >= orders->launches) return may_block(launch.real, launch.args);
+  // Another context's launch must not wait for the lock: the kernel that is timed may be waiting for it.
+  const Word context = current_context();
+  Word timed = 0;
+  if (!context || (!atomic_compare_exchange_strong(&timed_context, &timed, context) && timed != context)) return may_block(launch.real, launch.args);
   int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
   CUresult result = CUDA_SUCCESS;
   pthread_mutex_lock(&lock);
@@ -94,4 +109,8 @@ CUresult launch_between_marks(struct launch launch) {
   return is_timed ? result : may_block(launch.real, launch.args);
 }
 
-void forget_timing_tools(void) { tools.context = 0; }
+void forget_timing_tools(Word context) {
+  if (context != timed_context) return;
+  tools.is_set_up = false;
+  timed_context = 0;
+}

@@ -1,6 +1,7 @@
 // What the parts of the libcuda.so.1 stand-in share. A machine that builds stressd need not have
 // cuda.h, so the few things that they need of it are spelled out.
 #pragma once
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -17,6 +18,13 @@ enum { MAX_ARGS = 11 };
 
 // Stands in for a function of the driver, which it calls with `forward`.
 typedef CUresult Hook(Call *real, Word *args);
+
+// Defines what a file forgets in a forked child, which has none of its parent's threads, may find
+// their locks held, and is a process of its own to the supervisor.
+#define IN_FORKED_CHILD                                                                                   \
+  static void start_afresh(void);                                                                         \
+  __attribute__((constructor)) static void expect_fork(void) { pthread_atfork(NULL, NULL, start_afresh); } \
+  static void start_afresh(void)
 
 // libcuda.c
 CUresult forward(Call *real, const Word *args);
@@ -37,8 +45,11 @@ Hook destroy_context, destroy_green_context, release_primary_context, reset_prim
 // graphs.c
 Hook instantiate_graph, update_graph, destroy_graph;
 
+// handles.c
+Hook get_library_module, get_kernel_function, unload_module, unload_library, unload_context;
+
 // launches.c
-Hook launch, launch_with_config, launch_graph, may_block, synchronize, query, unload;
+Hook launch, launch_with_config, launch_graph, may_block, synchronize, query;
 void watch_for_late_faults(void);
 void await_late_fault(void);
 // Reports the result if it is a device exception, and returns it.
@@ -71,8 +82,10 @@ extern struct settings settings;
 bool is_supervised(void);
 void connect_once(void);
 bool is_connected(void);
+// It was forked and has run no other program since, so it may well leave by `_exit`.
+bool is_forked(void);
 void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes);
-// The caller frees the answer. One thread asks at a time.
+// The caller frees the answer.
 char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes);
 // Whether it is among the errors that the supervisor has named as device faults.
 bool is_fault(CUresult result);

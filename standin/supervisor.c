@@ -19,10 +19,22 @@ static CUresult faults[64];
 static size_t fault_count;
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
 static int line = -1;
-// A forked child has the line, and neither the thread nor any use of the driver.
+// A child that was made without `fork`'s handlers still has the line, and must leave it alone.
 static _Atomic pid_t owner;
-static atomic_bool awaits_answer;
-static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER, pulsing = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool awaits_answer, has_reported_fault, was_forked;
+static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER, asking = PTHREAD_MUTEX_INITIALIZER, pulsing = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t connecting = PTHREAD_ONCE_INIT;
+
+// It gets a line of its own if it ever launches. Kept open, its parent's would outlive the parent.
+IN_FORKED_CHILD {
+  if (line >= 0) close(line);
+  line = -1, owner = 0;
+  awaits_answer = has_reported_fault = was_forked = false;
+  pthread_mutex_init(&sending, NULL);
+  pthread_mutex_init(&asking, NULL);
+  pthread_mutex_init(&pulsing, NULL);
+  connecting = (pthread_once_t)PTHREAD_ONCE_INIT;
+}
 
 __attribute__((constructor)) static void find_supervisor(void) {
   const char *path = getenv("STRESSD_EXEC_SOCKET");
@@ -31,6 +43,7 @@ __attribute__((constructor)) static void find_supervisor(void) {
 
 bool is_supervised(void) { return address.sun_path[0]; }
 bool is_connected(void) { return owner == getpid(); }
+bool is_forked(void) { return was_forked; }
 
 static _Noreturn void die(const char *why) {
   dprintf(STDERR_FILENO, "stressd exec: %s\n", why);
@@ -64,12 +77,14 @@ void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t byte
 }
 
 char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes) {
+  pthread_mutex_lock(&asking);
   awaits_answer = true;
   tell(kind, kernel, payload, bytes);
   transfer((char *)answer_bytes, sizeof *answer_bytes, false);
   char *answer = or_die(malloc(*answer_bytes + 1ull));
   transfer(answer, *answer_bytes, false);
   awaits_answer = false;
+  pthread_mutex_unlock(&asking);
   return answer;
 }
 
@@ -102,6 +117,18 @@ void start_thread(void *(*work)(void *)) {
   pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
+// The fork may have come before this library was loaded, so the kernel is asked.
+static bool has_not_executed(void) {
+  enum { PF_FORKNOEXEC = 0x40 };
+  char status[512] = "";
+  unsigned flags = 0;
+  FILE *file = fopen("/proc/self/stat", "re");
+  if (!file) return false;
+  const char *after_name = fread(status, 1, sizeof status - 1, file) ? strrchr(status, ')') : NULL;
+  fclose(file);
+  return after_name && sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags) == 1 && (flags & PF_FORKNOEXEC);
+}
+
 static void connect_now(void) {
   line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (line < 0 || connect(line, (struct sockaddr *)&address, sizeof address)) die("cannot reach the supervisor");
@@ -114,6 +141,7 @@ static void connect_now(void) {
   fault_count = (bytes - sizeof settings) / sizeof *faults;
   free(answer);
   owner = pid;
+  was_forked = has_not_executed();
   start_thread(keep_pulsing);
   watch_for_late_faults();
 }
@@ -121,10 +149,7 @@ static void connect_now(void) {
 // A program's own clean-up can still launch, so the last pulse comes after that.
 __attribute__((destructor)) static void last_pulse(void) { pulse(); }
 
-void connect_once(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, connect_now);
-}
+void connect_once(void) { pthread_once(&connecting, connect_now); }
 
 bool is_fault(CUresult result) {
   if (result == CUDA_SUCCESS || !owner) return false;
@@ -134,8 +159,7 @@ bool is_fault(CUresult result) {
 }
 
 void report_fault(CUresult error) {
-  static atomic_flag reported = ATOMIC_FLAG_INIT;
-  if (!is_connected() || atomic_flag_test_and_set(&reported)) return;
+  if (!is_connected() || atomic_exchange(&has_reported_fault, true)) return;
   pulse();
   tell(FAULT, 0, &error, sizeof error);
 }

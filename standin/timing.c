@@ -33,6 +33,11 @@ static struct pool {
 // For the lists. It is never held in a call of the driver.
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+IN_FORKED_CHILD {
+  pthread_mutex_init(&lock, NULL);
+  pools = NULL;
+}
+
 static struct pool *find_pool(Word context) {
   struct pool *pool = pools;
   while (pool && pool->context != context) pool = pool->next;

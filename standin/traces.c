@@ -1,6 +1,7 @@
 // Fetches what traced kernels have recorded. A thread of its own does it, since the program's
 // threads may all be waiting for a kernel that hangs.
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -8,9 +9,10 @@
 
 enum { PERIOD_US = 100000 };
 
-// Held while the driver is used here, so that no context ends meanwhile.
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic bool any_traced;
+// Its kernels are held for good, so that it can be read with no lock. The supervisor traces only so many.
+static struct kernel *_Atomic traced;
+
+IN_FORKED_CHILD { traced = NULL; }
 
 static uint64_t hash_of(const uint64_t *words, size_t count) {
   uint64_t hash = 0;
@@ -21,7 +23,7 @@ static uint64_t hash_of(const uint64_t *words, size_t count) {
 static void fetch(struct kernel *kernel, bool is_last_chance) {
   const struct orders *orders = &kernel->orders;
   const uint32_t started = kernel->mailbox->started;
-  if (!kernel->can_fetch || started <= orders->first_launch) return;
+  if (!kernel->can_fetch || !kernel->slots || started <= orders->first_launch) return;
   // Each launch that records overwrites the one before it.
   const uint32_t recorded = started - orders->first_launch > orders->launches ? orders->launches + 1 : started - orders->first_launch;
   const bool is_steady = recorded == kernel->recorded;
@@ -33,7 +35,7 @@ static void fetch(struct kernel *kernel, bool is_last_chance) {
   CUresult error = DRIVER_CALL(cuCtxPushCurrent_v2, kernel->context);
   const bool is_pushed = !error;
   if (!error) error = DRIVER_CALL(cuStreamCreate, (Word)&stream, CU_STREAM_NON_BLOCKING);
-  if (!error) error = DRIVER_CALL(cuMemcpyDtoHAsync_v2, (Word)copy, kernel->state + settings.state_bytes, orders->trace_bytes, stream);
+  if (!error) error = DRIVER_CALL(cuMemcpyDtoHAsync_v2, (Word)copy, kernel->memory.address + settings.state_bytes, orders->trace_bytes, stream);
   if (!error) error = DRIVER_CALL(cuStreamSynchronize, stream);
   if (stream) DRIVER_CALL(cuStreamDestroy_v2, stream);
   if (is_pushed) DRIVER_CALL(cuCtxPopCurrent_v2, (Word)&popped);
@@ -45,27 +47,38 @@ static void fetch(struct kernel *kernel, bool is_last_chance) {
   free(copy);
 }
 
-static void fetch_all(bool is_last_chance) {
+// With the lock held, neither its module nor its context ends meanwhile.
+static void fetch_safely(struct kernel *kernel, bool is_last_chance) {
+  if (!kernel->can_fetch) return;
   int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  pthread_mutex_lock(&lock);
-  for (struct kernel *kernel = newest; kernel; kernel = kernel->older) {
-    if (!kernel->can_fetch) continue;
-    exchange_capture_mode(&mode);
-    fetch(kernel, is_last_chance);
-    exchange_capture_mode(&mode);
-    if (is_last_chance) kernel->can_fetch = false;
-  }
-  pthread_mutex_unlock(&lock);
+  pthread_mutex_lock(&kernel->memory_lock);
+  exchange_capture_mode(&mode);
+  fetch(kernel, is_last_chance);
+  exchange_capture_mode(&mode);
+  if (is_last_chance) kernel->can_fetch = false;
+  pthread_mutex_unlock(&kernel->memory_lock);
 }
 
-void fetch_last_traces(void) {
-  if (any_traced && is_connected()) fetch_all(true);
+void pause_trace(struct kernel *kernel) { fetch_safely(kernel, true); }
+
+void pause_traces(Word context) {
+  for (struct kernel *kernel = traced; kernel; kernel = kernel->next_traced)
+    if (kernel->context == context) pause_trace(kernel);
+}
+
+void resume_traces(Word context) {
+  for (struct kernel *kernel = traced; kernel; kernel = kernel->next_traced)
+    if (kernel->context == context) follow_trace(kernel);
+}
+
+static void fetch_last_traces(void) {
+  for (struct kernel *kernel = is_connected() ? traced : NULL; kernel; kernel = kernel->next_traced) pause_trace(kernel);
 }
 
 static void *keep_fetching(void *unused) {
   while (true) {
     usleep(PERIOD_US);
-    fetch_all(false);
+    for (struct kernel *kernel = traced; kernel; kernel = kernel->next_traced) fetch_safely(kernel, false);
   }
   return unused;
 }
@@ -73,8 +86,12 @@ static void *keep_fetching(void *unused) {
 void follow_trace(struct kernel *kernel) {
   if (!kernel->slots || !kernel->orders.trace_bytes) return;
   kernel->can_fetch = true;
-  if (any_traced) return;
-  any_traced = true;
+  if (kernel->is_traced) return;
+  kernel->is_traced = true;
+  hold_kernel(kernel);
+  kernel->next_traced = traced;
+  while (!atomic_compare_exchange_weak(&traced, &kernel->next_traced, kernel)) continue;
+  if (kernel->next_traced) return;
   // The runtime has registered its own clean-up by now, so this comes before it.
   atexit(fetch_last_traces);
   start_thread(keep_fetching);

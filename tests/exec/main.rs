@@ -8,5 +8,6 @@ mod fake_nvml;
 mod findings;
 mod machine;
 mod processes;
+mod shim;
 mod trace;
 mod verdicts;
