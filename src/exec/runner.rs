@@ -142,7 +142,11 @@ impl<'a> Runner<'a> {
         wanted: Option<Regex>,
     ) -> Result<Runner<'a>> {
         let folder = dump_folder()?;
-        let compilers = Compilers::install(folder.path(), &session.machine.toolkit)?;
+        let compilers = Compilers::install(
+            folder.path(),
+            &session.machine.toolkit,
+            session.config.quota.cache_mib,
+        )?;
         let mut variables = Vec::new();
         variables.push(("LD_LIBRARY_PATH", stand_in::library_path(&folder.path().join("driver"))?));
         if gpus.len() < session.machine.gpus.len() {

@@ -13,6 +13,7 @@ use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
 use super::locate::Machine;
+use super::shelf::{self, Shelf};
 use crate::files::Pruned;
 
 pub const KERNELS: &str = "kernels";
@@ -28,17 +29,57 @@ pub fn touch(file: &Path) -> bool {
 /// Deletes the builds that have gone unused the longest, until the rest take at most `limit` bytes
 /// or are in use. The CUDA tools that lie beside them are not counted.
 pub fn prune_cache(limit: u64) -> Result<Pruned> {
-    let folder = Machine::current().caches().first().map(|cache| cache.join(KERNELS));
-    match folder.filter(|folder| folder.exists()) {
-        Some(folder) => {
-            prune(&folder, limit).with_context(|| format!("cannot prune {}", folder.display()))
-        }
+    match Machine::current().caches().first() {
+        Some(cache) => prune_cache_at(cache, limit),
         None => Ok(Pruned::to(limit)),
     }
 }
 
-fn prune(folder: &Path, limit: u64) -> std::io::Result<Pruned> {
-    let mut pruned = Pruned::to(limit);
+pub fn prune_cache_at(cache: &Path, limit: u64) -> Result<Pruned> {
+    prune(cache, limit).with_context(|| format!("cannot prune {}", cache.display()))
+}
+
+/// Files that go together.
+struct Unit {
+    used: SystemTime,
+    /// Each with its size.
+    files: Vec<(PathBuf, u64)>,
+    shelf: Option<PathBuf>,
+}
+
+fn prune(cache: &Path, limit: u64) -> std::io::Result<Pruned> {
+    let mut units = builds_in(&cache.join(KERNELS))?;
+    for (path, used) in shelf::all_in(cache) {
+        let files = shelf::files_in(&path).into_iter().map(|(path, it)| (path, it.len())).collect();
+        units.push(Unit { used, files, shelf: Some(path) });
+    }
+    units.sort_by_key(|unit| unit.used);
+    let size = |files: &[(PathBuf, u64)]| files.iter().map(|(_, bytes)| bytes).sum::<u64>();
+    let mut pruned =
+        Pruned { bytes: units.iter().map(|it| size(&it.files)).sum(), ..Pruned::to(limit) };
+    for Unit { used, files, shelf } in units {
+        if pruned.fits() {
+            break;
+        }
+        match shelf {
+            Some(path) => {
+                let Some(shelf) = Shelf::take(&path)? else { continue };
+                shelf.discard()?;
+                pruned.bytes -= size(&files);
+                pruned.freed += size(&files);
+                pruned.removed += files.len() as u64;
+            }
+            None if used.elapsed().unwrap_or_default() < IN_USE => {}
+            None => files.iter().try_for_each(|(path, bytes)| pruned.remove(path, *bytes))?,
+        }
+    }
+    Ok(pruned)
+}
+
+fn builds_in(folder: &Path) -> std::io::Result<Vec<Unit>> {
+    if !folder.exists() {
+        return Ok(Vec::new());
+    }
     // The files of one build share their stem, and go together.
     let mut builds = BTreeMap::<PathBuf, (SystemTime, Vec<(PathBuf, u64)>)>::new();
     for entry in fs::read_dir(folder)? {
@@ -52,18 +93,9 @@ fn prune(folder: &Path, limit: u64) -> std::io::Result<Pruned> {
             let (used, files) = build.or_insert((SystemTime::UNIX_EPOCH, Vec::new()));
             *used = file.modified()?.max(*used);
             files.push((path, file.len()));
-            pruned.bytes += file.len();
         }
     }
-    let mut builds: Vec<_> = builds.into_values().collect();
-    builds.sort();
-    for (used, files) in builds {
-        if pruned.fits() || used.elapsed().unwrap_or_default() < IN_USE {
-            break;
-        }
-        files.iter().try_for_each(|(path, bytes)| pruned.remove(path, *bytes))?;
-    }
-    Ok(pruned)
+    Ok(builds.into_values().map(|(used, files)| Unit { used, files, shelf: None }).collect())
 }
 
 #[cfg(test)]
@@ -73,7 +105,8 @@ mod tests {
     #[test]
     fn whole_builds_go_in_the_order_of_their_last_use_but_none_in_use() {
         let folder = tempfile::tempdir().unwrap();
-        let path = |name: &str| folder.path().join(name);
+        let path = |name: &str| folder.path().join(KERNELS).join(name);
+        fs::create_dir(path("")).unwrap();
         for (name, hours) in
             [("a.ptx", 9), ("a.cubin", 9), ("b.ptx", 8), ("b.cubin", 1), ("c.ptx", 5), (".tmp1", 7)]
         {
@@ -88,5 +121,24 @@ mod tests {
         let rest = prune(folder.path(), 0).unwrap();
         assert_eq!((rest.bytes, rest.freed, rest.removed, rest.fits()), (200, 200, 2, false));
         assert!(path("a.ptx").exists());
+    }
+
+    #[test]
+    fn shelves_go_whole_and_the_oldest_first_but_none_in_use() {
+        let cache = tempfile::tempdir().unwrap();
+        let [in_use, old, new] = [("a", 9), ("b", 8), ("c", 1)].map(|(name, hours)| {
+            let shelf = Shelf::share(cache.path(), name).unwrap();
+            fs::create_dir(shelf.path.join("deep")).unwrap();
+            fs::write(shelf.path.join("deep/cubin"), [0; 50]).unwrap();
+            fs::write(shelf.path.join("twin"), [0; 50]).unwrap();
+            let then = SystemTime::now() - Duration::from_secs(hours * 3600);
+            fs::File::open(shelf.path.join("lock")).unwrap().set_modified(then).unwrap();
+            shelf
+        });
+        let [old, new] = [old, new].map(|shelf| shelf.path.clone());
+        assert_eq!(prune(cache.path(), 299).unwrap().freed, 100);
+        assert!(!old.exists() && new.join("twin").exists());
+        assert_eq!(prune(cache.path(), 0).unwrap().bytes, 100);
+        assert!(in_use.path.join("deep/cubin").exists() && shelf::all_in(cache.path()).len() == 1);
     }
 }

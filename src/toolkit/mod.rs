@@ -8,6 +8,7 @@ pub mod listing;
 mod locate;
 pub mod nvcc;
 pub mod ptxas;
+pub mod shelf;
 pub mod stand_in;
 #[cfg(test)]
 mod tests;
@@ -25,7 +26,7 @@ use anyhow::Context;
 use regex::Regex;
 use sha2::{Digest, Sha256};
 
-pub use cache::prune_cache;
+pub use cache::{prune_cache, prune_cache_at};
 pub use command::{Finished, run_bounded, run_bounded_on};
 pub use compile::{Build, Compiler, NvrtcJob, Rejected, run_tool};
 use locate::{Machine, Place, library_version, numbers};

@@ -4,6 +4,7 @@
 //! The rewritten twins wait in the [`stash`], and `standin/modules.c` swaps in the one that the run
 //! wants as the original is loaded.
 
+mod caches;
 mod choice;
 mod job;
 mod stash;
@@ -20,48 +21,62 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
+use caches::Caches;
 pub use choice::{Module, choosing, modules_loaded};
+use stash::Tools;
 pub use stash::stand_in;
-use stash::{Stash, Tools};
 
 use super::parts::{Part, Variables};
-use crate::toolkit::Toolkit;
 use crate::toolkit::ptxas::TRACE_VARIABLE;
+use crate::toolkit::{Toolkit, cache_dir, prune_cache_at};
 
 const PRELOADED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libstressd-nvrtc.so"));
 const PRELOADED_NAME: &str = "libstressd-nvrtc.so";
 const WARNINGS: &str = "warnings";
-/// A hit in one of the user's caches would skip the compiler, so the command gets others. The
-/// driver's would keep rewritten PTX. Each goes with the part that sees its compiles.
-const CACHES: [(&str, Part); 5] = [
-    ("TRITON_CACHE_DIR", Part::Triton),
-    ("TORCHINDUCTOR_CACHE_DIR", Part::Triton),
-    ("PYTORCH_KERNEL_CACHE_PATH", Part::Nvrtc),
-    ("CUPY_CACHE_DIR", Part::Nvrtc),
-    ("CUDA_CACHE_PATH", Part::Shim),
-];
 
 /// The compilers that a command is given, for all of its runs.
 pub struct Compilers {
     /// The hunt's own.
     folder: PathBuf,
     tools: Tools,
-    stash: Stash,
+    caches: Caches,
+    /// When the stash had last changed as this hunt began.
+    found_at: Option<SystemTime>,
+    /// It comes after `caches`, which must be released before it prunes.
+    cache: Option<Cache>,
+}
+
+/// stressd's cache folder, which is brought within its quota when the hunt is over.
+struct Cache {
+    folder: PathBuf,
+    quota_mib: u32,
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        if let Err(error) = prune_cache_at(&self.folder, u64::from(self.quota_mib) << 20) {
+            tracing::debug!("{error:#}");
+        }
+    }
 }
 
 impl Compilers {
-    /// `folder` must last for all of the command's runs.
-    pub fn install(folder: &Path, toolkit: &Toolkit) -> Result<Compilers> {
-        Compilers::with(folder, Tools::find(toolkit, &env::current_exe()?))
+    /// `folder` must last for all of the command's runs. What they compile is kept for later hunts,
+    /// within the cache's quota.
+    pub fn install(folder: &Path, toolkit: &Toolkit, quota_mib: u32) -> Result<Compilers> {
+        let cache = cache_dir().ok().and_then(|cache| cache.canonicalize().ok());
+        let cache = cache.map(|folder| Cache { folder, quota_mib });
+        Compilers::with(folder, Tools::find(toolkit, &env::current_exe()?), cache)
     }
 
-    fn with(folder: &Path, tools: Tools) -> Result<Compilers> {
+    fn with(folder: &Path, tools: Tools, cache: Option<Cache>) -> Result<Compilers> {
         let folder = std::path::absolute(folder)?;
         let failed = || format!("cannot write to {}", folder.display());
         fs::create_dir_all(folder.join(WARNINGS)).with_context(failed)?;
         fs::write(folder.join(PRELOADED_NAME), PRELOADED).with_context(failed)?;
-        let stash = open(&folder, &tools).with_context(failed)?;
-        let compilers = Compilers { folder, tools, stash };
+        let kept_in = cache.as_ref().map(|cache| &*cache.folder);
+        let caches = Caches::open(kept_in, &folder, &tools).with_context(failed)?;
+        let compilers = Compilers { found_at: changed_at(&caches), folder, tools, caches, cache };
         if compilers.preloaded().is_none() {
             let why =
                 "NVRTC's cubins cannot be stalled while TMPDIR has a space or a colon in it\n";
@@ -73,7 +88,9 @@ impl Compilers {
     /// From now on, kernels are built to record their waits.
     pub fn trace(&mut self, with_sites: bool) -> Result<()> {
         self.tools.trace = if with_sites { "1" } else { "waits" }.into();
-        self.stash = open(&self.folder, &self.tools)?;
+        let kept_in = self.cache.as_ref().map(|cache| &*cache.folder);
+        self.caches = Caches::open(kept_in, &self.folder, &self.tools)?;
+        self.found_at = changed_at(&self.caches);
         Ok(())
     }
 
@@ -84,16 +101,20 @@ impl Compilers {
         (!library.as_os_str().as_bytes().iter().any(splits)).then_some(library)
     }
 
-    /// All the variables that this part of stressd needs, whichever other parts a run has.
+    /// All the variables that this part of stressd needs, whichever other parts a run has. Ask
+    /// anew for each run, since that also readies the caches which they name.
     pub fn variables(&self, part: Part) -> Variables {
-        let stash = ("STRESSD_STASH", self.stash.0.clone().into());
+        if part == Part::Nvrtc {
+            self.caches.remove_lone_cubins_of_nvrtc();
+        }
+        let stash = ("STRESSD_STASH", self.caches.stash.0.clone().into());
         let mut variables = match (part, self.preloaded()) {
             (Part::Shim, _) if self.tools.trace.is_empty() => vec![stash],
             // For a `stressd nvcc` that the command runs.
             (Part::Shim, _) => vec![stash, (TRACE_VARIABLE, self.tools.trace.clone().into())],
             (Part::Triton, _) => {
                 let lines = ("TRITON_DISABLE_LINE_INFO", "0".into());
-                self.stash.for_triton().into_iter().chain([lines]).collect()
+                self.caches.stash.for_triton().into_iter().chain([lines]).collect()
             }
             (Part::Nvrtc, Some(library)) => vec![
                 stash,
@@ -104,14 +125,13 @@ impl Compilers {
             (Part::Nvrtc, None) | (Part::Coredumps, _) => return Vec::new(),
         };
         variables.push((warnings::VARIABLE, self.folder.join(WARNINGS).into()));
-        let caches = CACHES.into_iter().filter(|(_, owner)| *owner == part);
-        variables.extend(caches.map(|(name, _)| (name, cache_in(&self.stash, name).into())));
+        variables.extend(self.caches.variables(part));
         variables
     }
 
-    /// When a module was last compiled or rewritten.
+    /// When a module was last compiled or rewritten, by this hunt or by one that runs beside it.
     pub fn last_compile(&self) -> Option<SystemTime> {
-        fs::metadata(&self.stash.0).and_then(|stash| stash.modified()).ok()
+        changed_at(&self.caches).filter(|&time| Some(time) != self.found_at)
     }
 
     /// What the user must know of the command's runs so far, and of each module that they loaded,
@@ -121,15 +141,8 @@ impl Compilers {
     }
 }
 
-fn cache_in(stash: &Stash, variable: &str) -> PathBuf {
-    stash.0.join(variable.to_lowercase())
-}
-
-fn open(folder: &Path, tools: &Tools) -> std::io::Result<Stash> {
-    let stash = Stash(tempfile::tempdir_in(folder)?.keep());
-    stash.install(tools)?;
-    CACHES.iter().try_for_each(|(name, _)| fs::create_dir_all(cache_in(&stash, name)))?;
-    Ok(stash)
+fn changed_at(caches: &Caches) -> Option<SystemTime> {
+    fs::metadata(&caches.stash.0).and_then(|stash| stash.modified()).ok()
 }
 
 fn appended(variable: &'static str, item: OsString) -> (&'static str, OsString) {

@@ -90,6 +90,27 @@ impl Stash {
         TRITON_TOOLS.map(|(variable, tool)| (variable, link(tool)))
     }
 
+    /// With no hunt in it. It removes what killed processes were writing, and the empty listings,
+    /// since what kept a module from being rewritten may have passed.
+    pub fn tidy(&self) {
+        for entry in fs::read_dir(&self.0).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let is_empty = || entry.metadata().is_ok_and(|file| file.len() == 0);
+            if name.starts_with(".tmp")
+                || name.contains(".draft-")
+                || name.ends_with(".listing") && is_empty()
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+
+    /// One that was cut short as it was written is never loaded, and lacks nothing.
+    pub fn lacks_twins_of(&self, cubin: &[u8]) -> bool {
+        let is_known = |key| ["listing", "job"].iter().any(|it| self.file(key, it).exists());
+        key_of_cubin(cubin).is_some_and(|key| !is_known(key))
+    }
+
     fn file(&self, key: u64, extension: &str) -> PathBuf {
         self.0.join(format!("{key:016x}.{extension}"))
     }
@@ -197,7 +218,7 @@ fn of_calling_triton(tool: &str) -> Option<PathBuf> {
 }
 
 /// As in `standin/stash.h`.
-pub fn key_of_cubin(cubin: &[u8]) -> Option<u64> {
+fn key_of_cubin(cubin: &[u8]) -> Option<u64> {
     let offset = |at: usize| Some(u64::from_le_bytes(*cubin.get(at..)?.first_chunk()?));
     let content = cubin.get(..offset(32)?.max(offset(40)?) as usize)?;
     let step = |key: u64, &byte: &u8| (key ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);

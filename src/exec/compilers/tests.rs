@@ -1,6 +1,7 @@
 //! The real NVRTC and ptxas, in front of a driver that only notes what it is given. The stash links
 //! to the stressd that `cargo test` builds beside these tests.
 
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Output};
 
 use object::{Object, ObjectSection, ObjectSymbol};
@@ -28,12 +29,17 @@ fn stressd() -> PathBuf {
     env::current_exe().unwrap().ancestors().nth(2).unwrap().join("stressd")
 }
 
+/// With the cache in `root`.
+fn hunt(root: &Path, tools: Tools, quota_mib: u32) -> Compilers {
+    let cache = Cache { folder: root.into(), quota_mib };
+    Compilers::with(&tempfile::tempdir_in(root).unwrap().keep(), tools, Some(cache)).unwrap()
+}
+
 impl Machine {
     fn new() -> Machine {
         let (root, toolkit) = (TempDir::new().unwrap(), Toolkit::locate(None, None));
         let nvrtc = toolkit.nvrtc().unwrap().path.clone();
-        let tools = Tools::find(&toolkit, &stressd());
-        let compilers = Compilers::with(&root.path().join("hunt"), tools).unwrap();
+        let compilers = hunt(root.path(), Tools::find(&toolkit, &stressd()), 1024);
         let mut machine = Machine { root, nvrtc, toolkit, compilers, parts: Vec::new() };
         let (sources, nvrtc) = (format!("{FIXTURES}/standin"), machine.nvrtc.display());
         machine.shell(&format!(
@@ -45,6 +51,20 @@ impl Machine {
         ));
         machine.parts = Part::ALL.into();
         machine
+    }
+
+    fn tools(&self) -> Tools {
+        Tools::find(&self.toolkit, &stressd())
+    }
+
+    /// Ends the hunt, and begins another.
+    fn hunt_again(&mut self) {
+        self.compilers = Compilers::with(&self.path("between"), self.tools(), None).unwrap();
+        self.compilers = hunt(self.root.path(), self.tools(), 1024);
+    }
+
+    fn stash(&self) -> PathBuf {
+        self.compilers.caches.stash.0.clone()
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -79,10 +99,10 @@ impl Machine {
         modules_loaded(folder.path())
     }
 
-    /// Does as Triton would with this PTX.
+    /// Does as Triton would with this PTX, and caches the cubin.
     fn compile_for_triton(&self, ptx: &str) {
         self.shell(&format!(
-            "\"$TRITON_PTXAS_PATH\" -lineinfo -v --gpu-name=sm_90a '{ptx}' -o kept"
+            "\"$TRITON_PTXAS_PATH\" -lineinfo -v --gpu-name=sm_90a '{ptx}' -o kept && cp kept $TRITON_CACHE_DIR/k.cubin"
         ));
     }
 
@@ -198,4 +218,104 @@ fn a_module_with_sites_at_synchronisation_alone_has_two_builds() {
     // One that comes rewritten has no other build.
     assert_eq!(machine.run(&format!("{LOAD} && cp loaded kept"), &Builds::default()), modules);
     assert_eq!(machine.run(&same, &Builds::all(Build::Untouched)), []);
+}
+
+#[test]
+fn a_later_hunt_compiles_nothing_and_is_warned_only_of_what_it_loads() {
+    let mut machine = Machine::new();
+    // ptxas fails on the sites of `clash`, whose register has a name of theirs.
+    let clash = format!("{BARRIER}.entry clash() {{ .reg .b64 sd_site; ret; }}\n");
+    fs::write(machine.path("k.ptx"), clash).unwrap();
+    machine.compile_for_triton("k.ptx");
+    let modules = machine.run(LOAD, &Builds::default());
+    let (warnings, paths) = (machine.warnings(), machine.compilers.caches.stash.for_triton());
+    assert!(
+        warnings.contains("`clash` has no sites") && machine.compilers.last_compile().is_some()
+    );
+    let mode = machine.stash().metadata().unwrap().permissions().mode();
+    assert_eq!(mode & 0o777, 0o700);
+
+    machine.hunt_again();
+    assert_eq!((&*machine.warnings(), machine.compilers.caches.stash.for_triton()), ("", paths));
+    let cached = format!("rm loaded && cp $TRITON_CACHE_DIR/k.cubin kept && {LOAD}");
+    assert_eq!(machine.run(&cached, &Builds::default()), modules);
+    assert!(machine.is_rewritten("loaded"));
+    assert_eq!((machine.warnings(), machine.compilers.last_compile()), (warnings, None));
+}
+
+#[test]
+fn other_tools_or_another_mode_get_other_caches() {
+    let mut machine = Machine::new();
+    let with_chosen = |content: &str| {
+        fs::write(machine.path("ptxas"), content).unwrap();
+        let mut tools = machine.tools();
+        tools.links.push(("chosen-ptxas".into(), machine.path("ptxas")));
+        hunt(machine.root.path(), tools, 1024).caches.stash.0.clone()
+    };
+    let mut stashes = BTreeSet::from([machine.stash(), with_chosen("old"), with_chosen("newer")]);
+    for with_sites in [false, true] {
+        machine.compilers.trace(with_sites).unwrap();
+        stashes.insert(machine.stash());
+    }
+    assert_eq!(stashes.len(), 5);
+
+    // A run with one part alone leaves in the caches what a run with all parts would.
+    machine.parts = vec![Part::Triton];
+    machine.compile_for_triton(MATMUL);
+    machine.parts = vec![Part::Shim];
+    machine.shell(LOAD);
+    assert!(machine.loaded_table("mm").is_traced);
+    machine.parts = vec![Part::Nvrtc];
+    machine.shell("./opening compile \"$NVRTC\" cubin -arch=sm_90 && test -d $CUPY_CACHE_DIR");
+    machine.parts = vec![Part::Shim];
+    machine.shell(&format!("test -z \"$TRITON_CACHE_DIR$CUPY_CACHE_DIR\" && {LOAD}"));
+    assert!(machine.loaded_table("k").is_traced);
+}
+
+#[test]
+fn a_cubin_that_was_cached_behind_stressds_back_is_not_used_again() {
+    let mut machine = Machine::new();
+    let ptxas = machine.toolkit.ptxas().unwrap().path.display().to_string();
+    let unseen = format!("'{ptxas}' -arch=sm_90a '{MATMUL}' -o kept");
+    let as_cupy = "{ printf %040d 0; cat kept; } > $CUPY_CACHE_DIR";
+    machine.shell(&format!("./opening compile \"$NVRTC\" cubin -arch=sm_90 && {as_cupy}/seen"));
+    machine.shell(&format!("{unseen} && {as_cupy}/unseen"));
+    machine.hunt_again();
+    assert_eq!(machine.shell("ls $CUPY_CACHE_DIR").stdout, b"seen\n");
+
+    machine.shell(&format!("{unseen} && cp kept $TRITON_CACHE_DIR/unseen"));
+    let (stash, beside) = (machine.stash(), hunt(machine.root.path(), machine.tools(), 0));
+    assert_ne!(beside.caches.stash.0, stash);
+    drop(beside);
+    assert_eq!(machine.shell("ls $TRITON_CACHE_DIR").stdout, b"unseen\n");
+    machine.hunt_again();
+    assert!(machine.shell("ls $TRITON_CACHE_DIR").stdout.is_empty() && machine.stash() == stash);
+}
+
+#[test]
+fn a_failed_rewrite_is_tried_again_in_the_next_hunt() {
+    let mut machine = Machine::new();
+    fs::write(machine.path("kept"), BARRIER).unwrap();
+    machine.shell(&format!("TMPDIR=/dev/null {LOAD} && cmp kept loaded"));
+    assert!(machine.warnings().contains("cannot be stalled"));
+    machine.hunt_again();
+    machine.shell(LOAD);
+    assert_eq!((machine.is_rewritten("loaded"), &*machine.warnings()), (true, ""));
+}
+
+#[test]
+fn the_caches_keep_their_quota_and_need_no_cache_folder() {
+    let mut machine = Machine::new();
+    let (root, kept) = (machine.root.path().to_owned(), machine.stash());
+    machine.compilers = hunt(&root, machine.tools(), 0);
+    machine.compile_for_triton(MATMUL);
+    assert_eq!(machine.stash(), kept);
+
+    let not_a_folder = Cache { folder: machine.path("kept"), quota_mib: 0 };
+    machine.compilers =
+        Compilers::with(&root.join("own"), machine.tools(), Some(not_a_folder)).unwrap();
+    assert!(!kept.exists() && machine.stash().starts_with(root.join("own")));
+    machine.compile_for_triton(MATMUL);
+    machine.shell(LOAD);
+    assert!(machine.is_rewritten("loaded"));
 }
