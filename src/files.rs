@@ -8,20 +8,35 @@ use crate::error::BadInput;
 
 /// Reads UTF-8 text of at most `limit` bytes, without its byte-order mark.
 pub fn read_text(path: &Path, limit: u64) -> Result<String, BadInput> {
-    let bad =
-        |why: &dyn std::fmt::Display| BadInput(format!("cannot read {}: {why}", path.display()));
-    let too_large = || bad(&format!("it is larger than the limit of {} MiB", limit >> 20));
-    let file = File::open(path).map_err(|error| bad(&error))?;
+    let text = String::from_utf8(read(path, limit)?);
+    text.map_err(|_| unreadable(path, "stream did not contain valid UTF-8"))
+}
+
+/// As [`read_text`], for source code, whose comments a compiler takes in any encoding.
+pub fn read_source(path: &Path, limit: u64) -> Result<String, BadInput> {
+    Ok(String::from_utf8_lossy(&read(path, limit)?).into())
+}
+
+fn read(path: &Path, limit: u64) -> Result<Vec<u8>, BadInput> {
+    let too_large =
+        || unreadable(path, format!("it is larger than the limit of {} MiB", limit >> 20));
+    let file = File::open(path).map_err(|error| unreadable(path, error))?;
     if file.metadata().is_ok_and(|metadata| metadata.len() > limit) {
         return Err(too_large());
     }
-    let mut text = String::new();
+    let mut bytes = Vec::new();
     // A pipe has no length to ask for.
-    let read = file.take(limit + 1).read_to_string(&mut text).map_err(|error| bad(&error))?;
-    if read as u64 > limit {
+    file.take(limit + 1).read_to_end(&mut bytes).map_err(|error| unreadable(path, error))?;
+    if bytes.len() as u64 > limit {
         return Err(too_large());
     }
-    Ok(text.trim_start_matches('\u{feff}').into())
+    let mark = "\u{feff}".as_bytes();
+    bytes.drain(..if bytes.starts_with(mark) { mark.len() } else { 0 });
+    Ok(bytes)
+}
+
+fn unreadable(path: &Path, why: impl std::fmt::Display) -> BadInput {
+    BadInput(format!("cannot read {}: {why}", path.display()))
 }
 
 pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<(), BadInput> {

@@ -221,7 +221,7 @@ fn kernels_on_cccl_keep_their_sites() {
 #[test]
 fn traced_builds_of_every_kind_of_wait_assemble() {
     let sandbox = sandbox();
-    for name in ["waits.cu", "triton_matmul.ptx"] {
+    for name in ["waits.cu", "nested_waits.cu", "triton_matmul.ptx"] {
         sandbox.write(name, fs::read(repository("tests/fixtures/ptx").join(name)).unwrap());
         let line = format!("nvcc -arch=sm_90a -w -cubin {name} -o traced.cubin");
         let [untraced, off, waits, all] = ["0", "Off", "waits", "1"].map(|mode| {

@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
@@ -26,6 +27,74 @@ fn a_programs_waits_are_fused_and_named_by_their_own_lines() {
     assert!(waits[0].contains("mbarrier.try_wait at phase_lap.cu:17 (from phase_lap.cu:35)"));
     assert!(waits[1].contains("(from phase_lap.cu:41)") && waits[1].contains("while (!ptx::"));
     assert!(names_in(&sandbox.path("tmp")).is_empty());
+}
+
+#[test]
+fn waits_in_other_loops_are_fused_and_loops_that_work_are_not() {
+    let sandbox = with_fixture("nested_waits.cu");
+    let listing = sandbox.run("sites nested_waits.cu --json --emit out.ptx").exits(0).json();
+    assert!(listing["note"].is_null(), "{}", listing["note"]);
+    let source = sandbox.read("nested_waits.cu");
+    let kernels = source.lines().filter_map(|line| line.strip_prefix("KERNEL ")?.split('(').next());
+    for kernel in kernels {
+        let sites = items(&listing["sites"]).iter().filter(|site| site["function"] == kernel);
+        let fuses: BTreeSet<&str> = sites.filter_map(|site| site["fuse"].as_str()).collect();
+        let expected = match kernel.split('_').next().unwrap() {
+            "records" => "records-only",
+            "leaves" => "left-unfused",
+            other => other,
+        };
+        assert_eq!(fuses, [expected].into(), "{kernel}");
+    }
+    let ptx = sandbox.read("out.ptx");
+    let unrolled = ptx.split(".entry ").find(|it| it.starts_with("forces_in_unrolled")).unwrap();
+    let polls = unrolled.lines().filter(|line| line.contains("ld.volatile.global.u32 \t%"));
+    assert_eq!(unrolled.matches("stressd: fuse").count(), polls.count());
+}
+
+#[test]
+#[cfg_attr(
+    not(feature = "system-tools"),
+    ignore = "needs FlashInfer's headers, which .ci/run fetches"
+)]
+fn flashinfers_top_k_kernels_have_all_their_polls_fused() {
+    let sandbox = with_fixture("flashinfer_topk.cu");
+    let mut sites = sandbox.command("sites flashinfer_topk.cu -std=c++17 --json --emit out.ptx -I");
+    // It takes longer than `Ran` waits on a busy machine.
+    let ran = sites.arg(repository("target/flashinfer/flashinfer/data/include")).output().unwrap();
+    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    let listing: Value = serde_json::from_slice(&ran.stdout).unwrap();
+    let marked = items(&listing["sites"]).iter().filter(|site| !site["fuse"].is_null());
+    assert_eq!(marked.count(), fused(&listing).len());
+    // The one load that acquires in these kernels is the whole body of a loop.
+    let ptx = sandbox.read("out.ptx");
+    for kernel in ptx.split(".entry ").skip(1) {
+        let (polls, fuses) = (kernel.matches("ld.global.acquire"), kernel.matches("stressd: fuse"));
+        assert_eq!(fuses.count(), polls.count(), "{}", kernel.lines().next().unwrap());
+    }
+    assert_eq!([ptx.matches("ld.global.acquire").count(), fused(&listing).len()], [140, 140]);
+}
+
+#[test]
+fn a_file_in_latin_1_is_listed_with_its_lines() {
+    let sandbox = Sandbox::new().with_all_tools();
+    sandbox.write("k.cu", b"__global__ void k() {\n  __syncthreads(); // M\xfcller\n}\n");
+    sandbox.run("sites k.cu").exits(0).prints("bar.sync at k.cu:2").prints("__syncthreads(); // M");
+}
+
+#[test]
+fn a_dialect_and_other_options_reach_nvcc() {
+    let sandbox = Sandbox::new().with_all_tools();
+    let source = "template <class T> concept small = sizeof(T) <= 4;\n\
+                  template <small T> __global__ void k(T*) { BARRIER(); }\n\
+                  template __global__ void k(int*);\n";
+    sandbox.write("k.cu", source);
+    for dialect in ["-std=c++20", "--std c++20"] {
+        let line = format!("sites {dialect} k.cu -- --define-macro=BARRIER=__syncthreads");
+        sandbox.run(&line).exits(0).prints("bar.sync at k.cu:2");
+    }
+    sandbox.run("sites k.cu -DBARRIER=__syncthreads").exits(2).logs("k.cu(1)");
+    sandbox.run("sites k.cu -std=rust").exits(2).logs("such as c++20");
 }
 
 #[test]

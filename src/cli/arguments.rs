@@ -230,6 +230,12 @@ pub struct Sites {
     /// A folder of headers for a .cu file
     #[arg(short = 'I', value_name = "DIR")]
     pub includes: Vec<PathBuf>,
+    /// The C++ dialect of a .cu file, also as nvcc spells it: -std=c++20
+    #[arg(short, long, value_name = "c++NN", value_parser = dialect)]
+    pub std: Option<String>,
+    /// More options for nvcc, such as --extended-lambda. Paths in them must be absolute
+    #[arg(last = true, value_name = "NVCC_OPTION")]
+    pub nvcc: Vec<String>,
 }
 
 #[derive(Subcommand)]
@@ -248,6 +254,13 @@ pub fn minutes(text: &str) -> Result<Duration, String> {
 
 fn profile(arch: &str) -> Result<Device, &'static str> {
     Device::profile_for(arch).ok_or("expected sm_80, sm_90a, sm_100a or sm_120")
+}
+
+/// nvcc's `-std=c++20` reads as `-s` with the value `td=c++20`.
+fn dialect(text: &str) -> Result<String, &'static str> {
+    let dialect = text.strip_prefix("td=").unwrap_or(text);
+    let year = dialect.strip_prefix("c++").and_then(|year| year.parse::<u8>().ok());
+    year.map(|_| dialect.into()).ok_or("expected a dialect such as c++20")
 }
 
 fn arch(text: &str) -> Result<String, &'static str> {

@@ -19,7 +19,7 @@ pub fn list(app: &App, options: &Sites) -> Result<Exit> {
     let file = &options.file;
     let extension = file.extension().unwrap_or_default().to_ascii_lowercase();
     let original = match extension.to_str() {
-        Some("ptx") => files::read_text(file, ptx::MAX_PTX_BYTES as u64)?,
+        Some("ptx") => files::read_source(file, ptx::MAX_PTX_BYTES as u64)?,
         Some("cu") => compile(app, options)?,
         _ => bail!(BadInput(format!(
             "{}: expected a file whose name ends in .cu or .ptx",
@@ -49,7 +49,7 @@ pub fn list(app: &App, options: &Sites) -> Result<Exit> {
 
 /// nvcc and not NVRTC, since a user's file has host code too.
 fn compile(app: &App, options: &Sites) -> Result<String> {
-    files::read_text(&options.file, MAX_SOURCE_BYTES)?;
+    files::read_source(&options.file, MAX_SOURCE_BYTES)?;
     // nvcc hands its arguments to a shell, so it sees the user's paths only through plain links.
     let scratch = tempfile::tempdir()?;
     let file = std::path::absolute(&options.file)?;
@@ -86,6 +86,7 @@ fn compile(app: &App, options: &Sites) -> Result<String> {
         "-o",
         "out.ptx",
     ]);
+    nvcc.args(options.std.iter().map(|dialect| format!("-std={dialect}"))).args(&options.nvcc);
     nvcc.current_dir(scratch.path()).env("TMPDIR", scratch.path());
     run_tool(nvcc, &app.cancel).map_err(|error| match error.downcast::<Rejected>() {
         Ok(Rejected(log)) => BadInput(format!(
@@ -96,7 +97,7 @@ fn compile(app: &App, options: &Sites) -> Result<String> {
         .into(),
         Err(error) => error,
     })?;
-    let ptx = files::read_text(&scratch.path().join("out.ptx"), ptx::MAX_PTX_BYTES as u64)?;
+    let ptx = files::read_source(&scratch.path().join("out.ptx"), ptx::MAX_PTX_BYTES as u64)?;
     let scratch = scratch.path().canonicalize()?;
     Ok(links.iter().rev().fold(ptx, |ptx, (link, target)| {
         ptx.replace(&as_in_ptx(&scratch.join(link)), &as_in_ptx(target))
@@ -175,7 +176,9 @@ fn describe(sites: &[SiteInfo], note: Option<&str>) -> Result<String> {
     )?;
     let notes = [
         (recording > 0).then(|| {
-            "fused*: the loop holds a barrier, so its fuse records and never forces".into()
+            "fused*: its threads meet at a barrier and cannot be made to leave together, so its \
+             fuse records and never forces"
+                .into()
         }),
         (unfused > 0).then(|| "unfused: it is tried once, or with other work between tries".into()),
         note.map(|note| format!("Note: {note}")),

@@ -1,5 +1,6 @@
 //! The control-flow graph of one function's body.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -25,6 +26,9 @@ pub struct Flow<'a> {
     parent_scope: Vec<Option<usize>>,
     /// Labels repeat in different braces, so they are keyed by scope. The value is a statement.
     labels: HashMap<(usize, &'a str), usize>,
+    predecessors: Vec<Vec<usize>>,
+    /// For each register, whether all that write it move a 0 into it.
+    is_zero: OnceCell<HashMap<String, bool>>,
 }
 
 impl<'a> Flow<'a> {
@@ -35,6 +39,8 @@ impl<'a> Flow<'a> {
             scope_of: Vec::new(),
             parent_scope: vec![None],
             labels: HashMap::new(),
+            predecessors: Vec::new(),
+            is_zero: OnceCell::new(),
         };
         let mut scope = 0;
         let mut starts = vec![0, 0];
@@ -70,7 +76,34 @@ impl<'a> Flow<'a> {
                 }
             })
             .collect();
-        flow
+        let mut predecessors = vec![Vec::new(); flow.blocks.len()];
+        for block in 0..flow.blocks.len() {
+            flow.successors(block).for_each(|next| predecessors[next].push(block));
+        }
+        Flow { predecessors, ..flow }
+    }
+
+    /// As [`Instruction::polls`], and also an atomic that adds a 0 from a register, as Triton's do.
+    pub fn polls(&self, instruction: Instruction) -> bool {
+        let find_zeros = || {
+            let mut is_zero = HashMap::new();
+            for writer in (0..self.body.len()).filter_map(|index| self.instruction(index)) {
+                let moves_zero = writer.name() == "mov" && writer.operands()[1..] == ["0"];
+                for name in writer.writes_and_reads().0 {
+                    *is_zero.entry(name).or_insert(true) &= moves_zero;
+                }
+            }
+            is_zero
+        };
+        let is_zero = |name: String| self.is_zero.get_or_init(find_zeros).get(&name) == Some(&true);
+        instruction.polls() || instruction.addend().is_some_and(is_zero)
+    }
+
+    /// The first of a cycle's sorted blocks that is entered from outside it.
+    pub fn head_of(&self, cycle: &[usize]) -> usize {
+        let is_outside = |from: &usize| cycle.binary_search(from).is_err();
+        let is_entered = |&block: &usize| self.predecessors[block].iter().any(is_outside);
+        cycle.iter().copied().find(is_entered).unwrap_or(cycle[0])
     }
 
     pub fn instruction(&self, index: usize) -> Option<Instruction<'a>> {

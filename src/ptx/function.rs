@@ -70,6 +70,9 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
         let waits = waits::find(&self.flow);
         let waiting: HashSet<usize> =
             waits.iter().flat_map(|wait| wait.blocks.iter().copied()).collect();
+        let broadcasting = waits.iter().filter(|wait| wait.broadcasts);
+        let broadcasting: HashSet<usize> =
+            broadcasting.flat_map(|wait| wait.blocks.iter().copied()).collect();
         let looping: HashSet<usize> =
             self.flow.cycles(0..self.flow.blocks.len()).into_iter().flatten().collect();
         let fused: HashSet<usize> =
@@ -92,7 +95,16 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
                 if fused.contains(&index) {
                     poll_sites.extend(self.site_of(instruction).map(|id| (index, id)));
                 } else if !waiting.contains(&block) && !issuing_wgmma {
-                    self.place_site(index, instruction, &mut covered, looping.contains(&block));
+                    let stalled = self.stall(index, instruction, &mut covered);
+                    let id = self.record(index, instruction, stalled);
+                    let polls = instruction.is_mbarrier_wait()
+                        || (looping.contains(&block) && self.flow.polls(instruction));
+                    if let Some(id) = id.filter(|_| polls) {
+                        self.info(id).fuse.get_or_insert(Fuse::LeftUnfused);
+                    }
+                } else if broadcasting.contains(&block) && !issuing_wgmma {
+                    // A broadcast can race. A trace has the whole loop as one wait.
+                    self.stall(index, instruction, &mut covered);
                 }
                 if instruction.name() == "wgmma" {
                     issuing_wgmma = instruction.has("fence") || instruction.has("mma_async");
@@ -109,13 +121,13 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
         self.insertions
     }
 
-    fn place_site(
+    /// Puts a site before the instruction, if it should have one.
+    fn stall(
         &mut self,
         index: usize,
         instruction: Instruction,
         covered: &mut Covered,
-        in_a_loop: bool,
-    ) {
+    ) -> Option<SiteId> {
         let place = (self.lines.current, instruction.short_opcode());
         let wanted = match instruction.role() {
             Some(Role::Sync) if instruction.is_thread_copy() => {
@@ -128,24 +140,29 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             Some(Role::Access) => self.density == Density::Full && covered.insert(place),
             None => false,
         };
+        let id = wanted.then(|| self.site_of(instruction))??;
+        self.stall_before(index, id);
+        Some(id)
+    }
+
+    /// Makes a traced build record the instruction. Returns the site that it has after that.
+    fn record(
+        &mut self,
+        index: usize,
+        instruction: Instruction,
+        stalled: Option<SiteId>,
+    ) -> Option<SiteId> {
         let is_wanted = |&kind: &Kind| kind == Kind::Wait || self.density != Density::FusesOnly;
         let recorded = self.recorder.zip(instruction.recorded_as().filter(is_wanted));
-        let id = (wanted || recorded.is_some()).then(|| self.site_of(instruction));
-        let Some(id) = id.flatten() else { return };
-        if wanted {
-            self.stall_before(index, id);
+        let Some((recorder, kind)) = recorded else { return stalled };
+        let id = stalled.or_else(|| self.site_of(instruction))?;
+        let is_run = Vec::from_iter(instruction.guard.map(holds));
+        let describe = self.describe(instruction);
+        self.insert_before(index, recorder.reach(id, kind, describe.as_deref(), &is_run));
+        if kind == Kind::Wait {
+            self.insertions.push((self.flow.body[index].span.end, recorder.leave(&is_run)));
         }
-        if let Some((recorder, kind)) = recorded {
-            let is_run = Vec::from_iter(instruction.guard.map(holds));
-            let describe = self.describe(instruction);
-            self.insert_before(index, recorder.reach(id, kind, describe.as_deref(), &is_run));
-            if kind == Kind::Wait {
-                self.insertions.push((self.flow.body[index].span.end, recorder.leave(&is_run)));
-            }
-        }
-        if instruction.is_mbarrier_wait() || (in_a_loop && instruction.polls()) {
-            self.info(id).fuse.get_or_insert(Fuse::LeftUnfused);
-        }
+        Some(id)
     }
 
     fn info(&mut self, id: SiteId) -> &mut SiteInfo {
@@ -230,26 +247,25 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
     }
 
     fn fuse(&mut self, site: SiteId, wait: &Wait, poll: &Poll, instruction: Instruction) {
-        let operands = instruction.operands();
-        let operand = |index: usize| operands.get(index).map_or("0", String::as_str);
         let bra = if wait.uniform { "bra.uni" } else { "bra" };
         let force = match &poll.escape {
-            Escape::Succeed => Some(format!("setp.eq.u32 {}, 0, 0;", operand(0))),
+            Escape::Answer(code) => Some(code.clone()),
             Escape::ToLabel(label) => Some(format!("{bra} {label};")),
             Escape::After(_) => Some(format!("{bra} {};", exit_label(poll))),
             Escape::Never => None,
         };
-        self.info(site).fuse = Some(if force.is_some() { Fuse::Forces } else { Fuse::RecordsOnly });
+        // A site forces only if all its copies do.
+        let forces = force.is_some() && self.info(site).fuse != Some(Fuse::RecordsOnly);
+        self.info(site).fuse = Some(if forces { Fuse::Forces } else { Fuse::RecordsOnly });
         let describe =
             self.describe(instruction).unwrap_or("mov.u32 sd_e2, 0; mov.b32 sd_b, 0;".into());
         let not_run = instruction.guard.map(negated);
         // An mbarrier wait says at once whether it failed. Of any other poll only the loop's branch
-        // does, so its fuse stands before the next try.
+        // does, so its fuse stands before the next try, unless it has to change the answer.
         let span = &self.flow.body[poll.statement].span;
-        let (offset, succeeded) = match instruction.is_mbarrier_wait() {
-            true => (span.end, Some(operand(0).to_owned())),
-            false => (span.start, None),
-        };
+        let succeeded = instruction.is_mbarrier_wait().then(|| instruction.result());
+        let follows = succeeded.is_some() || matches!(poll.escape, Escape::Answer(_));
+        let offset = if follows { span.end } else { span.start };
         if let Some(recorder) = self.recorder {
             let is_run = instruction.guard.map(holds);
             let begins = Vec::from_iter(is_run.clone().into_iter().chain([is_first_try()]));

@@ -22,14 +22,18 @@ pub enum Role {
 }
 
 /// What may stand between two tries of a wait without being work.
-const BOOKKEEPING: [&str; 31] = [
+const BOOKKEEPING: [&str; 37] = [
     "abs",
     "activemask",
     "add",
     "and",
     "bfe",
     "bfi",
+    "bfind",
     "bra",
+    "brev",
+    "clz",
+    "cnot",
     "cvt",
     "cvta",
     "div",
@@ -48,8 +52,10 @@ const BOOKKEEPING: [&str; 31] = [
     "neg",
     "not",
     "or",
+    "popc",
     "prmt",
     "rem",
+    "shf",
     "shl",
     "shr",
     "sub",
@@ -152,13 +158,29 @@ impl<'a> Instruction<'a> {
         };
         let operands = self.operands();
         let writes_first = match self.name() {
-            "bra" | "nanosleep" => false,
+            "bra" | "nanosleep" | "st" => false,
             "bar" | "barrier" => self.has("red"),
             _ => true,
         };
         let (written, read) = operands.split_at(writes_first.into());
         let read = read.iter().map(String::as_str).chain(self.guard).flat_map(names);
         (written.iter().flat_map(|operand| names(operand)).collect(), read.collect())
+    }
+
+    /// Its first operand, without the second predicate of a `p|q`.
+    pub fn result(&self) -> String {
+        self.operands()[0].split('|').next().unwrap_or_default().into()
+    }
+
+    /// The width of its type, if that is an integer which fills a register.
+    pub fn integer_bits(&self) -> Option<u32> {
+        let bits = |qualifier: &str| qualifier.strip_prefix(['b', 's', 'u'])?.parse().ok();
+        self.qualifiers().find_map(bits).filter(|bits| [16, 32, 64].contains(bits))
+    }
+
+    /// Whether it is a plain `ld` or `st`, as `name` says, of shared memory.
+    pub fn is_shared(&self, name: &str) -> bool {
+        self.name() == name && self.has("shared") && !self.has_any(&["async", "bulk"])
     }
 
     pub fn leaves_function(&self) -> bool {
@@ -179,12 +201,15 @@ impl<'a> Instruction<'a> {
     pub fn polls(&self) -> bool {
         match self.name() {
             "ld" => self.has_any(&["volatile", "acquire", "relaxed", "cv", "cg"]),
-            "atom" if self.has_any(&["add", "or"]) => {
-                self.operands().get(2).is_some_and(|by| by == "0")
-            }
-            "atom" => self.has_any(&["cas", "exch"]),
+            "atom" => self.has_any(&["cas", "exch"]) || self.addend().is_some_and(|by| by == "0"),
             _ => self.is_mbarrier_wait(),
         }
+    }
+
+    /// The operand of an atomic that changes nothing if this is 0.
+    pub fn addend(&self) -> Option<String> {
+        let adds = self.name() == "atom" && self.has_any(&["add", "or", "xor"]);
+        adds.then(|| self.operands().into_iter().nth(2))?
     }
 
     /// Whether other threads must execute it too, so that no thread may be led around it.

@@ -94,7 +94,7 @@ pub struct Options<'a> {
 #[serde(rename_all = "kebab-case")]
 pub enum Fuse {
     Forces,
-    /// The loop holds a barrier.
+    /// The loop holds a barrier, and its threads could not be made to leave together.
     RecordsOnly,
     /// It polls, but once only or with other work between tries.
     LeftUnfused,

@@ -91,10 +91,79 @@ fn entering_the_next_wait_does_not_restart_the_clock_of_this_one() {
 }
 
 #[test]
-fn a_loop_with_a_barrier_is_never_forced() {
+fn a_loop_with_a_barrier_is_not_forced_where_each_thread_decides() {
     let body =
         "L: ld.acquire.gpu.u32 %r1, [%rd1]; bar.sync 0; setp.ne.u32 %p1, %r1, 1; @%p1 bra L;";
     check_fuses(body, &[Fuse::RecordsOnly]);
+}
+
+/// The code with which each fuse forces its wait.
+fn forcings(body: &str) -> Vec<String> {
+    let ptx = kernel(body).ptx;
+    let forced = ptx.split("sd_forced:\n    mov.u32 sd_site, 0; ").skip(1);
+    forced.map(|rest| rest.lines().next().unwrap().into()).collect()
+}
+
+/// Triton's loop round an atomic: one thread polls, and the CTA goes round again if `TEST` holds.
+fn broadcast(poll: &str, test: &str) -> String {
+    format!(
+        "mov.b32 %r9, 0; L: bar.sync 0; mov.b32 %r5, 1; mov.u32 %r3, 0x0; @%p1 {poll};
+         @%p1 st.shared::cta.b32 [ %r6 + 0 ], %r3; bar.sync 0; ld.shared.b32 %r7, [smem];
+         {test}; @%p2 bra.uni L;"
+    )
+}
+
+const LOCK: &str = "atom.global.acq_rel.gpu.cas.b32 %r3, [ %rd6 + 0 ], %r9, %r5";
+
+#[test]
+fn a_broadcast_is_forced_by_the_answer_that_ends_it() {
+    for (test, answer) in [
+        ("setp.eq.b32 %p2, %r7, 1", "xor.b32 %r3, 1, 1;"),
+        ("setp.ne.b32 %p2, %r7, %r8", "mov.b32 %r3, %r8;"),
+        ("setp.lt.s32 %p2, %r7, %r8", "mov.b32 %r3, %r8;"),
+        ("setp.le.s32 %p2, %r7, %r8", "add.s32 %r3, %r8, 1;"),
+        ("setp.le.u32 %p2, %r8, %r7", "sub.s32 %r3, %r8, 1;"),
+        ("setp.eq.b32 %p3, %r7, %r5; not.pred %p2, %p3", "mov.b32 %r3, 1;"),
+        ("and.b32 %r8, %r7, 4; setp.eq.b32 %p2, %r8, 0", "mov.b32 %r3, 4;"),
+    ] {
+        assert_eq!(forcings(&broadcast(LOCK, test)), [answer], "{test}");
+    }
+    let adds =
+        |by| broadcast(&format!("atom.add.u32 %r3, [%rd6], {by}"), "setp.lt.s32 %p2, %r7, 8");
+    assert_eq!(forcings(&adds("%r9")), ["mov.b32 %r3, 8;"]);
+    check_fuses(&adds("%r5"), &[]);
+}
+
+#[test]
+fn a_broadcast_is_changed_before_it_is_sent_and_keeps_its_sites() {
+    let Rewritten { ptx, sites, .. } = kernel(&broadcast(LOCK, "setp.eq.b32 %p2, %r7, 1"));
+    let fuse = ptx.split_once(LOCK).unwrap().1.split_once("st.shared::cta").unwrap().0;
+    assert!(fuse.contains("@!%p1 bra sd_done") && fuse.contains("xor.b32 %r3"), "{fuse}");
+    let stalled = sites.iter().filter(|it| it.copies > 0).map(|it| it.site.opcode.as_str());
+    assert!(stalled.eq(["bar.sync", "atom.global", "st.shared", "bar.sync", "ld.shared"]));
+}
+
+#[test]
+fn a_lock_that_spins_between_attempts_has_one_clock_and_two_ways_out() {
+    let body = "L: atom.cas.b32 %r1, [%rd1], 0, 1; setp.eq.u32 %p1, %r1, 0; @%p1 bra OUT;
+        SPIN: ld.volatile.u32 %r2, [%rd1]; setp.eq.u32 %p2, %r2, 0; @%p2 bra L; bra SPIN; OUT:";
+    assert_eq!(forcings(body), ["bra OUT;", "bra L;"]);
+    assert_eq!(kernel(body).ptx.matches("a wait begins").count(), 1);
+}
+
+#[test]
+fn a_wait_that_shares_its_head_with_a_loop_over_rounds_is_timed_for_each_round() {
+    let body = "L: ld.volatile.u32 %r1, [%rd1]; setp.lt.u32 %p1, %r1, %r2; @%p1 bra L;
+        bar.sync 0; add.u32 %r2, %r2, 1; setp.ne.u32 %p2, %r1, 99; @%p2 bra L;";
+    check_fuses(body, &[Fuse::Forces]);
+    assert_eq!(kernel(body).ptx.matches("a wait begins").count(), 2);
+}
+
+#[test]
+fn a_wait_with_two_predicates_is_forced_by_its_first() {
+    let body = "L: mbarrier.try_wait.parity.shared.b64 %p1|%p2, [%r1], 0; @!%p1 bra L;";
+    assert_eq!(forcings(body), ["setp.eq.u32 %p1, 0, 0;"]);
+    assert!(kernel(body).ptx.contains("@%p1 bra sd_done"));
 }
 
 #[test]
@@ -103,6 +172,8 @@ fn peeks_and_working_loops_are_left_alone() {
         "mbarrier.try_wait.shared.b64 %p1, [%r1], %rd2;",
         "L: mbarrier.try_wait.shared.b64 %p1, [%r1], %rd2; add.u32 %r3, %r3, 1; setp.lt.u32 %p2, %r3, 9; @%p2 bra L;",
         "L: ld.volatile.u32 %r1, [%rd1]; fma.rn.f32 %f1, %f1, %f1, %f1; setp.eq.u32 %p1, %r1, 0; @%p1 bra L;",
+        "L: ld.volatile.u32 %r1, [%rd1]; setp.eq.u32 %p1, %r1, 0; @%p1 bra N; add.u32 %r4, %r4, 1; N: add.u32 %r3, %r3, 1; setp.lt.u32 %p2, %r3, 9; @%p2 bra L;",
+        "L: ld.volatile.u32 %r1, [%rd1]; st.shared.u32 [%r2], %r1; bar.sync 0; setp.eq.u32 %p1, %r1, 0; @%p1 bra L;",
         "L: ld.volatile.u64 %rd1, [%rd1]; setp.ne.u64 %p1, %rd1, 0; @%p1 bra L;",
     ] {
         check_fuses(body, &[Fuse::LeftUnfused]);

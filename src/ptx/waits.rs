@@ -4,7 +4,12 @@
 //! answer decides whether the cycle is left. That leaves alone a one-off peek, a work queue, a
 //! compare-and-swap that retries with new values, and a sum over volatile memory.
 
+mod answer;
+mod cycle;
+
 use std::collections::{HashMap, HashSet};
+
+use cycle::{Cycle, Step};
 
 use super::flow::Flow;
 use super::instruction::Instruction;
@@ -17,8 +22,11 @@ pub struct Wait {
     pub entries: Vec<usize>,
     /// Its branches promise that the warp does not split, so the fuse's must too.
     pub uniform: bool,
+    /// One thread polls, and passes on what it saw through shared memory.
+    pub broadcasts: bool,
 }
 
+#[derive(Clone)]
 pub struct Poll {
     pub statement: usize,
     pub escape: Escape,
@@ -27,8 +35,8 @@ pub struct Poll {
 /// How a fuse forces a wait through.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Escape {
-    /// Set the predicate of an mbarrier wait.
-    Succeed,
+    /// Run this after the poll, to give it the answer that it waits for.
+    Answer(String),
     /// Branch to the label that the loop itself leaves by.
     ToLabel(String),
     /// Branch to just after this statement, where the loop falls out.
@@ -37,152 +45,108 @@ pub enum Escape {
     Never,
 }
 
-/// The data-flow passes repeat until nothing changes, so a size limit keeps rewriting linear.
-const MAX_INSTRUCTIONS: usize = 400;
+/// Each level of a nest of loops is a pass over it, so a limit keeps rewriting linear.
+const MAX_NESTING: usize = 16;
 
 pub fn find(flow: &Flow) -> Vec<Wait> {
-    let work_free =
-        |&block: &usize| flow.instructions(block).all(|(_, instruction)| !instruction.is_work());
-    let mut cycles = flow.cycles((0..flow.blocks.len()).filter(work_free));
-    let mut waits = Vec::new();
-    while let Some(blocks) = cycles.pop() {
-        let Some(cycle) = Cycle::new(flow, blocks) else { continue };
-        // A loop over several flags or phases may have a true wait nested in it.
-        let stepping = cycle.blocks_that_change_the_question();
-        if stepping.is_empty() {
-            waits.extend(cycle.into_wait());
-        } else {
-            cycles.extend(
-                flow.cycles(cycle.blocks.iter().copied().filter(|block| !stepping.contains(block))),
-            );
-        }
-    }
+    let waits_among = |may_hold: &dyn Fn(Instruction) -> bool| {
+        let fits = |&block: &usize| flow.instructions(block).all(|(_, it)| may_hold(it));
+        let loops = flow.cycles((0..flow.blocks.len()).filter(fits));
+        loops.into_iter().flat_map(|blocks| waits_in(flow, blocks, 0)).collect::<Vec<Wait>>()
+    };
+    let is_idle = |instruction: Instruction| !instruction.is_work() || flow.polls(instruction);
+    // A store is work unless it proves to be a broadcast, and must not hide a wait that is near it.
+    let mut waits = waits_among(&|it| is_idle(it) || it.is_shared("st"));
+    waits.retain(|wait| wait.broadcasts);
+    let taken: HashSet<usize> = waits.iter().flat_map(|wait| wait.blocks.clone()).collect();
+    let is_apart = |wait: &Wait| !wait.blocks.iter().any(|block| taken.contains(block));
+    waits.extend(waits_among(&is_idle).into_iter().filter(is_apart));
     add_entries(flow, &mut waits);
     waits
 }
 
-struct Step<'a> {
-    block: usize,
-    statement: usize,
-    instruction: Instruction<'a>,
-    writes: Vec<String>,
-    reads: Vec<String>,
+/// The loop itself, or else the waits that are nested in it. A loop that gives an inner wait another
+/// flag or value on each turn makes progress, and each of its turns is timed anew. One that does not,
+/// as in a lock that spins on a load between its attempts, is one wait.
+fn waits_in(flow: &Flow, blocks: Vec<usize>, depth: usize) -> Vec<Wait> {
+    let polls = |&block: &usize| flow.instructions(block).any(|(_, it)| flow.polls(it));
+    if depth > MAX_NESTING || !blocks.iter().any(polls) {
+        return Vec::new();
+    }
+    let cycle = Cycle::new(flow, &blocks);
+    let nested = nested_loops(flow, &blocks, cycle.as_ref()).into_iter();
+    let inner: Vec<Wait> = nested.flat_map(|blocks| waits_in(flow, blocks, depth + 1)).collect();
+    let whole = cycle.filter(|cycle| {
+        cycle.asks_one_question() && !inner.iter().any(|wait| cycle.moves_on(&wait.blocks))
+    });
+    whole.and_then(|cycle| as_wait(&cycle, &inner)).map_or(inner, |wait| vec![wait])
 }
 
-struct Cycle<'a> {
-    flow: &'a Flow<'a>,
-    blocks: Vec<usize>,
-    steps: Vec<Step<'a>>,
+/// They do not overlap, and each is smaller than the loop.
+fn nested_loops(flow: &Flow, blocks: &[usize], cycle: Option<&Cycle>) -> Vec<Vec<usize>> {
+    let without = |left_out: &[usize]| {
+        flow.cycles(blocks.iter().copied().filter(|it| left_out.binary_search(it).is_err()))
+    };
+    let head = flow.head_of(blocks);
+    let nested = without(&[head]);
+    let Some(cycle) = cycle else { return nested };
+    // A wait may share its head with the loop around it. Then a poll's branch is its one way out.
+    let own_polls = cycle.polls().filter(|poll| !nested.iter().any(|it| it.contains(&poll.block)));
+    let branches = own_polls.flat_map(|poll| cycle.branches_on(poll));
+    let ways_on: HashSet<(usize, usize)> = branches
+        .flat_map(|branch| flow.successors(branch.block).map(|next| (branch.block, next)))
+        .filter(|(_, next)| blocks.contains(next))
+        .collect();
+    let at_the_head = ways_on.into_iter().filter_map(|(branch, next)| {
+        let smaller = without(&[next]).into_iter().find(|it| it.contains(&head))?;
+        let leaves = |&&block: &&usize| flow.successors(block).any(|to| !smaller.contains(&to));
+        smaller.iter().filter(leaves).eq([&branch]).then_some(smaller)
+    });
+    match at_the_head.min_by(|a, b| (a.len(), a).cmp(&(b.len(), b))) {
+        Some(first) => without(&first).into_iter().chain([first]).collect(),
+        None => nested,
+    }
 }
 
-impl<'a> Cycle<'a> {
-    fn new(flow: &'a Flow<'a>, blocks: Vec<usize>) -> Option<Cycle<'a>> {
-        let steps: Vec<Step> = (blocks.iter())
-            .flat_map(|&block| flow.instructions(block).map(move |found| (block, found)))
-            .take(MAX_INSTRUCTIONS + 1)
-            .map(|(block, (statement, instruction))| {
-                let (writes, reads) = instruction.writes_and_reads();
-                Step { block, statement, instruction, writes, reads }
-            })
-            .collect();
-        let polls = steps.iter().any(|step| step.instruction.polls());
-        (polls && steps.len() <= MAX_INSTRUCTIONS).then_some(Cycle { flow, blocks, steps })
+fn as_wait(cycle: &Cycle, inner: &[Wait]) -> Option<Wait> {
+    let way_out = |poll| Some((poll, cycle.branches_on(poll).find(|it| cycle.leaves(it))?));
+    let deciding: Vec<(&Step, &Step)> = cycle.polls().filter_map(way_out).collect();
+    let broadcasts = cycle.stores().next().is_some();
+    if !deciding.iter().any(|(poll, out)| !broadcasts || answer::is_broadcast(cycle, poll, out)) {
+        return None;
     }
+    // A guard splits the warp, and the fuse stands under the poll's.
+    let splits = |poll: &Step| poll.instruction.guard.is_some() && !poll.is_on_an_mbarrier();
+    let uniform = deciding.iter().any(|(_, branch)| branch.instruction.has("uni"))
+        && !cycle.polls().any(splits)
+        && inner.iter().all(|wait| wait.uniform);
+    let fused = |(poll, out): (&Step, &Step)| Poll {
+        statement: poll.statement,
+        escape: escape(cycle, poll, out),
+    };
+    let own: Vec<Poll> = deciding.into_iter().map(fused).collect();
+    // An inner wait could hold a thread away from those fuses, so it keeps its own.
+    let is_new = |poll: &&Poll| own.iter().all(|it| it.statement != poll.statement);
+    let kept = inner.iter().flat_map(|wait| &wait.polls).filter(is_new);
+    let polls = own.iter().chain(kept).cloned().collect();
+    Some(Wait { blocks: cycle.blocks.to_vec(), polls, entries: Vec::new(), uniform, broadcasts })
+}
 
-    fn polls(&self) -> impl Iterator<Item = &Step<'a>> {
-        self.steps.iter().filter(|step| step.instruction.polls())
+fn escape(cycle: &Cycle, poll: &Step, branch: &Step) -> Escape {
+    if cycle.steps.iter().any(|step| step.instruction.is_collective()) {
+        return answer::for_all_threads(cycle, poll, branch).map_or(Escape::Never, Escape::Answer);
     }
-
-    /// The registers that can differ from one turn of the cycle to the next.
-    fn varying(&self) -> HashSet<&String> {
-        let mut varying: HashSet<&String> =
-            self.steps.iter().flat_map(|step| &step.writes).collect();
-        loop {
-            let reads_memory = |step: &Step| {
-                let constant = step.instruction.has("param") || step.instruction.has("const");
-                step.instruction.polls() || (step.instruction.name() == "ld" && !constant)
-            };
-            let still: HashSet<&String> = (self.steps.iter())
-                .filter(|step| {
-                    reads_memory(step) || step.reads.iter().any(|name| varying.contains(name))
-                })
-                .flat_map(|step| &step.writes)
-                .collect();
-            if still.len() == varying.len() {
-                return varying;
-            }
-            varying = still;
+    if poll.is_on_an_mbarrier() {
+        return Escape::Answer(answer::succeed(poll));
+    }
+    let label = branch.instruction.operands().pop().unwrap_or_default();
+    let resolve = |from: &Step| cycle.flow.resolve(&label, from.statement);
+    match cycle.leaves_when_taken(branch) {
+        true if resolve(poll) == resolve(branch) => Escape::ToLabel(label),
+        false if cycle.flow.is_visible(branch.statement, poll.statement) => {
+            Escape::After(branch.statement)
         }
-    }
-
-    /// The blocks that give a poll another address, parity or compare value.
-    fn blocks_that_change_the_question(&self) -> HashSet<usize> {
-        let varying = self.varying();
-        let is_guard = |poll: &Step, name: &str| {
-            poll.instruction.guard.is_some_and(|guard| guard.ends_with(name))
-        };
-        let asked = self
-            .polls()
-            .flat_map(|poll| poll.reads.iter().filter(move |name| !is_guard(poll, name)));
-        let changed: HashSet<&String> = asked.filter(|name| varying.contains(name)).collect();
-        let changes = |step: &&Step| step.writes.iter().any(|name| changed.contains(name));
-        self.steps.iter().filter(changes).map(|step| step.block).collect()
-    }
-
-    /// The first branch out of the cycle that depends on what `poll` saw.
-    fn deciding_branch(&self, poll: &Step) -> Option<&Step<'a>> {
-        let mut answers: HashSet<&String> = poll.writes.iter().collect();
-        let mut known = 0;
-        while known < answers.len() {
-            known = answers.len();
-            for step in &self.steps {
-                if step.reads.iter().any(|name| answers.contains(name)) {
-                    answers.extend(&step.writes);
-                }
-            }
-        }
-        self.steps.iter().find(|step| {
-            step.instruction.name() == "bra"
-                && step.reads.iter().any(|name| answers.contains(name))
-                && self.flow.successors(step.block).any(|next| !self.blocks.contains(&next))
-        })
-    }
-
-    fn escape(&self, poll: &Step, branch: &Step) -> Escape {
-        if self.steps.iter().any(|step| step.instruction.is_collective()) {
-            return Escape::Never;
-        }
-        if poll.instruction.is_mbarrier_wait() {
-            return Escape::Succeed;
-        }
-        let label = branch.instruction.operands().pop().unwrap_or_default();
-        let leaves_when_taken =
-            self.flow.blocks[branch.block].targets.iter().any(|to| !self.blocks.contains(to));
-        let resolve = |from: &Step| self.flow.resolve(&label, from.statement);
-        match leaves_when_taken {
-            true if resolve(poll) == resolve(branch) => Escape::ToLabel(label),
-            false if self.flow.is_visible(branch.statement, poll.statement) => {
-                Escape::After(branch.statement)
-            }
-            _ => Escape::Never,
-        }
-    }
-
-    fn into_wait(self) -> Option<Wait> {
-        let mut uniform = false;
-        let polls: Vec<Poll> = (self.polls())
-            .filter_map(|poll| {
-                let branch = self.deciding_branch(poll)?;
-                uniform |= branch.instruction.has("uni");
-                Some(Poll { statement: poll.statement, escape: self.escape(poll, branch) })
-            })
-            .collect();
-        (!polls.is_empty()).then_some(Wait {
-            blocks: self.blocks,
-            polls,
-            entries: Vec::new(),
-            uniform,
-        })
+        _ => Escape::Never,
     }
 }
 

@@ -29,7 +29,8 @@ pub fn user_source(folder: &Path, path: &str) -> SourceFile {
     let file = folder.join(path);
     SourceFile {
         name: path.into(),
-        text: files::read_text_if_regular(&file, MAX_SOURCE_BYTES),
+        // It may be a pipe, which would block for ever.
+        text: file.is_file().then(|| files::read_source(&file, MAX_SOURCE_BYTES).ok()).flatten(),
         library: is_library(&file),
     }
 }
