@@ -76,6 +76,20 @@ fn flashinfers_top_k_kernels_have_all_their_polls_fused() {
 }
 
 #[test]
+fn an_asm_of_several_lines_in_a_users_header_is_placed_at_its_start() {
+    let sandbox = Sandbox::new().with_all_tools();
+    let header = "__device__ void arrive(unsigned at) {\n\
+                  asm volatile(\"mbarrier.arrive.shared.b64 _, [%0];\"\n:\n: \"r\"(at));\n}\n";
+    sandbox.write("sync.cuh", header);
+    sandbox
+        .write("k.cu", "#include \"sync.cuh\"\n__global__ void k(unsigned at) { arrive(at); }\n");
+    let listing = sandbox.run("sites k.cu").exits(0);
+    listing
+        .prints("mbarrier.arrive at sync.cuh:2 (from k.cu:2)")
+        .prints(" asm volatile(\"mbarrier");
+}
+
+#[test]
 fn a_file_in_latin_1_is_listed_with_its_lines() {
     let sandbox = Sandbox::new().with_all_tools();
     sandbox.write("k.cu", b"__global__ void k() {\n  __syncthreads(); // M\xfcller\n}\n");

@@ -1,5 +1,6 @@
 //! A place in a kernel, named so that it outlives a rebuild.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -9,12 +10,64 @@ use serde::{Deserialize, Serialize};
 pub struct Frame {
     pub file: String,
     pub line: u32,
-    /// The line's text, trimmed; empty if the file was not at hand.
+    /// The line's text, trimmed; empty if the file was not at hand. An `asm` statement of several
+    /// lines is at its first, and its text is the whole of it in short.
     pub text: String,
     /// How many earlier lines of the file have the same text.
     pub nth: u32,
     /// The line is in a header of wrappers or in a library, not in the kernel's own code.
     pub library: bool,
+}
+
+/// Parts of the paths of headers that wrap an instruction or a few, for any kernel to use.
+const PRIMITIVES: [&str; 13] = [
+    "/cutlass/arch/",
+    "/cutlass/pipeline/",
+    "/cutlass/barrier.h",
+    "/cutlass/semaphore.h",
+    "/cute/",
+    "/cub/thread/",
+    "/cuda/std/",
+    "/cuda/__",
+    "/cooperative_groups",
+    "/crt/",
+    "_intrinsics.h",
+    "_functions.h",
+    "/triton/language/",
+];
+/// Every CUTLASS kernel is inlined into one line of this header.
+const LAUNCHER: &str = "/cutlass/device_kernel.h";
+
+impl Frame {
+    /// The line of a chain that the kernel's author would look at: the innermost in the user's code.
+    /// In a library's own kernel it is the innermost that does more than wrap an instruction.
+    pub fn own(chain: &[Frame]) -> Option<&Frame> {
+        let uses_primitives = |frame: &&Frame| {
+            !frame.is_asm() && !PRIMITIVES.iter().any(|part| frame.file.contains(part))
+        };
+        let users = chain.iter().find(|frame| !frame.library);
+        users.or_else(|| without_launcher(chain).iter().find(uses_primitives)).or(chain.first())
+    }
+
+    pub fn is_asm(&self) -> bool {
+        let mut words = self.text.split(|c: char| !c.is_alphanumeric() && c != '_');
+        words.next().is_some_and(|first| first.trim_matches('_') == "asm")
+    }
+
+    /// Lines may have moved, so only one with no text goes by its number.
+    fn is_same_line(&self, other: &Frame) -> bool {
+        match self.text.is_empty() {
+            true => self.line == other.line && self.file == other.file,
+            false => self.text == other.text,
+        }
+    }
+}
+
+fn without_launcher(chain: &[Frame]) -> &[Frame] {
+    match chain {
+        [kernel @ .., last] if !kernel.is_empty() && last.file.ends_with(LAUNCHER) => kernel,
+        _ => chain,
+    }
 }
 
 /// All copies of one instruction that the compiler made by unrolling are one site.
@@ -26,19 +79,46 @@ pub struct Site {
     pub opcode: String,
     /// The inline chain, innermost first. Empty for PTX with no line information.
     pub frames: Vec<Frame>,
-    /// With no frames: how many earlier sites of the function have the same opcode.
+    /// How many earlier sites of the function have the same opcode and frames.
     pub ordinal: u32,
+    /// The chain as the compiler gives it, where inline assembly has made that another. A coredump has
+    /// these lines, and so has a site that was stored without this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compiled_frames: Option<Vec<Frame>>,
 }
 
 impl Site {
-    /// The innermost line of the kernel's own code: the one that its author would look at.
     pub fn own_frame(&self) -> Option<&Frame> {
-        self.frames.iter().find(|frame| !frame.library).or(self.frames.first())
+        Frame::own(&self.frames)
     }
 
     /// The line in the function's own body, where a reproducer puts the stall.
     pub fn outermost(&self) -> Option<&Frame> {
-        self.frames.last()
+        without_launcher(&self.frames).last()
+    }
+
+    /// The site as the compiler's own line information names it.
+    pub fn as_compiled(&self) -> Cow<'_, Site> {
+        if self.compiled_frames.is_none() && (self.ordinal == 0 || self.frames.is_empty()) {
+            return Cow::Borrowed(self);
+        }
+        let mut site = Site { ordinal: 0, ..self.clone() };
+        site.frames = site.compiled_frames.take().unwrap_or(site.frames);
+        Cow::Owned(site)
+    }
+
+    /// Whether both are one instruction by the compiler's lines, whatever else they are called.
+    pub fn is_compiled_as(&self, other: &Site) -> bool {
+        self.opcode == other.opcode
+            && !self.frames.is_empty()
+            && self.as_compiled().has_chain_of(&other.as_compiled(), false)
+    }
+
+    fn has_chain_of(&self, other: &Site, count_twins: bool) -> bool {
+        other.frames.len() == self.frames.len()
+            && other.ordinal == self.ordinal
+            && (self.frames.iter().zip(&other.frames))
+                .all(|(a, b)| a.is_same_line(b) && (!count_twins || a.library || a.nth == b.nth))
     }
 
     /// A fused wait that is not on an mbarrier polls memory.
@@ -49,31 +129,30 @@ impl Site {
     /// Finds this site among those of another build. Lines may have moved, and if the code around
     /// it changed, the one site left with the same opcode and own line is taken.
     pub fn find_in<'a>(&self, sites: impl Iterator<Item = &'a Site> + Clone) -> Option<usize> {
-        let same_line = |a: &Frame, b: &Frame| {
-            if a.text.is_empty() { a.line == b.line && a.file == b.file } else { a.text == b.text }
+        let same_own_line = |a: &Site, b: &Site| {
+            a.own_frame().zip(b.own_frame()).is_some_and(|(a, b)| a.is_same_line(b))
         };
-        let same_chain = |other: &Site, count_twins: bool| {
-            other.frames.len() == self.frames.len()
-                && other.ordinal == self.ordinal
-                && (self.frames.iter().zip(&other.frames))
-                    .all(|(a, b)| same_line(a, b) && (!count_twins || a.library || a.nth == b.nth))
-        };
-        let same_own_line = |other: &Site| {
-            self.own_frame().zip(other.own_frame()).is_some_and(|(a, b)| same_line(a, b))
-        };
-        let rules: [&dyn Fn(&Site) -> bool; 4] = [
-            &|other| other == self,
-            &|other| same_chain(other, true),
-            &|other| same_chain(other, false),
+        let rules: [&dyn Fn(&Site, &Site) -> bool; 4] = [
+            &|a, b| a == b,
+            &|a, b| a.has_chain_of(b, true),
+            &|a, b| a.has_chain_of(b, false),
             &same_own_line,
         ];
-        rules.into_iter().find_map(|rule| {
+        let only = |is_it: &dyn Fn(&Site) -> bool| {
             let mut matches = sites.clone().enumerate().filter(|(_, other)| {
-                other.opcode == self.opcode && other.function == self.function && rule(other)
+                other.opcode == self.opcode && other.function == self.function && is_it(other)
             });
             let (index, _) = matches.next()?;
             matches.next().is_none().then_some(index)
-        })
+        };
+        let compiled = self.as_compiled();
+        let by_rule = rules.into_iter().find_map(|rule| {
+            only(&|other| rule(self, other))
+                .or_else(|| only(&|other| rule(&compiled, &other.as_compiled())))
+        });
+        // The compiler's lines may make one site of several, and then any of those is a part of it.
+        let is_part = |other: &Site| *other.as_compiled() == *compiled;
+        by_rule.or_else(|| sites.clone().position(is_part))
     }
 }
 
@@ -102,7 +181,8 @@ impl Site {
     pub fn example(opcode: &str, line: u32, text: &str) -> Site {
         let frame =
             Frame { file: "kernel.cu".into(), line, text: text.into(), nth: 0, library: false };
-        Site { function: "kernel".into(), opcode: opcode.into(), frames: vec![frame], ordinal: 0 }
+        let (function, opcode) = ("kernel".into(), opcode.into());
+        Site { function, opcode, frames: vec![frame], ordinal: 0, compiled_frames: None }
     }
 }
 
@@ -114,6 +194,28 @@ mod tests {
         let mut site = Site::example("bar.sync", line, "__syncthreads();");
         site.frames[0].nth = nth;
         site
+    }
+
+    #[test]
+    fn a_librarys_own_kernel_is_shown_where_it_uses_its_primitives() {
+        let shown = |chain: &[(&str, &str)]| {
+            let frame = |(line, &(file, text)): (u32, &(&str, &str))| {
+                let file = format!("/include/{file}");
+                Frame { file, line, text: text.into(), nth: 0, library: true }
+            };
+            let frames = (1..).zip(chain).map(frame).collect();
+            Site { frames, ..Site::example("wait", 0, "") }.to_string()
+        };
+        let cutlass = [
+            ("cutlass/arch/barrier.h", "ClusterBarrier::wait(barrier, phase);"),
+            ("cutlass/pipeline/pipeline.hpp", "full[stage].wait(phase);"),
+            ("cutlass/gemm/collective/mma.hpp", "pipeline.consumer_wait(state);"),
+            ("cutlass/gemm/kernel/gemm.hpp", "mainloop.mma(pipeline);"),
+            ("cutlass/device_kernel.h", "op(params, smem);"),
+        ];
+        assert_eq!(shown(&cutlass), "wait at mma.hpp:3 (from gemm.hpp:4)");
+        let wrapped = [("sort.cuh", "asm volatile(\"ld;\");"), ("sort.cuh", "while (!load(p));")];
+        assert_eq!(shown(&wrapped), "wait at sort.cuh:2");
     }
 
     #[test]

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::App;
 use super::arguments::Sites;
+use crate::case::distinct_names;
 use crate::error::{BadInput, Exit};
 use crate::files;
 use crate::ptx::{self, Delivery, Density, Fuse, Options, PtxError, Rewritten, SiteInfo};
@@ -143,8 +144,10 @@ fn instrument(app: &App, original: &str, file: &Path) -> Result<(Rewritten, Opti
 
 fn describe(sites: &[SiteInfo], note: Option<&str>) -> Result<String> {
     let mut text = String::new();
-    for sites in sites.chunk_by(|a, b| a.site.function == b.site.function) {
-        writeln!(text, "{}", sites[0].site.function)?;
+    let functions = || sites.chunk_by(|a, b| a.site.function == b.site.function);
+    let symbols: Vec<&str> = functions().map(|sites| sites[0].site.function.as_str()).collect();
+    for (sites, name) in functions().zip(distinct_names(&symbols)) {
+        writeln!(text, "{name}")?;
         for SiteInfo { site, fuse, .. } in sites {
             let fuse = match fuse {
                 None => "",

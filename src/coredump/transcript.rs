@@ -175,16 +175,17 @@ impl Transcript {
     }
 }
 
-/// The innermost line that is in the kernel's own file, and not in a header's wrapper.
+/// Unless one is marked, the innermost line that is in the kernel's own file, and not in a header.
 fn own_line(chain: &[SourceLine]) -> Option<&SourceLine> {
     let outermost = chain.last()?;
-    chain.iter().find(|line| line.file == outermost.file)
+    let in_own_file = || chain.iter().find(|line| line.file == outermost.file);
+    chain.iter().find(|line| line.own).or_else(in_own_file)
 }
 
 fn origin(found: &Captures) -> Option<Origin> {
     let line = |file, line| {
         let (file, line) = (found.name(file)?.as_str(), found.name(line)?.as_str());
-        Some(SourceLine { file: file.into(), line: line.parse().ok()? })
+        Some(SourceLine { file: file.into(), line: line.parse().ok()?, own: false })
     };
     Some(Origin {
         pc: u64::from_str_radix(&found["pc"], 16).ok()?,

@@ -93,7 +93,7 @@ impl Known {
         let mut code = Sha256::new();
         for site in &sites {
             code.update(&site.opcode);
-            site.frames.iter().for_each(|frame| code.update(&frame.text));
+            site.as_compiled().frames.iter().for_each(|frame| code.update(&frame.text));
         }
         let is_wanted =
             wanted.is_none_or(|name| name.is_match(symbol) || name.is_match(&demangled(symbol)));

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::abi::SiteId;
 use super::flow::Flow;
 use super::instruction::{Instruction, Role};
-use super::lines::{Chain, Lines};
+use super::lines::{Chain, Lines, Place};
 use super::recording::{Recorder, holds, is_first_try};
 use super::snippets::{self, SlotFrom};
 use super::statement::{Statement, is_name_byte};
@@ -18,7 +18,7 @@ use crate::trace::Kind;
 pub type Insertion = (usize, String);
 
 /// The lines and opcodes that have had a site since the last synchronisation.
-type Covered = HashSet<(Option<Chain>, String)>;
+type Covered = HashSet<(Option<Place>, String)>;
 
 pub struct Instrumenter<'a, 'b> {
     name: &'a str,
@@ -28,8 +28,8 @@ pub struct Instrumenter<'a, 'b> {
     lines: &'b mut Lines<'a>,
     /// The module's sites; site `id` is at `id - 1`.
     sites: &'b mut Vec<SiteInfo>,
-    ids: HashMap<(Chain, String), SiteId>,
-    ordinals: HashMap<String, u32>,
+    ids: HashMap<(Place, String), SiteId>,
+    ordinals: HashMap<(Option<Chain>, String), u32>,
     /// Registers that inline assembly declared without a `%`.
     bare_registers: HashSet<&'a str>,
     insertions: Vec<Insertion>,
@@ -79,7 +79,7 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             waits.iter().flat_map(|wait| &wait.polls).map(|poll| poll.statement).collect();
         let mut poll_sites = HashMap::new();
         let mut issuing_wgmma = false;
-        self.lines.current = None;
+        self.lines.begin_function();
         // Unrolled accesses share the site before the first of them, until something syncs. That
         // holds across branches, for the sites that every path into a block has passed.
         let mut covered_on_entry: HashMap<usize, Covered> = HashMap::new();
@@ -93,7 +93,7 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
                 self.lines.see(&self.flow.body[index]);
                 let Some(instruction) = self.flow.instruction(index) else { continue };
                 if fused.contains(&index) {
-                    poll_sites.extend(self.site_of(instruction).map(|id| (index, id)));
+                    poll_sites.extend(self.site_of(index, instruction).map(|id| (index, id)));
                 } else if !waiting.contains(&block) && !issuing_wgmma {
                     let stalled = self.stall(index, instruction, &mut covered);
                     let id = self.record(index, instruction, stalled);
@@ -128,7 +128,7 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
         instruction: Instruction,
         covered: &mut Covered,
     ) -> Option<SiteId> {
-        let place = (self.lines.current, instruction.short_opcode());
+        let place = (self.lines.place(), instruction.short_opcode());
         let wanted = match instruction.role() {
             Some(Role::Sync) if instruction.is_thread_copy() => {
                 self.density != Density::FusesOnly && covered.insert(place)
@@ -140,7 +140,7 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             Some(Role::Access) => self.density == Density::Full && covered.insert(place),
             None => false,
         };
-        let id = wanted.then(|| self.site_of(instruction))??;
+        let id = wanted.then(|| self.site_of(index, instruction))??;
         self.stall_before(index, id);
         Some(id)
     }
@@ -155,7 +155,7 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
         let is_wanted = |&kind: &Kind| kind == Kind::Wait || self.density != Density::FusesOnly;
         let recorded = self.recorder.zip(instruction.recorded_as().filter(is_wanted));
         let Some((recorder, kind)) = recorded else { return stalled };
-        let id = stalled.or_else(|| self.site_of(instruction))?;
+        let id = stalled.or_else(|| self.site_of(index, instruction))?;
         let is_run = Vec::from_iter(instruction.guard.map(holds));
         let describe = self.describe(instruction);
         self.insert_before(index, recorder.reach(id, kind, describe.as_deref(), &is_run));
@@ -182,24 +182,19 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
     }
 
     /// `None` once the module has as many sites as a plan can number.
-    fn site_of(&mut self, instruction: Instruction) -> Option<SiteId> {
+    fn site_of(&mut self, index: usize, instruction: Instruction) -> Option<SiteId> {
         let opcode = instruction.short_opcode();
-        let key = self.lines.current.map(|chain| (chain, opcode.clone()));
+        let place = self.lines.place();
+        let key = place.map(|place| (place, opcode.clone()));
         if let Some(&id) = key.as_ref().and_then(|key| self.ids.get(key)) {
             return Some(id);
         }
         let id = SiteId::try_from(self.sites.len() + 1).ok().filter(|&id| id < SiteId::MAX)?;
-        let ordinal = match key {
-            Some(key) => {
-                self.ids.insert(key, id);
-                0
-            }
-            None => {
-                *self.ordinals.entry(opcode.clone()).and_modify(|count| *count += 1).or_insert(0)
-            }
-        };
-        let frames = self.lines.frames(self.lines.current);
-        let site = Site { function: self.name.into(), opcode, frames, ordinal };
+        self.ids.extend(key.map(|key| (key, id)));
+        let namesakes = self.ordinals.entry((place.map(|place| place.chain), opcode.clone()));
+        let ordinal = *namesakes.and_modify(|count| *count += 1).or_insert(0);
+        let (frames, compiled_frames) = self.lines.frames(&opcode, self.flow.body[index].in_asm);
+        let site = Site { function: self.name.into(), opcode, frames, ordinal, compiled_frames };
         let has_parity = instruction.has("parity");
         self.sites.push(SiteInfo { site: site.into(), copies: 0, fuse: None, has_parity });
         Some(id)

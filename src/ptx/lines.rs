@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::asm_source;
 use super::statement::{Kind, Statement};
 use crate::case::Frame;
 
@@ -29,6 +30,15 @@ pub struct SourceFile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Chain(usize);
 
+/// Where an instruction comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub chain: Chain,
+    /// By every `.loc`. Newer Tritons put some inside inline assembly, which count its lines on from
+    /// the Python line, and do not set the line back after it.
+    as_compiled: Option<Chain>,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Link {
     file: u32,
@@ -41,19 +51,33 @@ const MAX_DEPTH: usize = 64;
 
 struct File {
     source: SourceFile,
-    /// Each line's trimmed text, and how many earlier lines have the same.
-    lines: Vec<(String, u32)>,
+    /// Each line's trimmed text.
+    lines: Vec<String>,
+    /// For each line, how many earlier ones have the same text.
+    twins: Vec<u32>,
+}
+
+#[derive(Default)]
+struct Chains {
+    links: Vec<Link>,
+    known: HashMap<Link, Chain>,
+}
+
+/// Follows a series of `.loc` directives.
+#[derive(Default)]
+struct Cursor {
+    /// `inlined_at` names a file, line and column, and means the latest `.loc` there.
+    latest: HashMap<[u32; 3], Chain>,
+    current: Option<Chain>,
 }
 
 pub struct Lines<'a> {
     lookup: &'a dyn Fn(&str) -> SourceFile,
     paths: HashMap<u32, &'a str>,
     files: HashMap<u32, File>,
-    links: Vec<Link>,
-    chains: HashMap<Link, Chain>,
-    /// `inlined_at` names a file, line and column, and means the latest `.loc` there.
-    latest: HashMap<[u32; 3], Chain>,
-    pub current: Option<Chain>,
+    chains: Chains,
+    outside_asm: Cursor,
+    as_compiled: Cursor,
 }
 
 impl<'a> Lines<'a> {
@@ -63,69 +87,98 @@ impl<'a> Lines<'a> {
             let mut parts = directive.text.strip_prefix(".file")?.split('"');
             Some((parts.next()?.trim().parse().ok()?, parts.next()?))
         });
-        let (files, chains, latest) = Default::default();
-        Lines {
-            lookup,
-            paths: paths.collect(),
-            files,
-            links: Vec::new(),
-            chains,
-            latest,
-            current: None,
-        }
+        let (files, chains, outside_asm, as_compiled) = Default::default();
+        Lines { lookup, paths: paths.collect(), files, chains, outside_asm, as_compiled }
+    }
+
+    pub fn begin_function(&mut self) {
+        (self.outside_asm.current, self.as_compiled.current) = (None, None);
     }
 
     pub fn see(&mut self, statement: &Statement) {
         let Some(rest) = statement.text.strip_prefix(".loc") else { return };
         let Some(here) = position(rest) else { return };
-        let caller = rest.split_once("inlined_at").and_then(|(_, at)| position(at)).map(|at| {
-            let seen = self.latest.get(&at).copied();
-            seen.unwrap_or_else(|| self.chain(at, None))
+        let caller = rest.split_once("inlined_at").and_then(|(_, at)| position(at));
+        self.as_compiled.go_to(here, caller, &mut self.chains);
+        if !statement.in_asm {
+            self.outside_asm.go_to(here, caller, &mut self.chains);
+        }
+    }
+
+    pub fn place(&self) -> Option<Place> {
+        let as_compiled = self.as_compiled.current;
+        Some(Place { chain: self.outside_asm.current.or(as_compiled)?, as_compiled })
+    }
+
+    /// The chain of an instruction here, innermost first; and if the compiler names another, that one.
+    pub fn frames(&mut self, opcode: &str, in_asm: bool) -> (Vec<Frame>, Option<Vec<Frame>>) {
+        let links = self.chains.links_of(self.place().map(|place| place.chain));
+        let mut frames: Vec<Frame> = links.iter().map(|&link| self.frame(link)).collect();
+        if let Some((link, frame)) = links.first().zip(frames.first_mut()).filter(|_| in_asm)
+            && let Some(asm) =
+                asm_source::around(&self.files[&link.file].lines, link.line as usize - 1, opcode)
+        {
+            (frame.line, frame.text) = (asm.start as u32 + 1, asm.text);
+        }
+        let links = self.chains.links_of(self.as_compiled.current);
+        let as_compiled: Vec<Frame> = links.into_iter().map(|link| self.frame(link)).collect();
+        let differs = as_compiled != frames;
+        (frames, differs.then_some(as_compiled))
+    }
+
+    fn frame(&mut self, link: Link) -> Frame {
+        let file = self.files.entry(link.file).or_insert_with(|| {
+            File::new((self.lookup)(&unescape(self.paths.get(&link.file).unwrap_or(&"?"))))
         });
-        let chain = self.chain(here, caller);
+        let index = link.line as usize - 1;
+        Frame {
+            file: file.source.name.clone(),
+            line: link.line,
+            text: file.lines.get(index).cloned().unwrap_or_default(),
+            nth: file.twins.get(index).copied().unwrap_or_default(),
+            library: file.source.library,
+        }
+    }
+}
+
+impl File {
+    fn new(source: SourceFile) -> File {
+        let text = source.text.as_deref().unwrap_or_default();
+        let lines: Vec<String> = text.lines().map(|line| line.trim().into()).collect();
+        let mut seen: HashMap<&str, u32> = HashMap::new();
+        let twins = (lines.iter())
+            .map(|line| *seen.entry(line).and_modify(|count| *count += 1).or_insert(0))
+            .collect();
+        File { source, lines, twins }
+    }
+}
+
+impl Cursor {
+    fn go_to(&mut self, here: [u32; 3], caller: Option<[u32; 3]>, chains: &mut Chains) {
+        let caller =
+            caller.map(|at| self.latest.get(&at).copied().unwrap_or_else(|| chains.of(at, None)));
+        let chain = chains.of(here, caller);
         self.latest.insert(here, chain);
         // Line 0 marks code that the compiler merged from several lines.
         self.current = if here[1] == 0 { caller } else { Some(chain) };
     }
+}
 
-    fn chain(&mut self, [file, line, _column]: [u32; 3], caller: Option<Chain>) -> Chain {
+impl Chains {
+    fn of(&mut self, [file, line, _column]: [u32; 3], caller: Option<Chain>) -> Chain {
         let link = Link { file, line, caller };
-        *self.chains.entry(link).or_insert_with(|| {
+        *self.known.entry(link).or_insert_with(|| {
             self.links.push(link);
             Chain(self.links.len() - 1)
         })
     }
 
     /// Innermost first.
-    pub fn frames(&mut self, chain: Option<Chain>) -> Vec<Frame> {
+    fn links_of(&self, chain: Option<Chain>) -> Vec<Link> {
         let links = std::iter::successors(chain.map(|chain| self.links[chain.0]), |link| {
             Some(self.links[link.caller?.0])
         });
-        let links: Vec<Link> = links.take(MAX_DEPTH).filter(|link| link.line > 0).collect();
-        links.into_iter().map(|link| self.frame(link)).collect()
-    }
-
-    fn frame(&mut self, link: Link) -> Frame {
-        let file = self.files.entry(link.file).or_insert_with(|| {
-            let source = (self.lookup)(&unescape(self.paths.get(&link.file).unwrap_or(&"?")));
-            let mut seen: HashMap<&str, u32> = HashMap::new();
-            let lines = (source.text.iter().flat_map(|text| text.lines()))
-                .map(|line| {
-                    let earlier =
-                        seen.entry(line.trim()).and_modify(|count| *count += 1).or_insert(0);
-                    (line.trim().to_owned(), *earlier)
-                })
-                .collect();
-            File { source, lines }
-        });
-        let (text, nth) = file.lines.get(link.line as usize - 1).cloned().unwrap_or_default();
-        Frame {
-            file: file.source.name.clone(),
-            line: link.line,
-            text,
-            nth,
-            library: file.source.library,
-        }
+        links.take(MAX_DEPTH).filter(|link| link.line > 0).collect()
     }
 }
 

@@ -2,6 +2,7 @@
 //! fuse on each wait. It only inserts: every original statement stays, in order.
 
 pub mod abi;
+mod asm_source;
 mod flow;
 mod function;
 mod instruction;

@@ -23,6 +23,8 @@ pub struct Statement<'a> {
     /// Without the closing semicolon; comments inside it are still there.
     pub text: &'a str,
     pub span: Range<usize>,
+    /// It stands between the comments that a compiler puts round inline assembly.
+    pub in_asm: bool,
 }
 
 /// Directives that end with their line and have no semicolon.
@@ -36,8 +38,12 @@ pub fn split(ptx: &str) -> Result<Vec<Statement<'_>>, PtxError> {
     let mut scanner = Scanner { ptx, at: 0 };
     let mut statements = Vec::new();
     let mut open_braces = Vec::new();
+    let (mut in_asm, mut last_end) = (false, 0);
     while let Some(first) = scanner.next_significant()? {
         let start = scanner.at;
+        if let Some((before, _)) = ptx[last_end..start].rsplit_once(" inline asm") {
+            in_asm = before.ends_with("// begin");
+        }
         let (kind, text_end) = scanner.statement(first)?;
         match kind {
             Kind::Open => open_braces.push(start),
@@ -46,7 +52,13 @@ pub fn split(ptx: &str) -> Result<Vec<Statement<'_>>, PtxError> {
             }
             _ => {}
         }
-        statements.push(Statement { kind, text: &ptx[start..text_end], span: start..scanner.at });
+        statements.push(Statement {
+            kind,
+            text: &ptx[start..text_end],
+            span: start..scanner.at,
+            in_asm,
+        });
+        last_end = scanner.at;
     }
     match open_braces.pop() {
         Some(brace) => Err(PtxError::at(ptx, brace, "`{` is never closed; is the file cut short?")),

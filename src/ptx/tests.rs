@@ -2,6 +2,8 @@
 
 mod properties;
 
+use serde_json::json;
+
 use super::*;
 
 const TRITON: &str = include_str!("../../tests/fixtures/ptx/triton_matmul.ptx");
@@ -199,6 +201,27 @@ fn unrolled_copies_are_one_site_with_its_inline_chain() {
     assert_eq!(chain, [("w.cuh:1".into(), 0, true), ("k.cu:3".into(), 1, false)]);
     assert_eq!(sites[0].site.own_frame().unwrap().text, "sync();");
     assert_eq!(sites.iter().map(|site| site.copies).collect::<Vec<_>>(), [2, 1, 1]);
+}
+
+#[test]
+fn lines_that_count_on_inside_inline_assembly_are_set_back() {
+    let body = "\n.loc 1 1 5\nbar.sync 0;
+        // begin inline asm\n.loc 1 2 5\nmov.u32 %r1, 0;\n.loc 1 3 5\nld.global.u32 %r1, [%rd1];
+        // end inline asm\nbar.sync 0;\n.loc 1 2 5\nst.global.u32 [%rd1], %r1;";
+    let sites: Vec<Arc<Site>> = kernel(body).sites.into_iter().map(|info| info.site).collect();
+    assert!(sites.iter().map(|site| site.frames[0].line).eq([1, 1, 1, 2]));
+    // As each was stored when every `.loc` was believed.
+    let stored = [("bar.sync", 1), ("ld.global", 3), ("bar.sync", 3), ("st.global", 2)];
+    for (index, (opcode, line)) in stored.into_iter().enumerate() {
+        let (text, nth) = [("first();", 0), ("sync();", 0), ("sync();", 1)][line - 1];
+        let frame =
+            json!({"file": "k.cu", "line": line, "text": text, "nth": nth, "library": false});
+        let site = json!({"function": "k", "opcode": opcode, "frames": [frame], "ordinal": 0});
+        let site: Site = serde_json::from_value(site).unwrap();
+        for site in [&site, &sites[index]] {
+            assert_eq!(site.find_in(sites.iter().map(|site| &**site)), Some(index), "{site:?}");
+        }
+    }
 }
 
 #[test]

@@ -71,7 +71,7 @@ pub fn hang() -> Finding {
     let failure =
         Failure::Hang(Hang { waits: vec![wait(0), wait(1)], launch: Some(0), forced: false });
     let group = |line, instruction: &str, warps: &[u32]| WarpGroup {
-        at: vec![SourceLine { file: "kernel.cu".into(), line }],
+        at: vec![SourceLine { file: "kernel.cu".into(), line, own: false }],
         instruction: Some(instruction.into()),
         count: 2 * warps.len() as u32,
         warps: warps.iter().map(|&warp| WarpId { cta: [0; 3], warp }).collect(),
@@ -115,7 +115,7 @@ pub fn fault() -> Finding {
     let failure = Fault { error: "CUDA_ERROR_ILLEGAL_INSTRUCTION".into(), launch: Some(0) };
     let triage = Triage {
         exception: Some("Warp Illegal Instruction".into()),
-        exception_at: Some(SourceLine { file: "inputs.cuh".into(), line: 4 }),
+        exception_at: Some(SourceLine { file: "inputs.cuh".into(), line: 4, own: false }),
         missing: vec!["cuda-gdb crashed before it listed the warps".into()],
         ..Triage::default()
     };

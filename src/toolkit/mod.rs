@@ -30,7 +30,7 @@ pub use cache::{prune_cache, prune_cache_at};
 pub use command::{Finished, run_bounded, run_bounded_on};
 pub use compile::{Build, Compiler, NvrtcJob, Rejected, run_tool};
 use locate::{Machine, Place, library_version, numbers};
-pub use user_source::{MAX_SOURCE_BYTES, user_source};
+pub use user_source::{MAX_SOURCE_BYTES, is_library, user_source};
 
 use crate::error::CannotRun;
 

@@ -36,7 +36,7 @@ pub fn user_source(folder: &Path, path: &str) -> SourceFile {
 }
 
 /// A report looks through a library's lines for the user's own.
-fn is_library(file: &Path) -> bool {
+pub fn is_library(file: &Path) -> bool {
     let file = file.canonicalize().unwrap_or_else(|_| file.into());
     let path = file.to_string_lossy();
     SYSTEM.iter().any(|start| path.starts_with(start))

@@ -90,6 +90,10 @@ pub struct SourceLine {
     /// The file's name without its folder.
     pub file: String,
     pub line: u32,
+    /// Of its inline chain, it is the line that the kernel's author would look at. None is marked
+    /// where the paths do not tell a user's files from a library's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub own: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

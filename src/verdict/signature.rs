@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Failure, Hang};
-use crate::case::Frame;
+use crate::case::{Frame, Site};
 
 pub const SIGNATURE_VERSION: u32 = 1;
 
@@ -46,7 +46,10 @@ impl Failure {
     pub fn is_like(&self, other: &Failure) -> bool {
         match (self, other) {
             (Failure::Hang(a), Failure::Hang(b)) if !a.waits.is_empty() => {
+                // A stored wait may go by the compiler's lines.
+                let is_in_b = |site: &Site| b.waits.iter().any(|it| site.is_compiled_as(&it.site));
                 wait_texts(a).any(|text| wait_texts(b).any(|other| other == text))
+                    || a.waits.iter().any(|wait| is_in_b(&wait.site))
             }
             (_, Failure::Fault(_)) if self.is_unnamed_fault() => true,
             _ => Signature::of("", self) == Signature::of("", other),
@@ -56,7 +59,7 @@ impl Failure {
 
 fn wait_texts(hang: &Hang) -> impl Iterator<Item = &str> {
     // A wrapper of one instruction would give every wait of a kernel the same text.
-    let telling = |frame: &&Frame| !frame.library && !frame.text.starts_with("asm");
+    let telling = |frame: &&Frame| !frame.library && !frame.is_asm();
     hang.waits.iter().map(move |wait| {
         match wait.site.frames.iter().find(telling).or(wait.site.own_frame()) {
             Some(frame) if !frame.text.is_empty() => {
@@ -96,7 +99,6 @@ impl fmt::Display for Signature {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::case::Site;
     use crate::verdict::StuckWait;
 
     fn hang(waits: &[(u32, &str)]) -> Signature {

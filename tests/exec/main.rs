@@ -8,6 +8,7 @@ mod fake_nvml;
 mod findings;
 mod machine;
 mod processes;
+mod released;
 mod shim;
 mod trace;
 mod verdicts;

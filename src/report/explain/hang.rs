@@ -59,13 +59,14 @@ fn waiters(group: &[&StuckWait]) -> String {
 /// Whether these warps of the coredump stand in one of the recorded waits.
 fn is_waiting(group: &WarpGroup, hang: &Hang) -> bool {
     let Some(at) = own_line(group) else { return false };
-    let mut frames = hang.waits.iter().flat_map(|wait| &wait.site.frames);
+    let mut frames = hang.waits.iter().flat_map(|wait| wait.site.as_compiled().frames.clone());
     frames.any(|frame| at.file == file_name(&frame.file) && at.line == frame.line)
 }
 
-/// The innermost line that is not in a header.
+/// Where the files were not at hand, the innermost line that is not in a header.
 fn own_line(group: &WarpGroup) -> Option<&SourceLine> {
-    group.at.iter().find(|at| at.file.ends_with(".cu")).or(group.at.last())
+    let in_no_header = || group.at.iter().find(|at| at.file.ends_with(".cu"));
+    group.at.iter().find(|at| at.own).or_else(in_no_header).or(group.at.last())
 }
 
 fn standing(finding: &Finding, hang: &Hang) -> Option<String> {

@@ -29,9 +29,10 @@ pub fn insert(
     let mut above = vec![String::new(); lines.len()];
     let mut counting_launches = BTreeSet::new();
     for (index, stall) in case.plan.stalls.iter().enumerate() {
-        let at = (stall.site.outermost().and_then(|frame| number_in(original, frame)))
-            .and_then(|number| lines.iter().position(|line| line.number == number))
-            .with_context(|| format!("the kernel's source has no line for {}", stall.site))?;
+        let at =
+            (stall.site.as_compiled().outermost().and_then(|frame| number_in(original, frame)))
+                .and_then(|number| lines.iter().position(|line| line.number == number))
+                .with_context(|| format!("the kernel's source has no line for {}", stall.site))?;
         let at = start_of_statement(lines, at);
         let blocks = enclosing_blocks(&lines[..at]);
         let body =
