@@ -132,11 +132,11 @@ impl Site {
         let same_own_line = |a: &Site, b: &Site| {
             a.own_frame().zip(b.own_frame()).is_some_and(|(a, b)| a.is_same_line(b))
         };
-        let rules: [&dyn Fn(&Site, &Site) -> bool; 4] = [
-            &|a, b| a == b,
-            &|a, b| a.has_chain_of(b, true),
-            &|a, b| a.has_chain_of(b, false),
-            &same_own_line,
+        let rules: [fn(&Site, &Site) -> bool; 4] = [
+            |a, b| a == b,
+            |a, b| a.has_chain_of(b, true),
+            |a, b| a.has_chain_of(b, false),
+            same_own_line,
         ];
         let only = |is_it: &dyn Fn(&Site) -> bool| {
             let mut matches = sites.clone().enumerate().filter(|(_, other)| {
