@@ -44,6 +44,15 @@ fn every_finding_opens_and_is_complete() {
 }
 
 #[test]
+fn every_stored_stall_finds_its_site() {
+    let sandbox = Sandbox::with_gpus("none");
+    Ran::of(Command::new("cp").arg("-R").args([repository("corpus"), sandbox.corpus()])).exits(0);
+    for id in ["phase-lap-hang", "refill-race-wrong-result"] {
+        sandbox.run(&format!("replay {id} --trials 3")).exits(0).prints("0 of 3");
+    }
+}
+
+#[test]
 fn no_finding_holds_a_dump_or_a_machines_path() {
     let path =
         Regex::new(r#"(?m)(^|[^\w<>.:/])/(home|root|tmp|usr|opt|var|work|mnt|srv)/\S*"#).unwrap();
