@@ -1,11 +1,13 @@
 // Hands the driver the build of a module that this run wants in place of the original, so that the
 // program, and any cache that it keeps, only ever holds the original.
+#define _GNU_SOURCE
 #include <errno.h>
 #include <spawn.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
 #include "choice.h"
+#include "closed.h"
 #include "standin.h"
 #include "stash.h"
 
@@ -151,7 +153,7 @@ static CUresult load_twin(Call *real, const Word *args, struct loader loader, co
 
 static CUresult load(Call *real, Word *args, struct loader loader) {
   const char *original = (const char *)args[loader.image];
-  if (!stash() || !original) return forward(real, args);
+  if (!stash() || !original || is_called_by_closed_library()) return forward(real, args);
   struct image file = loader.from_file ? read_image(original) : (struct image){0};
   const size_t size = loader.from_file ? file.size : loader.size ? args[loader.size] : SIZE_MAX;
   const struct module module = size > 0 ? find_module(file.bytes ? file.bytes : original, size, loader, args) : (struct module){0};

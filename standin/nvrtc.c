@@ -9,6 +9,7 @@
 #include <link.h>
 #include <pthread.h>
 
+#include "closed.h"
 #include "stash.h"
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -20,7 +21,7 @@
 #define CREATE "nvrtcCreateProgram"
 #define COMPILE "nvrtcCompileProgram"
 
-enum { NVRTC_SUCCESS = 0, NVRTC_ERROR_INTERNAL_ERROR = 11 };
+enum { NVRTC_SUCCESS = 0, NVRTC_ERROR_INVALID_OPTION = 5, NVRTC_ERROR_INTERNAL_ERROR = 11 };
 typedef const char *const *Texts;
 typedef int Create(void **program, const char *source, const char *name, int count, Texts headers, Texts names);
 typedef int Compile(void *program, int count, Texts options);
@@ -60,7 +61,7 @@ static void *find_in(const char *file, const char *symbol) {
 
 static int create(Create *real, void **program, const char *source, const char *name, int count, Texts headers, Texts names) {
   const int result = real ? real(program, source, name, count, headers, names) : NVRTC_ERROR_INTERNAL_ERROR;
-  if (result != NVRTC_SUCCESS || !stash()) return result;
+  if (result != NVRTC_SUCCESS || !stash() || is_called_by_closed_library()) return result;
   const struct path draft = draft_of(*program);
   FILE *job = fopen(draft.text, "we");
   if (!job) return result;
@@ -112,13 +113,20 @@ static bool has_either(int count, Texts options, const char *brief, const char *
 
 static int compile(Compile *real, void *program, int count, Texts options) {
   if (!real) return NVRTC_ERROR_INTERNAL_ERROR;
-  const char **extended = stash() && (count == 0 || (count > 0 && options)) ? calloc(count + 1, sizeof *extended) : NULL;
+  const bool is_ours = stash() && !is_called_by_closed_library();
+  const char **extended = is_ours && (count == 0 || (count > 0 && options)) ? calloc(count + 1, sizeof *extended) : NULL;
   if (!extended) return real(program, count, options);
   const bool has_lines = has_either(count, options, "-lineinfo", "--generate-line-info") || has_either(count, options, "-G", "--device-debug");
   extended[0] = "-lineinfo";
   for (int n = 0; n < count; n++) extended[n + 1] = options[n];
   const int result = real(program, count + !has_lines, extended + has_lines);
   free(extended);
+  // A closed library that is linked statically has no name to be known by, but its options are in a
+  // form of their own, which NVRTC does not take beside a plain one.
+  if (result == NVRTC_ERROR_INVALID_OPTION && !has_lines) {
+    unlink(draft_of(program).text);
+    return real(program, count, options);
+  }
   if (result != NVRTC_SUCCESS) return result;
   if (has_either(count, options, "-dlto", "--dlink-time-opt"))
     warn_user("kernels that NVRTC compiles with -dlto are not rewritten, and cannot be stalled");
