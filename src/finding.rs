@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::case::{Case, Need, Program, Site};
+use crate::case::{Build, Case, Need, Program, Site, Stall};
 use crate::device::Device;
 use crate::search::program::RunPlan;
 use crate::verdict::{Evidence, Failure, Rate, Signature};
@@ -27,6 +27,8 @@ pub struct Finding {
     /// The user's command that failed, if it was no workload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub program: Option<Program>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leads: Option<Leads>,
     pub first: Observation,
     pub minimal: Option<Minimal>,
     /// Of the minimal case if that was confirmed in place, or else of the first.
@@ -47,6 +49,32 @@ pub struct Finding {
     /// What was left unmeasured, and why.
     #[serde(default)]
     pub not_covered: Vec<String>,
+}
+
+/// What the runs of a user's command have shown, beside the minimal case or in its place.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Leads {
+    /// The runs under stalls that failed like this, in the search and in minimising.
+    pub stalled_runs: Rate,
+    /// Of one that was not minimised: the kernels whose stalls have not been ruled out. Of one that
+    /// needs no stall: those whose build it depends on.
+    pub suspects: Vec<Suspect>,
+    /// The end of what it printed, where the failure itself does not hold that.
+    pub output: String,
+    /// Other stalls that bring on a failure with this signature, which may be another bug's.
+    pub other_stalls: Vec<Stall>,
+    /// Of one that needs no stall: its rate in each build that was run, and with nothing of stressd's.
+    pub by_build: BTreeMap<Build, Rate>,
+    pub without_stressd: Rate,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Suspect {
+    pub symbol: String,
+    pub site_count: usize,
+    /// The first few of them.
+    pub sites: Vec<Site>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -171,6 +199,7 @@ impl Finding {
             device,
             edited_sources: BTreeMap::new(),
             program: None,
+            leads: None,
             first,
             minimal: None,
             evidence,
@@ -213,8 +242,11 @@ impl Finding {
         let of_stall = self.case().plan.stalls.first().map(|stall| &stall.site.function);
         let symbol = of_program.map(|kernel| &kernel.symbol).or(of_stall);
         let plan = RunPlan::stored(self.case(), symbol.map_or("", String::as_str));
-        // A workload's worker makes its own gaps.
-        RunPlan { gap_us: if self.program.is_some() { plan.gap_us } else { 0 }, ..plan }
+        match &self.program {
+            Some(program) => RunPlan { builds: program.builds.clone(), ..plan },
+            // A workload's worker makes its own gaps.
+            None => RunPlan { gap_us: 0, ..plan },
+        }
     }
 
     /// How [`Finding::case`] failed.

@@ -89,6 +89,9 @@ pub struct Found {
     /// For a user's program, in place of a reproducer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to_paste: Option<Vec<String>>,
+    /// What else the runs of a user's program have shown.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub leads: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -197,6 +200,7 @@ impl Found {
             muted: finding.muted.is_some(),
             known_library_bug: false,
             to_paste: finding.program.as_ref().map(|_| crate::report::to_paste(finding)),
+            leads: crate::report::leads_in_brief(finding),
         }
     }
 
@@ -243,10 +247,11 @@ impl fmt::Display for LogSummary {
     }
 }
 
-impl fmt::Display for GpuSummary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl GpuSummary {
+    /// `clean` is what is said of it if nothing failed.
+    pub fn write(&self, f: &mut fmt::Formatter<'_>, clean: &str) -> fmt::Result {
         let verdict = match self.verdict {
-            Verdict::Clean => "clean",
+            Verdict::Clean => clean,
             Verdict::Findings => "FAILURES",
             Verdict::NotTested => "NOT TESTED",
             Verdict::Error => "ERROR",
@@ -340,14 +345,18 @@ impl fmt::Display for Found {
             marks.join("; "),
             self.path.display()
         )?;
-        self.to_paste.iter().flatten().try_for_each(|advice| writeln!(f, "  {advice}"))
+        self.to_paste
+            .iter()
+            .flatten()
+            .chain(&self.leads)
+            .try_for_each(|advice| writeln!(f, "  {advice}"))
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.log.iter().try_for_each(|log| log.fmt(f))?;
-        self.gpus.iter().try_for_each(|gpu| gpu.fmt(f))?;
+        self.gpus.iter().try_for_each(|gpu| gpu.write(f, "clean"))?;
         self.lost_gpus.iter().try_for_each(|lost| writeln!(f, "{lost}"))?;
         self.findings.iter().try_for_each(|found| write!(f, "\n{found}"))?;
         let Summary { seed, seconds, trials, launches, .. } = self;

@@ -15,7 +15,7 @@ pub use conditions::{CoRunner, Conditions, Need};
 pub use kernel_name::{demangled, distinct_names, short_name};
 pub use params::{Invalid, Params, Value};
 pub use plan::{Pick, Plan, Stall, Visits};
-pub use program::{Program, ProgramKernel};
+pub use program::{Part, Program, ProgramKernel};
 pub use site::{Frame, Site};
 
 pub const CASE_VERSION: u32 = 1;

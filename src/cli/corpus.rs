@@ -171,10 +171,10 @@ fn check(app: &App, junit: Option<&Path>, hardware: &Hardware, rerun: &Rerun) ->
         })
     });
     let ended = ended.and_then(|()| {
-        of_programs.iter().try_for_each(|Stored { finding, .. }| {
+        of_programs.iter().try_for_each(|stored @ Stored { finding, .. }| {
             check(finding, &mut |runs, hits| {
                 let program = rerun.program_of(finding)?.context("it has no command")?;
-                exec::replay(app, finding, program, [runs, hits], hardware)
+                exec::replay(app, stored, program, [runs, hits], hardware)
             })
         })
     });

@@ -12,8 +12,9 @@ use super::arguments::{Hardware, minutes};
 use crate::campaign::fresh_seed;
 use crate::campaign::replay::Replay;
 use crate::case::Program;
+use crate::corpus::Stored;
 use crate::error::{BadInput, CannotRun, Exit};
-use crate::exec::{self, Hunt, Runner, trust};
+use crate::exec::{self, Hunt, Limit, Runner, trust};
 use crate::finding::Finding;
 
 #[derive(Args)]
@@ -30,12 +31,18 @@ pub struct Exec {
     /// A launch that runs this long is a hang [default: 20 under NVML's hang signature, or else 600]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
-    /// Stop a control that has not ended by then [default: 60, or a third of --minutes]
+    /// Stop a control that has not ended by then [default: 60 after its start-up, within half of --minutes]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     control_seconds: Option<Duration>,
-    /// Stdout that differs from the controls' is a failure
+    /// Stdout that differs from the controls' is a failure, but for times and what varies between them
     #[arg(long)]
     same_output: bool,
+    /// The share by which a decimal of that output may differ; 0 asks for the same digits [default: 0.001]
+    #[arg(long, value_name = "SHARE", requires = "same_output", value_parser = share, allow_negative_numbers = true)]
+    tolerance: Option<f64>,
+    /// A line of stdout or stderr that has a match is a failure
+    #[arg(long, value_name = "REGEX", value_parser = pattern)]
+    fail_on: Option<String>,
     /// Force a wait through after 5 s, so that a hang ends by itself. The command's data is then wrong
     #[arg(long)]
     force_waits: bool,
@@ -72,6 +79,18 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.1 to 1000000")
 }
 
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..1.0).contains(share))
+        .ok_or("expected a share from 0 to below 1, such as 0.01")
+}
+
+fn pattern(text: &str) -> Result<String> {
+    ensure!(!text.is_empty(), "it is empty, and would match every line");
+    Ok(Regex::new(text)?.as_str().into())
+}
+
 fn here() -> Result<String> {
     let folder = std::env::current_dir().context("cannot read the current folder")?;
     let not_text = |folder| BadInput(format!("the current folder's path is not UTF-8: {folder:?}"));
@@ -82,34 +101,28 @@ fn here() -> Result<String> {
 pub fn program_here(command: &[String]) -> Result<Program> {
     let name = command.first().context(BadInput("there is no command".into()))?;
     which::which(name).map_err(|error| BadInput(format!("cannot start {name}: {error}")))?;
-    let (command, folder) = (command.into(), here()?);
-    Ok(Program {
-        command,
-        folder,
-        same_output: false,
-        force_waits: false,
-        timeout: None,
-        kernel: None,
-    })
+    Ok(Program { command: command.into(), folder: here()?, ..Program::default() })
 }
 
 pub fn hunt(app: &App, options: &Exec) -> Result<Exit> {
-    let Exec { same_output, force_waits, timeout, .. } = *options;
-    let program = Program { same_output, force_waits, timeout, ..program_here(&options.command)? };
+    let Exec { same_output, tolerance, force_waits, timeout, .. } = *options;
+    let fail_on = options.fail_on.clone();
+    let program = Program {
+        same_output,
+        tolerance,
+        fail_on,
+        force_waits,
+        timeout,
+        ..program_here(&options.command)?
+    };
     let length = app.config.run.length;
     let session = app.session(app.cancel.within(length))?;
     app.corpus().require_writable()?;
     let mut runner = Runner::new(&session, program, &options.gpu, options.kernel.clone())?;
-    runner.limit = options.control_seconds.unwrap_or(runner.limit.min(length / 3));
+    runner.limit = options.control_seconds.map_or(Limit::within(length), Limit::exactly);
     runner.keeps_cublaslt_log = options.keep_cublaslt_log;
-    let hunt = Hunt {
-        runner,
-        seed: options.seed.unwrap_or_else(fresh_seed),
-        max_runs: options.runs.unwrap_or(u64::MAX),
-
-        wants_one: false,
-    };
-    let summary = hunt.run();
+    let seed = options.seed.unwrap_or_else(fresh_seed);
+    let summary = Hunt::new(runner, seed, options.runs.unwrap_or(u64::MAX), false).run();
     app.terminal.print(&summary, &summary)?;
     Ok(summary.exit())
 }
@@ -146,14 +159,14 @@ impl Rerun {
 
 pub fn replay(
     app: &App,
-    finding: &Finding,
+    stored: &Stored,
     program: Program,
     [runs, stop_at_hits]: [u32; 2],
     hardware: &Hardware,
 ) -> Result<Replay> {
     let session = app.session(app.cancel.clone())?;
     let mut runner = Runner::new(&session, program, &hardware.gpu, None)?;
-    exec::replay(finding, runs, stop_at_hits, &mut runner)
+    exec::replay(stored, runs, stop_at_hits, &mut runner)
 }
 
 /// A plan is shrunk from a run that has just failed, so this is a hunt that ends with its finding.
@@ -168,8 +181,7 @@ pub fn minimize(
     let wanted = stalled.map(|kernel| Regex::new(&format!("^{}$", regex::escape(&kernel.symbol))));
     let session = app.session(app.cancel.clone())?;
     let runner = Runner::new(&session, program, &hardware.gpu, wanted.transpose()?)?;
-    let hunt = Hunt { runner, seed: fresh_seed(), max_runs: runs.into(), wants_one: true };
-    let summary = hunt.run();
+    let summary = Hunt::new(runner, fresh_seed(), runs.into(), true).run();
     app.terminal.print(&summary, &summary)?;
     Ok(summary.exit())
 }

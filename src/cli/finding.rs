@@ -74,15 +74,16 @@ pub fn replay(
     hardware: &Hardware,
     rerun: &Rerun,
 ) -> Result<Exit> {
-    let finding = app.corpus().find(name)?.finding;
-    let trials = trials.unwrap_or_else(|| trials_for(&finding));
-    let replay = match rerun.program_of(&finding)? {
-        Some(program) => exec::replay(app, &finding, program, [trials, trials], hardware)?,
+    let stored = app.corpus().find(name)?;
+    let finding = &stored.finding;
+    let trials = trials.unwrap_or_else(|| trials_for(finding));
+    let replay = match rerun.program_of(finding)? {
+        Some(program) => exec::replay(app, &stored, program, [trials, trials], hardware)?,
         None => app.on_one_gpu(&hardware.gpu, |executor, session| {
-            replay::replay(&finding, trials, trials, executor, session)
+            replay::replay(finding, trials, trials, executor, session)
         })?,
     };
-    print_replay(app, &finding, &replay)
+    print_replay(app, finding, &replay)
 }
 
 pub fn minimize(app: &App, name: &str, hardware: &Hardware, rerun: &Rerun) -> Result<Exit> {

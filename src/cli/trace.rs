@@ -14,11 +14,11 @@ use serde_json::json;
 use super::App;
 use super::exec::{Rerun, program_here, seconds};
 use crate::campaign::{Executor, bench, replay};
-use crate::case::{Pick, Stall, Value, Visits};
+use crate::case::{Pick, Stall, Value, Visits, distinct_names};
 use crate::config::WorkloadName;
 use crate::error::{BadInput, CannotRun, Exit};
 use crate::exec::workload::{self, Form};
-use crate::exec::{Measurer, Runner, Traced};
+use crate::exec::{Limit, Measurer, Runner, Traced};
 use crate::finding::Finding;
 use crate::ptx::Delivery;
 use crate::search::program::{Experiment, RunPlan, Stalls};
@@ -28,6 +28,8 @@ use crate::{files, report};
 
 /// The launches of each kernel that are timed, unless one is named.
 const LAUNCHES: u32 = 20;
+/// The kernels that the text names for each reason why they were not traced.
+const NAMED: usize = 8;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("subject").required(true).multiple(true).args(["finding", "workload", "command"]))]
@@ -55,9 +57,9 @@ pub struct Trace {
     /// The launch of each kernel, counted from 0 [default: the last of its first 20]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..1_000_000_000))]
     launch: Option<u32>,
-    /// Stop each run of a command that has not ended by then
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "60")]
-    seconds: Duration,
+    /// Stop each run of a command that has not ended by then [default: 60 after its start-up]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    seconds: Option<Duration>,
     /// Force a wait through after 5 s, so that a hang ends by itself
     #[arg(long)]
     force_waits: bool,
@@ -186,13 +188,13 @@ fn measure(
     original: Option<Vec<String>>,
 ) -> Result<Exit> {
     runner.prepare_timing()?;
-    runner.limit = options.seconds;
+    runner.limit = options.seconds.map_or(Limit::USUAL, Limit::exactly);
     runner.program.force_waits |= options.force_waits;
     let launches = options.launch.map_or(0..LAUNCHES, |launch| launch..launch + 1);
     let expected = finding.map(|finding| finding.failure().clone());
     // It shows how long a wait may rightly be, so that the finding's hang is caught early.
     if finding.is_some_and(|finding| finding.program.is_some()) {
-        runner.control(&app.cancel)?;
+        runner.control(&RunPlan::control(runner.program.builds.usual), &app.cancel)?;
     }
     let mut measurer = Measurer { runner, launches, cancel: &app.cancel, expected };
     if options.pressure {
@@ -227,7 +229,8 @@ fn measure(
     if is_whole && !has_stalled && !matches!(plan.stalls, Stalls::None) {
         tracing::warn!("no traced warp was stalled: none that the stall picks came to its site");
     }
-    print(app, options.out.as_deref(), &traced, &overheads)
+    let is_a_command = finding.map_or(options.workload.is_none(), |it| it.program.is_some());
+    print(app, options.out.as_deref(), &traced, &overheads, is_a_command)
 }
 
 fn print(
@@ -235,8 +238,9 @@ fn print(
     out: Option<&Path>,
     traced: &Traced,
     overheads: &BTreeMap<String, Overhead>,
+    is_a_command: bool,
 ) -> Result<Exit> {
-    let Traced { traces, failure } = traced;
+    let Traced { traces, failure, untraced } = traced;
     let failure = failure.as_ref().map(|failure| Signature::of("", failure));
     let failed =
         failure.as_ref().map(|it| format!("The traced run failed: {}, {}", it.kind, it.symptom));
@@ -260,10 +264,27 @@ fn print(
         .map(|trace| Waits::of(trace, overheads.get(&trace.symbol).copied()))
         .collect();
     let mut text: Vec<String> = waits.iter().map(Waits::to_string).collect();
+    // A workload's other kernels are its harness's.
+    let untraced = untraced.iter().filter(|_| is_a_command);
+    let untraced: Vec<_> = untraced
+        .map(|(why, symbols)| (why, Vec::from_iter(symbols.iter().map(String::as_str))))
+        .collect();
+    for (why, symbols) in &untraced {
+        let mut names = distinct_names(symbols);
+        if names.len() > NAMED {
+            names.splice(
+                NAMED..,
+                [format!("and {} more, which --json lists", symbols.len() - NAMED)],
+            );
+        }
+        text.push(format!("Kernels that were not traced, since {why}:\n  {}", names.join("\n  ")));
+    }
+    let untraced = untraced.iter().flat_map(|(why, symbols)| {
+        symbols.iter().map(move |symbol| json!({ "symbol": symbol, "reason": why }))
+    });
     text.extend(failed);
     text.extend(out.map(|out| format!("Wrote {}, which Perfetto opens.", out.display())));
-    let result =
-        json!({ "kernels": waits, "failure": failure.as_ref().map(|it| it.kind), "out": out });
+    let result = json!({ "kernels": waits, "not_traced": Vec::from_iter(untraced), "failure": failure.as_ref().map(|it| it.kind), "out": out });
     app.terminal.print(&result, &text.join("\n"))?;
     Ok(if failure.is_some() { Exit::Findings } else { Exit::Clean })
 }

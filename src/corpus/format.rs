@@ -16,7 +16,7 @@ use crate::verdict::SIGNATURE_VERSION;
 pub const FINDING_FILE: &str = "finding.json";
 
 /// The only other files that are written into a finding's folder or copied from one.
-pub const ATTACHMENTS: [&str; 7] = [
+pub const ATTACHMENTS: [&str; 8] = [
     "repro.cu",
     "repro.ptx",
     "report.md",
@@ -24,6 +24,7 @@ pub const ATTACHMENTS: [&str; 7] = [
     "report.svg",
     "dump.nvcudmp",
     "cublaslt.log",
+    "plan.json",
 ];
 
 const MAX_MIB: u64 = 16;

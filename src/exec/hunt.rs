@@ -1,200 +1,314 @@
 //! The runs of `stressd exec`: controls, and then fresh plans until the time is up.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
+use super::diagnose::{Cause, diagnose};
+use super::findings::Findings;
+use super::first_controls::FirstControls;
 use super::investigate::{Investigated, Investigation};
-use super::runner::{Ending, Runner};
+use super::run::{Ending, Run};
+use super::runner::Runner;
 use super::summary::ExecSummary;
-use crate::campaign::Found;
+use super::unstalled;
+use crate::case::{Build, Site, short_name};
 use crate::error::CannotRun;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
-use crate::verdict::{CommandFailure, Failure, Kind, Rate};
+use crate::verdict::{Excess, Failure, Rate};
 
-/// Failures that no kernel's stalls explain end the hunt after so many, since they cannot be avoided.
+/// Failures that no site explains end the hunt after so many, since they cannot be avoided.
 const MAX_UNEXPLAINED: u32 = 3;
 /// A run that had waited this long for the GPU when it was cut may have hung.
 const UNRESOLVED: Duration = Duration::from_secs(4);
+/// About what minimising takes.
+const MINIMISING_RUNS: u32 = 30;
 
 pub struct Hunt<'a> {
-    pub runner: Runner<'a>,
-    pub seed: u64,
+    runner: Runner<'a>,
+    seed: u64,
     /// The most runs with fresh plans.
-    pub max_runs: u64,
+    max_runs: u64,
     /// It ends with its first finding.
-    pub wants_one: bool,
+    wants_one: bool,
+    progress: Progress,
+    unexplained: u32,
+    /// The runs with fresh plans since the last one that was investigated.
+    since_hit: u32,
+    /// The command has failed now and then with no stalls.
+    is_flaky: bool,
 }
 
 /// What the hunt has done so far.
 #[derive(Default)]
 pub struct Progress {
-    pub controls: u32,
     pub runs: u64,
     /// The runs with fresh plans that came to their own end, or failed.
     pub ended_runs: u64,
-    pub findings: Vec<Found>,
+    /// How those that failed did.
+    failures: Vec<Failure>,
+    pub findings: Findings,
     pub notes: Vec<String>,
 }
 
-impl Hunt<'_> {
-    pub fn run(mut self) -> ExecSummary {
-        let (started, mut progress) = (Instant::now(), Progress::default());
-        let ended = self.controls(&mut progress).and_then(|passed| match passed {
-            true => self.search(&mut progress),
-            false => Ok(()),
-        });
-        ExecSummary::of(&self.runner, self.seed, started.elapsed(), progress, ended)
+/// What follows a failure.
+#[derive(PartialEq)]
+enum Next {
+    GoOn,
+    /// The command is run in another way from now on, so the controls so far no longer hold.
+    NewControls,
+    Stop,
+}
+
+impl<'a> Hunt<'a> {
+    pub fn new(runner: Runner<'a>, seed: u64, max_runs: u64, wants_one: bool) -> Hunt<'a> {
+        let (progress, unexplained, since_hit, is_flaky) = Default::default();
+        Hunt { runner, seed, max_runs, wants_one, progress, unexplained, since_hit, is_flaky }
     }
 
-    /// Says whether none of them failed.
-    fn controls(&mut self, progress: &mut Progress) -> Result<bool> {
-        let (cancel, same_output) = (&self.runner.session.cancel, self.runner.program.same_output);
+    pub fn run(mut self) -> ExecSummary {
+        let started = Instant::now();
+        let ended = self.controls().and_then(|next| match next {
+            Next::Stop => Ok(()),
+            _ => self.search().and_then(|()| self.compare_rates()),
+        });
+        ExecSummary::of(&self.runner, self.seed, started.elapsed(), self.progress, ended)
+    }
+
+    fn controls(&mut self) -> Result<Next> {
         self.runner.announce("running the controls, with no stalls");
-        for _ in 0..if same_output { 3 } else { 2 } {
-            let run = self.runner.control(cancel)?;
-            progress.controls += 1;
-            match &run.ending {
-                Ending::Failed(hit) => {
-                    refuse_if_it_fails_unstalled(&hit.failure)?;
-                    let control = Rate { hits: 1, trials: progress.controls };
-                    let plan = RunPlan::of(Stalls::None, 0);
-                    progress
-                        .count(Investigation::new(&mut self.runner, control).run(run, plan, 1)?);
-                    return Ok(false);
-                }
-                Ending::Cut(waited) => {
-                    refuse_if_unresolved(*waited, cancel.was_signalled())?;
-                    let cut = format!("a control had not ended after {:.1?}", run.as_control.took);
-                    if same_output && self.runner.baseline.is_none() {
-                        bail!(CannotRun(format!(
-                            "{cut}, so there is no output to compare: raise --control-seconds"
-                        )));
-                    }
-                    progress.notes.push(format!(
-                        "{cut} and was stopped, so a wait must last longer to count as a hang, \
-                         and a wrong result shows only if the command ends with it"
-                    ));
-                    break;
-                }
-                // A slow command is better spent on stalls.
-                Ending::Passed if !same_output && run.as_control.took > cancel.left() / 10 => break,
-                Ending::Passed => {}
+        let mut first = FirstControls::new(None, &mut self.runner);
+        while let Some(failed) = first.go_on(&mut self.runner)? {
+            match self.explain(&failed)? {
+                Next::GoOn => {}
+                Next::NewControls => first = FirstControls::new(None, &mut self.runner),
+                Next::Stop => return Ok(Next::Stop),
             }
         }
-        if self.runner.baseline.is_some() && lock(&self.runner.kernels).all.is_empty() {
+        let cancel = &self.runner.session.cancel;
+        if let Some((took, waited)) = first.stopped {
+            refuse_if_unresolved(waited, cancel.was_signalled())?;
+            self.progress.notes.push(format!(
+                "a control had not ended after {took:.1?} and was stopped, so a wait must last longer \
+                 to count as a hang, and a wrong result shows only if the command prints it or ends with it"
+            ));
+        }
+        let Some(baseline) = self.runner.baseline else { return Ok(Next::GoOn) };
+        if lock(&self.runner.kernels).all.is_empty() {
             bail!(CannotRun(
                 "the command launched no kernel that stressd saw, so nothing was tested; \
                  it must load libcuda.so.1 by that name, and keep its environment"
                     .into()
             ));
         }
-        Ok(true)
+        self.runner.announce(&forecast(baseline.took, cancel.left()));
+        Ok(Next::GoOn)
     }
 
-    fn search(&mut self, progress: &mut Progress) -> Result<()> {
+    fn explain(&mut self, control: &Run) -> Result<Next> {
+        let diagnosis = diagnose(&mut self.runner, control)?;
+        let Progress { findings, notes, .. } = &mut self.progress;
+        control.failure().into_iter().for_each(|failure| findings.retract(failure));
+        let is_own_check = matches!(control.failure(), Some(Failure::Command(_)));
+        match diagnosis.cause.clone() {
+            Cause::VaryingOutput => Ok(Next::GoOn),
+            Cause::Parts(parts) => {
+                notes.extend(parts.iter().map(|&part| diagnosis.note(part)));
+                Ok(Next::NewControls)
+            }
+            Cause::Shim => bail!(diagnosis.refusal(&self.runner, control)),
+            _ if !is_own_check => {
+                findings.add(unstalled::store(&self.runner, control, &diagnosis, &[])?);
+                Ok(Next::Stop)
+            }
+            Cause::Build { passing } => {
+                let kept_before = self.runner.program.builds.exceptions.len();
+                findings.add(unstalled::of_build(&mut self.runner, control, diagnosis, passing)?);
+                let is_avoided = self.runner.program.builds.exceptions.len() > kept_before;
+                let goes_on =
+                    is_avoided && !self.wants_one && lock(&self.runner.kernels).any_to_stall();
+                Ok(if goes_on { Next::NewControls } else { Next::Stop })
+            }
+            Cause::Unknown if self.is_flaky => Ok(Next::GoOn),
+            Cause::Chance => {
+                if !std::mem::replace(&mut self.is_flaky, true) {
+                    self.runner.announce("it fails now and then by itself, so rates are compared");
+                }
+                Ok(Next::GoOn)
+            }
+            Cause::Itself | Cause::Unknown => bail!(diagnosis.refusal(&self.runner, control)),
+        }
+    }
+
+    fn search(&mut self) -> Result<()> {
         let cancel = &self.runner.session.cancel;
-        let (mut unexplained, mut since_hit) = (0, 0);
-        while progress.runs < self.max_runs && !cancel.is_due() {
-            if since_hit == 0 {
+        while self.progress.runs < self.max_runs && !cancel.is_due() {
+            if self.since_hit == 0 {
                 self.runner.announce("running the command under stalls");
             }
-            let can_stall = lock(&self.runner.kernels).any_to_stall();
-            let plan = RunPlan::drawn(
-                self.seed,
-                progress.runs,
-                can_stall,
-                self.runner.shortest_stall_ns(),
-            );
+            let plan = self.next_plan();
             let has_an_end = self.runner.baseline.is_some();
             // A command whose end was not seen gets ever longer runs, in case it has one.
-            self.runner.limit = self.runner.limit.saturating_add(self.runner.limit / 2);
+            self.runner.limit = self.runner.limit.half_as_long_again();
             let run = self.runner.run(&plan, None, cancel)?;
-            (progress.runs, since_hit) = (progress.runs + 1, since_hit + 1);
-            progress.ended_runs += u64::from(!matches!(run.ending, Ending::Cut(_)));
-            match &run.ending {
-                Ending::Passed => {}
+            (self.progress.runs, self.since_hit) = (self.progress.runs + 1, self.since_hit + 1);
+            self.progress.ended_runs += u64::from(!matches!(run.ending, Ending::Cut(_)));
+            self.progress.failures.extend(run.failure().cloned());
+            let next = match &run.ending {
+                Ending::Failed(_) if run.control.is_some() => self.explain(&run)?,
+                Ending::Failed(hit) => self.investigate(&run, &hit.failure)?,
                 Ending::Cut(waited) if cancel.is_due() => {
-                    let usual = self.runner.baseline.as_ref().map(|baseline| baseline.longest_wait);
+                    let usual = self.runner.baseline.map(|baseline| baseline.longest_wait);
                     if usual.is_none_or(|usual| *waited > 2 * usual) {
                         refuse_if_unresolved(*waited, cancel.was_signalled())?;
                     }
+                    Next::GoOn
                 }
-                Ending::Cut(_) if !has_an_end => {}
-                Ending::Cut(_) => bail!(CannotRun(format!(
+                Ending::Cut(_) if has_an_end => bail!(CannotRun(format!(
                     "a run under stalls was stopped after {:.0?}, far longer than its controls took. \
                      It was not waiting for the GPU, so its host code may have hung",
                     run.as_control.took
                 ))),
-                Ending::Failed(hit) => {
-                    let is_costly = hit.failure.is_costly();
-                    let is_own_verdict = matches!(hit.failure, Failure::Command(_));
-                    if run.was_undisturbed(&plan) {
-                        refuse_if_it_fails_unstalled(&hit.failure)
-                            .inspect_err(|_| progress.retract_unexplained())?;
-                    }
-                    // A control that was stopped may never have come to the command's own check.
-                    let trials = if is_own_verdict && !has_an_end { 0 } else { progress.controls };
-                    let control = Rate { hits: 0, trials };
-                    let investigated = Investigation::new(&mut self.runner, control)
-                        .run(run, plan, since_hit)
-                        .inspect_err(|error| {
-                            if is_own_verdict && error.is::<CannotRun>() {
-                                progress.retract_unexplained();
-                            }
-                        })?;
-                    unexplained += u32::from(!investigated.blames_a_kernel);
-                    let is_over = match investigated.blames_a_kernel {
-                        true => !lock(&self.runner.kernels).any_to_stall(),
-                        false => {
-                            is_costly
-                                || investigated.found.minimised
-                                || unexplained == MAX_UNEXPLAINED
-                        }
-                    };
-                    progress.count(investigated);
-                    if is_over || self.wants_one {
-                        break;
-                    }
-                    since_hit = 0;
-                }
+                Ending::Cut(_) | Ending::Passed => Next::GoOn,
+            };
+            let next = if next == Next::GoOn { self.control_between()? } else { next };
+            if next == Next::Stop || next == Next::NewControls && self.controls()? == Next::Stop {
+                break;
             }
         }
         Ok(())
     }
-}
 
-impl Progress {
-    /// Once the command has failed with no stalls, its earlier failures that no stall brought back
-    /// are no findings either.
-    fn retract_unexplained(&mut self) {
-        let unexplained = |found: &mut Found| found.kind == Kind::WrongResult && !found.minimised;
-        for found in self.findings.extract_if(.., unexplained).filter(|found| found.new) {
-            let _ = std::fs::remove_dir_all(found.path);
+    fn next_plan(&self) -> RunPlan {
+        let (run, kernels) = (self.progress.runs, lock(&self.runner.kernels));
+        let shortest_ns = self.runner.shortest_stall_ns();
+        let mut plan = RunPlan::drawn(self.seed, run, kernels.any_to_stall(), shortest_ns);
+        if !self.runner.has_build(plan.builds.usual) {
+            plan.builds.usual = Build::AllSites;
         }
+        if self.progress.findings.all.iter().any(|met| met.needs_gaps_alone) {
+            plan.gap_us = 0;
+        }
+        if let Stalls::Drawn { spares_failed, .. } = &mut plan.stalls {
+            *spares_failed = !run.is_multiple_of(3) && kernels.any_to_stall_with_no_finding();
+        }
+        plan
     }
 
-    fn count(&mut self, Investigated { found, .. }: Investigated) {
-        // An earlier hit that could not be shrunk has moved into this finding's folder.
-        self.findings.retain(|known| known.path.exists());
-        match self.findings.iter_mut().find(|known| known.id == found.id) {
-            Some(known) => *known = Found { hits: known.hits + 1, new: known.new, ..found },
-            None => self.findings.push(found),
+    /// While a failure may be the command's own, controls take turns with the runs under stalls.
+    fn control_between(&mut self) -> Result<Next> {
+        let cancel = &self.runner.session.cancel;
+        if cancel.is_due() || !self.is_flaky && self.progress.findings.are_all_shown() {
+            return Ok(Next::GoOn);
         }
+        let builds = [Build::SyncSites, Build::Untouched].into_iter();
+        let builds: Vec<Build> = builds
+            .filter(|&build| self.runner.has_build(build))
+            .chain([Build::AllSites; 2])
+            .collect();
+        let build = builds[self.progress.runs as usize % builds.len()];
+        let run = self.runner.control(&RunPlan::control(build), cancel)?;
+        if run.hit().is_some() { self.explain(&run) } else { Ok(Next::GoOn) }
+    }
+
+    fn investigate(&mut self, run: &Run, failure: &Failure) -> Result<Next> {
+        let Progress { findings, failures, runs, .. } = &mut self.progress;
+        let hits = failures.iter().filter(|other| failure.is_like(other)).count() as u32;
+        let mut investigation =
+            Investigation::new(&mut self.runner, run, Rate { hits, trials: *runs as u32 })?;
+        let investigated = investigation.run(findings, self.since_hit);
+        let error = investigation.error.take();
+        if !matches!(investigated, Ok(Investigated::Dismissed)) {
+            self.since_hit = 0;
+        }
+        let next = match investigated? {
+            Investigated::New(met, site) => {
+                let at = findings.add(*met);
+                self.steer_around(at, site)
+            }
+            Investigated::Repeat(at, site) => self.steer_around(at, site),
+            Investigated::ControlFailed(control) => self.explain(&control)?,
+            Investigated::Dismissed => Next::GoOn,
+        };
+        error.map_or(Ok(next), Err)
+    }
+
+    /// One bug must not hide the others of its kernel, so only the stalls that bring it on are left out.
+    fn steer_around(&mut self, finding: usize, site: Option<Arc<Site>>) -> Next {
+        let (met, mut kernels) =
+            (&mut self.progress.findings.all[finding], lock(&self.runner.kernels));
+        site.iter().for_each(|site| kernels.avoid(site));
+        self.unexplained += u32::from(site.is_none() && !met.needs_gaps_alone);
+        let is_spent = met.failure.is_costly() && met.budget.left == 0;
+        if is_spent || site.is_none() && self.unexplained >= MAX_UNEXPLAINED {
+            let Some(symbol) = met.symbol.take() else { return Next::Stop };
+            let name = short_name(&symbol);
+            let namesakes =
+                kernels.all.iter_mut().filter(|it| short_name(&it.kernel.symbol) == name);
+            namesakes.for_each(|known| known.is_left_out = true);
+            let why = match is_spent {
+                true => format!("`{}` allows its finding no more hits", met.budget.setting),
+                false => "its finding could not be steered around".into(),
+            };
+            self.progress.notes.push(format!("{name} got no more stalls, since {why}"));
+        } else if met.symbol.is_none()
+            && !met.needs_gaps_alone
+            && (met.failure.is_costly() || met.found.minimised)
+        {
+            return Next::Stop;
+        }
+        let has_nothing_left =
+            !kernels.any_to_stall() && (met.found.minimised || site.is_some() || is_spent);
+        if self.wants_one || has_nothing_left { Next::Stop } else { Next::GoOn }
+    }
+
+    /// A command that fails by itself is clean only if stalls have made no sign of a difference.
+    fn compare_rates(&mut self) -> Result<()> {
+        if !self.is_flaky {
+            return Ok(());
+        }
+        let Progress { failures, ended_runs, findings, notes, .. } = &mut self.progress;
+        let stalled = Rate { hits: failures.len() as u32, trials: *ended_runs as u32 };
+        let controls = self.runner.controls.failures();
+        let rates = format!(
+            "the command fails now and then by itself: in {controls} of the runs with no stalls, and in \
+             {stalled} of those under stalls"
+        );
+        let is_open =
+            stalled.hits == stalled.trials || stalled.excess_over(controls) >= Excess::Likely;
+        if is_open && findings.all.is_empty() {
+            bail!(CannotRun(format!(
+                "{rates}. That leaves it open whether stalls matter: give it more --minutes or --runs"
+            )));
+        }
+        notes.push(format!(
+            "{rates}. A race that fails less often than that can hide among its failures"
+        ));
+        Ok(())
     }
 }
 
-/// A hang or a fault is the GPU's own evidence, but any program can fail for any reason.
-pub fn refuse_if_it_fails_unstalled(failure: &Failure) -> Result<(), CannotRun> {
-    let Failure::Command(CommandFailure { symptom, output }) = failure else { return Ok(()) };
-    Err(CannotRun(
-        format!(
-            "the command fails with no stalls ({symptom}), so stalls can show nothing\n{output}"
-        )
-        .trim_end()
-        .into(),
-    ))
+fn forecast(a_run: Duration, left: Duration) -> String {
+    let spoken = |time: Duration| match time.as_secs_f64() {
+        seconds @ ..10.0 => format!("{seconds:.1} s"),
+        seconds @ ..120.0 => format!("{seconds:.0} s"),
+        seconds => format!("{:.0} minutes", seconds / 60.0),
+    };
+    let minimising = a_run * MINIMISING_RUNS;
+    let text = format!(
+        "a run takes {}, so minimising a failure will take about {}",
+        spoken(a_run),
+        spoken(minimising)
+    );
+    match minimising > left {
+        true => format!(
+            "{text}, and only {} are left: raise --minutes, or shorten the command",
+            spoken(left)
+        ),
+        false => text,
+    }
 }
 
 fn refuse_if_unresolved(waited: Duration, was_signalled: bool) -> Result<(), CannotRun> {
@@ -204,5 +318,24 @@ fn refuse_if_unresolved(waited: Duration, was_signalled: bool) -> Result<(), Can
              to tell a hang from a slow kernel: give it more --minutes, or a shorter --timeout"
         ))),
         false => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_command_is_told_that_minimising_will_not_fit() {
+        let [run, ten_minutes] = [39, 600].map(Duration::from_secs);
+        assert_eq!(
+            forecast(run, ten_minutes),
+            "a run takes 39 s, so minimising a failure will take about 20 minutes, and only 10 minutes \
+             are left: raise --minutes, or shorten the command"
+        );
+        assert!(
+            forecast(run / 100, ten_minutes)
+                .ends_with("0.4 s, so minimising a failure will take about 12 s")
+        );
     }
 }

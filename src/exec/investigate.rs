@@ -1,247 +1,293 @@
-//! Takes a failed run of a command to a stored, minimised finding with its reports.
+//! Takes a run that failed under stalls or gaps to a stored, minimised finding with its reports.
 
-use std::fs::File;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::hunt::refuse_if_it_fails_unstalled;
+use super::controls::Setup;
+use super::findings::{Findings, Met};
 use super::measure::Measurer;
-use super::runner::{Ending, Hit, Run, Runner};
-use super::trust;
-use crate::campaign::{Budget, CUT_SHORT, DUMP_FILE, Event, Found, reports, sighting};
+use super::run::{Ending, Hit, Run};
+use super::runner::Runner;
+use super::store::{self, Begun};
+use crate::campaign::{Budget, CUT_SHORT, reports};
 use crate::cancel::Cancel;
-use crate::case::{Case, Params, Pick, Plan, Program, ProgramKernel, Stall, short_name};
-use crate::coredump;
-use crate::corpus::{self, Corpus, Stored};
+use crate::case::{ProgramKernel, Site};
 use crate::error::CannotRun;
-use crate::finding::{Experiment, Finding, Minimal, Observation};
+use crate::finding::{Experiment, Finding, Minimal, Suspect};
 use crate::minimize::{FailedRun, Probe, ShrunkRun, shrink_run};
 use crate::report::CONTROL;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
-use crate::verdict::{CommandFailure, Failure, Rate, Signature};
+use crate::verdict::{CommandFailure, Excess, Failure, Rate};
 
 /// For the minimal plan's rate, and for its control.
 const MEASURED_RUNS: u32 = 10;
+/// So many at most, where those leave it open whether the stalls matter.
+const MAX_MEASURED_RUNS: u32 = 30;
 /// Shrinking may take this many runs of a slow command, even if that is over `minimize.seconds`.
 const SHRINKING_RUNS: u32 = 50;
 const MEASURING_TIME: Duration = Duration::from_secs(8);
-const LEAST_OUTLASTED: Duration = Duration::from_secs(1);
+const MAX_SUSPECTS: usize = 64;
+const SITES_OF_A_SUSPECT: usize = 4;
 
-pub struct Investigated {
-    pub found: Found,
-    /// Its stalls lie in one kernel, which now gets no more.
-    pub blames_a_kernel: bool,
+pub enum Investigated {
+    /// With the site to avoid, if it came down to one.
+    New(Box<Met>, Option<Arc<Site>>),
+    /// Of the hunt's finding at this index.
+    Repeat(usize, Option<Arc<Site>>),
+    /// The command has failed with no stalls, which must be explained first.
+    ControlFailed(Box<Run>),
+    /// It fails as often with no stalls.
+    Dismissed,
 }
 
 pub struct Investigation<'r, 'a> {
     runner: &'r mut Runner<'a>,
-    /// Of the runs with no stalls.
-    control: Rate,
+    first: &'r Run,
+    hit: &'r Hit,
+    budget: Budget,
+    /// Those of the search count too.
+    stalled_runs: Rate,
+    latest_hit: Option<Run>,
+    /// The command was known to fail in this way by itself.
+    is_flaky: bool,
+    failed_control: Option<Run>,
     /// It ends the runs, and is returned when the finding has been saved.
-    error: Option<anyhow::Error>,
+    pub error: Option<anyhow::Error>,
 }
 
 impl<'r, 'a> Investigation<'r, 'a> {
-    pub fn new(runner: &'r mut Runner<'a>, control: Rate) -> Self {
-        Investigation { runner, control, error: None }
+    /// `in_search` is how often the search's runs have failed as this one has.
+    pub fn new(runner: &'r mut Runner<'a>, first: &'r Run, in_search: Rate) -> Result<Self> {
+        let hit = first.hit().context("the run did not fail")?;
+        Ok(Investigation {
+            budget: Budget::for_failure(&hit.failure, &runner.session.config.minimize),
+            is_flaky: runner.controls.rate(first, |_| true).hits > 0,
+            runner,
+            first,
+            hit,
+            stalled_runs: in_search,
+            latest_hit: None,
+            failed_control: None,
+            error: None,
+        })
     }
 
     /// `runs` is how many the search took to hit it.
-    pub fn run(mut self, run: Run, plan: RunPlan, runs: u32) -> Result<Investigated> {
-        let Ending::Failed(hit) = &run.ending else { bail!("the run did not fail") };
-        let session = self.runner.session;
-        let first = self.first_finding(hit, &plan);
-        let corpus = Corpus::at(&session.config.corpus);
-        let ids_before: Vec<String> =
-            corpus.scan()?.findings.iter().map(|it| it.finding.id()).collect();
-        trust::record(&self.runner.program)?;
-        let folder = corpus.add(&first)?.folder;
-        let (title, new) = (first.title(), !ids_before.contains(&first.id()));
-        let gpu = self.runner.gpu(&hit.gpu).index;
-        (session.events)(Event::Found { gpu, title: &title, signature: &first.signature, new });
-        if new {
-            attach(&folder, hit)?;
+    pub fn run(&mut self, findings: &mut Findings, runs: u32) -> Result<Investigated> {
+        let (first, hit) = (self.first, self.hit);
+        if self.is_flaky && !self.stalls_may_matter() {
+            return Ok(Investigated::Dismissed);
         }
+        let alike = findings.alike(&hit.failure);
+        self.budget = alike.map_or(self.budget, |at| findings.all[at].budget);
+        self.budget.spend(hit.failure.is_costly().into());
+        let mut finding = store::first_finding(self.runner, first, hit);
+        // What may be a repeat, or the command's own doing, is neither stored nor announced yet.
+        let is_news = alike.is_none() && !self.is_flaky;
+        let begun = is_news.then(|| Begun::with(self.runner, &finding, first)).transpose()?;
 
         let (shrunk, triage) = thread::scope(|scope| {
-            let triage = hit.dump.as_ref().map(|dump| {
-                scope.spawn(|| {
-                    let cuda_gdb = session.machine.toolkit.cuda_gdb()?;
-                    coredump::triage(dump, &cuda_gdb.path, &|| session.cancel.was_signalled())
-                })
-            });
-            let shrunk = self.shrink(&run, hit, plan, runs);
-            (
-                shrunk,
-                triage.map(|thread| thread.join().unwrap_or_else(|_| bail!("stressd panicked"))),
-            )
+            let triage = store::triage(self.runner, hit).map(|read| scope.spawn(read));
+            let shrunk = self.shrink(findings, runs);
+            (shrunk, triage.map(|it| it.join().unwrap_or_else(|_| bail!("stressd panicked"))))
         });
-        let mut finding = first;
-        if let Some(read) = triage {
-            reports::note_triage(&mut finding.evidence, read);
+        let site = shrunk.kernel().zip(shrunk.site()).map(|(kernel, at)| kernel.sites[at].clone());
+        let repeated = match shrunk.kernel() {
+            Some(kernel) => findings.position(kernel, &shrunk.failure),
+            None => alike.filter(|_| !shrunk.is_minimal()),
+        };
+        alike.into_iter().for_each(|at| findings.all[at].budget = self.budget);
+        if let Some(control) = self.failed_control.take() {
+            begun.map(Begun::withdraw).transpose()?;
+            return Ok(Investigated::ControlFailed(control.into()));
+        } else if let Some(at) = repeated {
+            begun.map(Begun::withdraw).transpose()?;
+            let stall = site.clone().map(|site| shrunk.suspects[0].stalls[0].at(site));
+            findings.all[at].found =
+                store::add_repeat(self.runner, &findings.all[at].found, first, stall)?;
+            return Ok(Investigated::Repeat(at, site));
         }
-        let blames_a_kernel = shrunk
-            .as_ref()
-            .is_some_and(|(shrunk, _)| matches!(shrunk.plan.stalls, Stalls::Exactly(_)));
-        self.record_last_moments(&mut finding, shrunk.as_ref().map(|(shrunk, _)| shrunk), hit);
-        self.complete(&mut finding, hit, shrunk);
-        if let Err(refusal) = self.require_passed_controls(&hit.failure) {
-            if new {
-                std::fs::remove_dir_all(&folder)
-                    .with_context(|| format!("cannot remove {}", folder.display()))?;
-            }
-            bail!(refusal);
-        }
-        let new = !ids_before.contains(&finding.id());
-        let stored = save(&folder, finding, hit)?;
-        let found = Found::of_first_hit(&stored, new);
-        self.error.map_or(Ok(Investigated { found, blames_a_kernel }), Err)
-    }
 
-    fn require_passed_controls(&self, failure: &Failure) -> Result<(), CannotRun> {
-        match failure {
-            _ if self.control.hits > 0 => refuse_if_it_fails_unstalled(failure),
-            Failure::Command(CommandFailure { symptom, .. }) if self.control.trials == 0 => {
-                Err(CannotRun(format!(
-                    "the command failed ({symptom}), but no control ran as long, so it may do that \
-                     with no stalls: raise --control-seconds and --minutes"
-                )))
-            }
-            _ => Ok(()),
+        let rate = self.measure(&shrunk.plan);
+        let is_shown = self.is_shown(rate);
+        if let Some(no_finding) = self.without_a_finding(is_shown).transpose() {
+            begun.map(Begun::withdraw).transpose()?;
+            return no_finding;
         }
-    }
-
-    fn stuck_kernel(&self, hit: &Hit) -> Option<ProgramKernel> {
-        Some(lock(&self.runner.kernels).all[hit.alarm.as_ref()?.kernel?].stored.clone())
-    }
-
-    fn first_finding(&self, hit: &Hit, plan: &RunPlan) -> Finding {
-        let (gpu, kernel) = (self.runner.gpu(&hit.gpu), self.stuck_kernel(hit));
-        let first = Observation { case: case_of(plan), failure: hit.failure.clone() };
-        let seen = sighting(self.runner.session.machine.environment(gpu), 1);
-        let family =
-            family(kernel.as_ref().map(|kernel| kernel.symbol.as_str()), &self.runner.program);
-        Finding {
-            signature: Signature::of(&family, &hit.failure),
-            program: Some(Program { kernel, ..self.runner.program.clone() }),
-            ..Finding::new(first, gpu.device.clone(), hit.evidence.clone(), seen)
-        }
-    }
-
-    /// With the rate of the plan that it ends at.
-    fn shrink(
-        &mut self,
-        run: &Run,
-        hit: &Hit,
-        plan: RunPlan,
-        runs: u32,
-    ) -> Option<(ShrunkRun, Rate)> {
-        let failure = hit.failure.clone();
-        if self.control.hits > 0 {
-            // There is nothing to shrink, and a library's hang or fault is not to be repeated.
-            return Some((ShrunkRun { plan, failure, complete: true }, self.control));
-        }
-        self.runner.announce("minimising");
-        let (config, cancel) = (&self.runner.session.config, &self.runner.session.cancel);
-        let a_run =
-            self.runner.baseline.as_ref().map_or(run.as_control.took, |baseline| baseline.took);
-        let mut budget = Budget::for_failure(&failure, &config.minimize);
-        budget.spend(1);
-        let stalled = run.loaded.iter().filter(|kernel| kernel.dealer.has_stalls());
-        let failed = FailedRun {
-            plan,
+        triage.into_iter().for_each(|read| reports::note_triage(&mut finding.evidence, read));
+        self.record_last_moments(&mut finding, &shrunk);
+        self.complete(&mut finding, &shrunk, rate);
+        let begun = begun.map_or_else(|| Begun::with(self.runner, &finding, first), Ok)?;
+        let to_replay =
+            finding.minimal.is_none().then(|| self.latest_hit.as_ref().unwrap_or(first));
+        let (failure, needs_gaps_alone) =
+            (finding.failure().clone(), finding.minimal.is_some() && shrunk.suspects.is_empty());
+        let met = Met {
+            found: begun.finish(finding, first, to_replay)?,
             failure,
+            symbol: shrunk.kernel().map(|kernel| kernel.symbol.clone()),
+            budget: self.budget,
+            is_shown,
+            needs_gaps_alone: needs_gaps_alone && shrunk.plan.gap_us > 0,
+        };
+        Ok(Investigated::New(met.into(), site))
+    }
+
+    fn control_plan(&self) -> RunPlan {
+        RunPlan::control(self.first.plan.builds.usual)
+    }
+
+    fn control_rate(&self) -> Rate {
+        let own = Setup::With(self.first.plan.builds.usual);
+        self.runner.controls.rate(self.first, |setup| setup == own)
+    }
+
+    /// Most failures of a flaky command are its own, and one repeat of the plan mostly shows that.
+    fn stalls_may_matter(&mut self) -> bool {
+        let all_controls = self.runner.controls.rate(self.first, |_| true);
+        if !matches!(self.hit.failure, Failure::Command(_))
+            || self.stalled_runs.excess_over(all_controls) == Excess::Clear
+        {
+            return true;
+        }
+        let (again, cancel) = (self.first.again(), &self.runner.session.cancel);
+        (0..3).all(|_| matches!(self.probe(&again, cancel), Probe::Hit(_)))
+    }
+
+    fn a_run(&self) -> Duration {
+        self.runner.baseline.unwrap_or(self.first.as_control).took
+    }
+
+    fn shrink(&mut self, findings: &Findings, runs: u32) -> ShrunkRun {
+        let (first, hit, session) = (self.first, self.hit, self.runner.session);
+        let failed = FailedRun {
+            plan: first.again(),
+            failure: hit.failure.clone(),
             suspects: hit.alarm.iter().flat_map(|alarm| alarm.suspects.clone()).collect(),
-            experiments: stalled
-                .clone()
+            experiments: (first.stalled_kernels())
                 .flat_map(|kernel| kernel.dealer.experiments(kernel.started()))
                 .collect(),
-            launches: stalled
+            launches: (first.stalled_kernels())
                 .map(|kernel| (kernel.dealer.kernel.symbol.clone(), kernel.started()))
                 .collect(),
             runs,
+            by_itself: self.runner.controls.rate(first, |_| true).estimate(),
         };
-        let shrinking = cancel.within(config.minimize.time.max(a_run * SHRINKING_RUNS));
-        let mut probe = |plan: &RunPlan, cancel: &Cancel| {
-            self.probe(plan, &hit.failure, run, &mut budget, cancel)
-        };
-        let shrunk = shrink_run(failed, &mut |plan| probe(plan, &shrinking))?;
+        if matches!(&hit.failure, Failure::Fault(fault) if fault.points_to_hardware()) {
+            self.budget.left = 0;
+        } else {
+            self.runner.announce("minimising");
+        }
+        let time = session.config.minimize.time.max(self.a_run() * SHRINKING_RUNS);
+        let shrinking = session.cancel.within(time);
+        let is_known = |kernel: &_, failure: &_| findings.position(kernel, failure).is_some();
+        shrink_run(failed, &is_known, &mut |plan| match self.failed_control {
+            Some(_) => Probe::Stop,
+            None => self.probe(plan, &shrinking),
+        })
+    }
 
-        let (mut rate, measuring) =
-            (Rate::default(), cancel.within(MEASURING_TIME.max(a_run * MEASURED_RUNS)));
-        let unstalled = RunPlan::of(Stalls::None, 0);
-        for _ in 0..MEASURED_RUNS {
-            match probe(&shrunk.plan, &measuring) {
+    /// The plan and its control take turns, so that a failure that comes in spells favours neither.
+    fn measure(&mut self, plan: &RunPlan) -> Rate {
+        let session = self.runner.session;
+        let usual_end = session.cancel.within(MEASURING_TIME.max(self.a_run() * MEASURED_RUNS));
+        // The hunt goes on in the same kernel, and may meet this failure again.
+        let whole = Budget::for_failure(&self.hit.failure, &session.config.minimize);
+        let kept_back = whole.share(2).unwrap_or(0).min(self.budget.left.saturating_sub(2));
+        let mut rate = Rate::default();
+        while rate.trials < MAX_MEASURED_RUNS && self.budget.left > kept_back {
+            let has_enough = rate.trials >= MEASURED_RUNS || usual_end.is_due();
+            if has_enough && self.is_shown(rate) {
+                break;
+            }
+            match self.probe(plan, &session.cancel) {
                 Probe::Stop => break,
                 probed => rate.record(matches!(probed, Probe::Hit(_))),
             }
-            probe(&unstalled, &measuring);
+            self.probe(&self.control_plan(), &session.cancel);
+            if self.is_flaky && rate.excess_over(self.control_rate()) == Excess::Absent {
+                break;
+            }
         }
-        Some((shrunk, rate))
+        rate
     }
 
-    /// Runs that have neither stalls nor gaps count as controls.
-    fn probe(
-        &mut self,
-        plan: &RunPlan,
-        failure: &Failure,
-        first: &Run,
-        budget: &mut Budget,
-        cancel: &Cancel,
-    ) -> Probe {
-        if cancel.is_due() || budget.left == 0 || self.error.is_some() {
+    /// A hang or a fault is the GPU's own evidence, but any program can fail for any reason.
+    fn is_shown(&self, measured: Rate) -> bool {
+        let is_cut_short = self.runner.session.cancel.is_due();
+        let is_clear = |rate: Rate| rate.excess_over(self.control_rate()) == Excess::Clear;
+        !matches!(self.hit.failure, Failure::Command(_))
+            || is_clear(measured)
+            || is_cut_short && is_clear(self.stalled_runs)
+    }
+
+    fn without_a_finding(&mut self, is_shown: bool) -> Result<Option<Investigated>> {
+        let Failure::Command(CommandFailure { symptom, .. }) = &self.hit.failure else {
+            return Ok(None);
+        };
+        let controls = self.runner.controls.rate(self.first, |_| true);
+        if self.runner.passes_by_now(self.first) {
+            return Ok(Some(Investigated::Dismissed));
+        } else if controls.trials == 0 {
+            bail!(CannotRun(format!(
+                "the command failed ({symptom}), but no control ran as long, so it may do that \
+                 with no stalls: raise --control-seconds and --minutes"
+            )));
+        }
+        let failed = self.failed_control.take().map(|run| Investigated::ControlFailed(run.into()));
+        Ok((controls.hits > 0 && !is_shown).then(|| failed.unwrap_or(Investigated::Dismissed)))
+    }
+
+    fn probe(&mut self, plan: &RunPlan, cancel: &Cancel) -> Probe {
+        if cancel.is_due() || self.budget.left == 0 || self.error.is_some() {
             return Probe::Stop;
         }
-        // A command that never ends has passed once it has outlasted the run that failed by far.
-        let is_hang = matches!(failure, Failure::Hang(_));
-        let stood = if is_hang { first.as_control.longest_wait } else { Duration::ZERO };
-        let outlasted = (first.as_control.took.saturating_sub(stood) * 4).max(LEAST_OUTLASTED);
-        let limited =
-            if self.runner.baseline.is_some() { cancel.clone() } else { cancel.within(outlasted) };
-        let probed = match self.runner.run(plan, Some(failure), &limited).map(|run| run.ending) {
-            Ok(Ending::Failed(hit)) => {
-                budget.spend(hit.failure.is_costly().into());
-                if failure.is_like(&hit.failure) { Probe::Hit(hit.failure) } else { Probe::Other }
-            }
-            Ok(Ending::Cut(_)) if cancel.is_due() => return Probe::Stop,
-            Ok(Ending::Passed | Ending::Cut(_)) => Probe::Miss,
+        let run = match self.runner.repeat(plan, self.first, cancel) {
+            Ok(run) => run,
             Err(error) => {
                 self.error = Some(error);
                 return Probe::Stop;
             }
         };
-        if matches!(plan.stalls, Stalls::None) && plan.gap_us == 0 {
-            self.control.record(matches!(probed, Probe::Hit(_)));
+        let probed = match &run.ending {
+            Ending::Failed(hit) if self.hit.failure.is_like(&hit.failure) => {
+                Probe::Hit(hit.failure.clone())
+            }
+            Ending::Failed(_) => Probe::Other,
+            Ending::Cut(_) if cancel.is_due() => return Probe::Stop,
+            Ending::Passed | Ending::Cut(_) => Probe::Miss,
+        };
+        self.budget.spend(run.failure().is_some_and(Failure::is_costly).into());
+        let is_hit = matches!(probed, Probe::Hit(_));
+        if run.control.is_none() {
+            self.stalled_runs.record(is_hit);
+            self.latest_hit = is_hit.then_some(run).or(self.latest_hit.take());
+        } else if is_hit && !self.is_flaky && matches!(self.hit.failure, Failure::Command(_)) {
+            self.failed_control = Some(run);
         }
         probed
     }
 
-    /// It comes before the kernel is left out of the search.
-    fn record_last_moments(
-        &mut self,
-        finding: &mut Finding,
-        shrunk: Option<&ShrunkRun>,
-        hit: &Hit,
-    ) {
-        let Some(ShrunkRun { plan, failure: failure @ Failure::Hang(_), .. }) = shrunk else {
+    fn record_last_moments(&mut self, finding: &mut Finding, shrunk: &ShrunkRun) {
+        let ShrunkRun { plan, failure, .. } = shrunk;
+        if !matches!(failure, Failure::Hang(_)) || !shrunk.is_minimal() {
             return;
-        };
-        let stuck = hit.alarm.as_ref().and_then(|alarm| alarm.kernel);
+        }
+        let stuck = self.hit.alarm.as_ref().and_then(|alarm| alarm.kernel);
         let kernels = lock(&self.runner.kernels);
         let is_traced =
             stuck.map_or(kernels.all.iter().any(|it| it.is_traced), |at| kernels.all[at].is_traced);
         drop(kernels);
         let (launches, expected) = (plan.launches.clone(), Some(failure.clone()));
         let cancel = &self.runner.session.cancel;
-        let timeline = match is_traced && self.control.hits == 0 && self.error.is_none() {
+        let timeline = match is_traced && self.control_rate().hits == 0 && self.error.is_none() {
             true => Measurer { runner: self.runner, launches, cancel, expected }.last_moments(plan),
-            false => {
-                Err(anyhow!("`stressd trace` records one, of a program built with STRESSD_TRACE=1"))
-            }
+            false => Err(anyhow!(store::HOW_TO_TRACE)),
         };
         match timeline {
             Ok(timeline) => finding.evidence.timeline = Some(timeline),
@@ -249,105 +295,62 @@ impl<'r, 'a> Investigation<'r, 'a> {
         }
     }
 
-    fn complete(&self, finding: &mut Finding, hit: &Hit, shrunk: Option<(ShrunkRun, Rate)>) {
-        let mut stalled = None;
+    fn complete(&self, finding: &mut Finding, shrunk: &ShrunkRun, rate: Rate) {
+        let ShrunkRun { plan, failure, complete, suspects } = shrunk;
+        let known =
+            shrunk.kernel().and_then(|it| Some(lock(&self.runner.kernels).of(it)?.stored.clone()));
+        let mut blamed = known;
         // With no stall to show for it, a failure that never came again was not shrunk at all.
-        let shrunk = shrunk
-            .filter(|(shrunk, rate)| rate.hits > 0 || !matches!(shrunk.plan.stalls, Stalls::None));
-        if let Some((ShrunkRun { plan, failure, complete }, rate)) = shrunk {
-            if let Stalls::Exactly(experiment) = &plan.stalls
-                && let Some(known) = lock(&self.runner.kernels).of(&experiment.kernel)
-            {
-                known.is_left_out = true;
-                let site = experiment.stalls[0].site;
-                let stalls_inside_a_line = experiment.kernel.first_of_line(site) != site;
-                stalled = Some(ProgramKernel { stalls_inside_a_line, ..known.stored.clone() });
-            }
-            finding.minimal = Some(Minimal { case: case_of(&plan), failure, rate, complete });
+        if shrunk.is_minimal() && (rate.hits > 0 || !suspects.is_empty()) {
+            let (case, failure) = (store::case_of(plan), failure.clone());
+            finding.minimal = Some(Minimal { case, failure, rate, complete: *complete });
         }
-        if finding
-            .minimal
-            .as_ref()
-            .is_none_or(|minimal| !minimal.complete || minimal.rate.trials == 0)
-            && self.runner.session.cancel.is_due()
-        {
+        if let Stalls::Exactly(experiment) = &plan.stalls {
+            let site = experiment.stalls[0].site;
+            let stalls_inside_a_line = experiment.kernel.first_of_line(site) != site;
+            blamed = blamed.map(|kernel| ProgramKernel { stalls_inside_a_line, ..kernel });
+            if self.hit.dump.is_some() {
+                let gap = "The coredump is of the first hit, in which other warps and CTAs were stalled too";
+                finding.not_covered.push(gap.into());
+            }
+        }
+        let is_whole = finding.minimal.is_some() && *complete && rate.trials > 0;
+        if !is_whole && self.runner.session.cancel.is_due() {
             finding.not_covered.push(CUT_SHORT.into());
         }
-        if self.control.hits == 0 || stalled.is_some() {
-            finding.experiments.push(Experiment { change: CONTROL.into(), rate: self.control });
+        if self.control_rate().hits == 0 || !suspects.is_empty() {
+            finding
+                .experiments
+                .push(Experiment { change: CONTROL.into(), rate: self.control_rate() });
         }
-        if stalled.is_some() && hit.dump.is_some() {
-            finding.not_covered.push(
-                "The coredump is of the first hit, in which other warps and CTAs were stalled too"
-                    .into(),
-            );
+        let leads = finding.leads.get_or_insert_default();
+        leads.stalled_runs = self.stalled_runs;
+        if finding.minimal.is_none() {
+            leads.suspects = suspects_of(shrunk);
+            finding.first.case.conditions.gap_us =
+                self.latest_hit.as_ref().unwrap_or(self.first).plan.gap_us;
         }
-        let stuck = self.stuck_kernel(hit);
-        let dumped = finding.evidence.triage.as_ref().and_then(|triage| triage.kernel.as_deref());
-        let failed_in =
-            stuck.as_ref().or(stalled.as_ref()).map(|kernel| kernel.symbol.as_str()).or(dumped);
-        finding.signature =
-            Signature::of(&family(failed_in, &self.runner.program), finding.failure());
-        finding.program =
-            Some(Program { kernel: stalled.or(stuck), ..self.runner.program.clone() });
+        store::name_kernel(finding, self.runner, self.hit, blamed);
     }
 }
 
-/// A finding that was stored before is renewed, since its program may have changed; but not by one
-/// that was not minimised.
-fn save(folder: &Path, finding: Finding, hit: &Hit) -> Result<Stored> {
-    let renew = |old: &mut Finding| {
-        if finding.minimal.is_some() || old.minimal.is_none() {
-            let (sightings, muted) = (std::mem::take(&mut old.sightings), old.muted.take());
-            *old = Finding { sightings, muted, ..finding.clone() };
-            old.measured_in(finding.sightings[0].clone());
+fn suspects_of(shrunk: &ShrunkRun) -> Vec<Suspect> {
+    let mut by_kernel: BTreeMap<_, BTreeSet<usize>> = BTreeMap::new();
+    let mut kernels = BTreeMap::new();
+    for experiment in &shrunk.suspects {
+        let key = (&experiment.kernel.symbol, Arc::as_ptr(&experiment.kernel));
+        by_kernel.entry(key).or_default().extend(experiment.stalls.iter().map(|stall| stall.site));
+        kernels.insert(key, &experiment.kernel);
+    }
+    let suspect = |(key, sites): (_, BTreeSet<usize>)| {
+        let kernel = kernels[&key];
+        let first_few =
+            sites.iter().take(SITES_OF_A_SUSPECT).map(|&at| Site::clone(&kernel.sites[at]));
+        Suspect {
+            symbol: kernel.symbol.clone(),
+            site_count: sites.len(),
+            sites: first_few.collect(),
         }
     };
-    // Its id may change, and then the folder joins any that has the new one.
-    let stored = corpus::update(&corpus::update(folder, renew)?.folder, renew)?;
-    if stored.finding.evidence == finding.evidence {
-        attach(&stored.folder, hit)?;
-    }
-    reports::write(&stored)?;
-    Ok(stored)
-}
-
-fn attach(folder: &Path, hit: &Hit) -> Result<()> {
-    if let Some(dump) = &hit.dump {
-        corpus::attach(folder, DUMP_FILE, File::open(dump)?)?;
-    }
-    hit.cublaslt_log
-        .iter()
-        .try_for_each(|log| corpus::attach(folder, "cublaslt.log", log.as_slice()))
-}
-
-/// Such as `pipeline of app`, or `matmul of python train.py`. It has a space, as no workload has.
-fn family(kernel: Option<&str>, Program { command, folder, .. }: &Program) -> String {
-    let script = command.get(1).filter(|argument| {
-        let is_source = [".py", ".sh", ".jl"].iter().any(|ending| argument.ends_with(ending));
-        is_source && Path::new(folder).join(argument).is_file()
-    });
-    let names =
-        command.first().into_iter().chain(script).filter_map(|path| path.rsplit('/').next());
-    let program = names.collect::<Vec<_>>().join(" ");
-    match kernel {
-        Some(kernel) => format!("{} of {program}", short_name(kernel)),
-        None => format!("the command {program}"),
-    }
-}
-
-/// A drawn plan is stored as its seed alone.
-fn case_of(plan: &RunPlan) -> Case {
-    let mut case = Case::plain(Program::WORKLOAD, Params::default());
-    (case.data_seed, case.conditions.gap_us) = (plan.seed as u32, plan.gap_us);
-    if let Stalls::Exactly(experiment) = &plan.stalls {
-        let launches =
-            if plan.launches.len() == 1 { Pick::only(plan.launches.start) } else { Pick::ALL };
-        let stored = |stall: &Stall<usize>| Stall {
-            launches,
-            ..stall.at(experiment.kernel.sites[stall.site].clone())
-        };
-        case.plan = Plan { stalls: experiment.stalls.iter().map(stored).collect() };
-    }
-    case
+    by_kernel.into_iter().take(MAX_SUSPECTS).map(suspect).collect()
 }

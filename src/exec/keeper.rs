@@ -16,14 +16,19 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 
 use super::output::{Output, Printed};
+use crate::case::Program;
 use crate::error::CannotRun;
 use crate::supervisor::OutOfUse;
 
 const POLL: Duration = Duration::from_millis(2);
 const REAP_DEADLINE: Duration = Duration::from_secs(20);
+
+/// What a command gets beside the environment of stressd.
+pub type Variables = Vec<(&'static str, OsString)>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
@@ -101,7 +106,11 @@ pub struct Kept {
 }
 
 impl Kept {
-    pub fn start(command: &[String], folder: &str, variables: &[(&str, OsString)]) -> Result<Kept> {
+    pub fn start(
+        Program { command, folder, .. }: &Program,
+        variables: &[(&str, OsString)],
+        fail_on: Option<&Regex>,
+    ) -> Result<Kept> {
         let (line, far_end) = UnixStream::pair()?;
         let mut keeper = Command::new(std::env::current_exe()?);
         keeper.args(["worker", "keep", "--"]).args(command).current_dir(folder);
@@ -111,7 +120,7 @@ impl Kept {
         let mut keeper = keeper.with_context(|| format!("cannot start a process in {folder}"))?;
         let pipes = keeper.stdout.take().zip(keeper.stderr.take());
         let (stdout, stderr) = pipes.context("the command has no pipes")?;
-        Ok(Kept { keeper, line, output: Output::follow(stdout, stderr) })
+        Ok(Kept { keeper, line, output: Output::follow(stdout, stderr, fail_on) })
     }
 
     pub fn has_ended(&mut self) -> Result<bool> {

@@ -1,16 +1,43 @@
 //! The kernels that a command has launched in any of its runs, and how far each was tested.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::AddAssign;
 use std::sync::Arc;
 
 use regex::Regex;
 use sha2::{Digest, Sha256};
 
 use super::wire::Introduction;
-use crate::case::{ProgramKernel, demangled};
+use crate::case::{ProgramKernel, Site, demangled};
 use crate::ptx::abi::SiteId;
 use crate::ptx::{Density, SiteInfo, Table};
-use crate::search::program::Kernel;
+use crate::search::program::{Coverage, Kernel};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    NotRewritten,
+    NotWanted,
+    /// Any site would change how it runs.
+    NoRoomForSites,
+    NothingToRace,
+    /// The command fails with its sites alone, so it runs untouched.
+    FailsWithSites,
+    /// What went wrong when its table was read, or its plans uploaded.
+    Driver(String),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Launches {
+    pub all: u64,
+    /// Those in which a stall is known to have fired.
+    pub stalled: u64,
+}
+
+impl AddAssign for Launches {
+    fn add_assign(&mut self, more: Launches) {
+        (self.all, self.stalled) = (self.all + more.all, self.stalled + more.stalled);
+    }
+}
 
 /// One build of a kernel.
 pub struct Known {
@@ -19,7 +46,7 @@ pub struct Known {
     /// The sites of each of its functions.
     pub functions: Arc<[Vec<SiteInfo>]>,
     /// Why it gets no stalls.
-    pub obstacle: Option<String>,
+    pub obstacle: Option<Obstacle>,
     pub has_fewer_sites: bool,
     /// `--kernel` matches it.
     pub is_wanted: bool,
@@ -28,24 +55,30 @@ pub struct Known {
     /// The most that a launch has had.
     pub ctas: u32,
     pub threads: u32,
-    pub launches: u64,
-    /// Those in which a stall is known to have fired.
-    pub stalled_launches: u64,
+    pub launches: Launches,
+    /// Those of the search's runs, without controls and minimising.
+    pub searched: Launches,
+    pub coverage: Coverage,
     /// Indexes into the kernel's sites.
     pub stalled_sites: BTreeSet<usize>,
-    /// Its stalls have made a finding, or another kernel's finding is being replayed.
+    /// Its finding cannot be steered around, or another kernel's finding is being replayed.
     pub is_left_out: bool,
 }
 
+#[derive(Default)]
 pub struct Kernels {
     pub all: Vec<Known>,
     by_build: HashMap<Vec<u8>, usize>,
     wanted: Option<Regex>,
+    /// By symbol, the nanoseconds of some launches.
+    pub times: HashMap<String, Vec<u64>>,
+    /// The sites at which a stall brings on a finding, in whichever build has them.
+    avoided: Vec<Arc<Site>>,
 }
 
 impl Kernels {
     pub fn new(wanted: Option<Regex>) -> Kernels {
-        Kernels { all: Vec::new(), by_build: HashMap::new(), wanted }
+        Kernels { wanted, ..Kernels::default() }
     }
 
     /// Returns its index, and the base of each function's site numbers in this process.
@@ -54,7 +87,9 @@ impl Kernels {
         met.tables.iter().for_each(|table| build.update(Table::without_head(table)));
         let index = *self.by_build.entry(build.finalize().to_vec()).or_insert(self.all.len());
         if index == self.all.len() {
-            self.all.push(Known::new(met, self.wanted.as_ref()));
+            let mut known = Known::new(met, self.wanted.as_ref());
+            self.avoided.iter().for_each(|site| known.avoid(site));
+            self.all.push(known);
         }
         let volume = |sides: [u32; 3]| sides.into_iter().fold(1, u32::saturating_mul);
         self.all[index].has_had(volume(met.grid), volume(met.block));
@@ -62,11 +97,25 @@ impl Kernels {
     }
 
     pub fn any_to_stall(&self) -> bool {
-        self.all.iter().any(|known| known.obstacle.is_none() && !known.is_left_out)
+        self.all.iter().any(Known::can_stall)
     }
 
-    pub fn of(&mut self, kernel: &Arc<Kernel>) -> Option<&mut Known> {
-        self.all.iter_mut().find(|known| Arc::ptr_eq(&known.kernel, kernel))
+    pub fn any_to_stall_with_no_finding(&self) -> bool {
+        self.all.iter().any(|known| known.can_stall() && known.coverage.avoided.is_empty())
+    }
+
+    pub fn avoid(&mut self, site: &Arc<Site>) {
+        self.all.iter_mut().for_each(|known| known.avoid(site));
+        self.avoided.push(site.clone());
+    }
+
+    /// Every build that has been met of the kernel with this symbol.
+    pub fn named<'a>(&'a mut self, symbol: &'a str) -> impl Iterator<Item = &'a mut Known> {
+        self.all.iter_mut().filter(move |known| known.kernel.symbol == symbol)
+    }
+
+    pub fn of(&self, kernel: &Arc<Kernel>) -> Option<&Known> {
+        self.all.iter().find(|known| Arc::ptr_eq(&known.kernel, kernel))
     }
 }
 
@@ -90,25 +139,21 @@ impl Known {
         let functions: Arc<[Vec<SiteInfo>]> = tables.into_iter().map(|table| table.sites).collect();
         let stallable = functions.iter().flatten().filter(|info| info.copies > 0);
         let sites: Vec<_> = stallable.map(|info| info.site.clone()).collect();
-        let mut code = Sha256::new();
-        for site in &sites {
-            code.update(&site.opcode);
-            site.as_compiled().frames.iter().for_each(|frame| code.update(&frame.text));
-        }
         let is_wanted =
             wanted.is_none_or(|name| name.is_match(symbol) || name.is_match(&demangled(symbol)));
         let obstacle = if functions.is_empty() {
-            Some("it was not rewritten: it is a library's, or was not built with `stressd nvcc`")
+            Some(Obstacle::NotRewritten)
         } else if !is_wanted {
-            Some("--kernel does not match it")
+            Some(Obstacle::NotWanted)
         } else if sites.is_empty() && has_fewer_sites {
-            Some("stalls would cost it occupancy or serialise its wgmma")
+            Some(Obstacle::NoRoomForSites)
         } else {
-            sites.is_empty().then_some("it has no instruction that could race")
+            sites.is_empty().then_some(Obstacle::NothingToRace)
         };
-        let code = hex::encode(&code.finalize()[..8]);
+        let kernel = Kernel { symbol: symbol.clone(), sites };
+        let code = kernel.code();
         Known {
-            kernel: Kernel { symbol: symbol.clone(), sites }.into(),
+            kernel: kernel.into(),
             stored: ProgramKernel {
                 symbol: symbol.clone(),
                 code,
@@ -117,17 +162,37 @@ impl Known {
                 stalls_inside_a_line: false,
             },
             functions,
-            obstacle: unreadable.or(obstacle.map(Into::into)),
+            obstacle: unreadable.map(Obstacle::Driver).or(obstacle),
             has_fewer_sites,
             is_wanted,
             is_traced,
             ctas: 0,
             threads: 0,
-            launches: 0,
-            stalled_launches: 0,
+            launches: Launches::default(),
+            searched: Launches::default(),
+            coverage: Coverage::default(),
             stalled_sites: BTreeSet::new(),
             is_left_out: false,
         }
+    }
+
+    /// With the other sites of its line, which other builds and other instances of a template share.
+    fn avoid(&mut self, site: &Site) {
+        let is_there =
+            |other: &Site| other == site || !site.frames.is_empty() && other.frames == site.frames;
+        let sites = self.kernel.sites.iter().enumerate();
+        self.coverage.avoided.extend(sites.filter(|(_, other)| is_there(other)).map(|(at, _)| at));
+    }
+
+    pub fn pairs_left(&self) -> usize {
+        let warps =
+            if self.can_stall() && self.searched.all > 0 { self.threads.div_ceil(32) } else { 0 };
+        self.coverage.open(self.kernel.sites.len(), warps.min(32))
+    }
+
+    fn can_stall(&self) -> bool {
+        let has_a_site = self.coverage.avoided.len() < self.kernel.sites.len();
+        self.obstacle.is_none() && !self.is_left_out && has_a_site
     }
 
     pub fn has_had(&mut self, ctas: u32, threads: u32) {

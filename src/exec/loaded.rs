@@ -1,12 +1,13 @@
 //! A kernel as one process has it: the plans that it is sent, and the copy of its mailbox.
 
 use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::kernels::Known;
+use super::kernels::{Known, Launches};
 use super::wire::BANK;
 use crate::case::Stall;
 use crate::ptx::SiteInfo;
@@ -15,7 +16,7 @@ use crate::ptx::abi::{
     PROGRAM_MAILBOX_BYTES, Record, SiteId, Slot,
 };
 use crate::ptx::recording::TRACK_BYTES;
-use crate::search::program::{CoRunner, Dealer, Experiment};
+use crate::search::program::{CoRunner, Dealer, Experiment, Pair};
 use crate::trace::Trace;
 use crate::verdict::{Hang, StuckWait};
 
@@ -27,7 +28,7 @@ const RENEWED_WITHIN: u64 = 5;
 
 const FEWEST_SMS: u32 = 16;
 
-/// The first words of a mailbox: see `struct counts` in `standin/kernels.c`.
+/// The first words of a mailbox: see `struct counts` in `standin/kernel.h`.
 const STARTED: usize = 0;
 const FORCED: usize = 1;
 const QUEUED: usize = 2;
@@ -48,7 +49,11 @@ pub struct Loaded {
     mailbox: Vec<u32>,
     /// The pulse at which each record last changed.
     renewed: HashMap<usize, u64>,
+    /// The pairs whose stalls have a byte of their own to say that they fired: its index, and the first
+    /// launch that has one.
+    pairs: HashMap<Pair, (usize, u32)>,
     pub stalled_launches: u64,
+    pub samples_times: bool,
     /// The warps that record their waits.
     pub tracks: u32,
     pub timed: Option<CoRunner>,
@@ -92,7 +97,9 @@ impl Loaded {
             banks: std::array::from_fn(|bank| bank as u32 * BANK),
             mailbox: vec![0; words],
             renewed: HashMap::new(),
+            pairs: HashMap::new(),
             stalled_launches: 0,
+            samples_times: false,
             tracks: 0,
             timed: None,
             trace: None,
@@ -105,7 +112,7 @@ impl Loaded {
     }
 
     /// The answer to its introduction. The last slot is for the launches that get no stalls.
-    pub fn orders(&self) -> Vec<u32> {
+    pub fn orders(&mut self) -> Vec<u32> {
         let Dealer { launches, rows, .. } = &self.dealer;
         let idle = Slot::new(0, *rows, self.fuses, 0).0;
         let sizes = [
@@ -115,6 +122,7 @@ impl Loaded {
             self.tracks * TRACK_BYTES as u32,
         ];
         let timing = match self.timed {
+            None if self.samples_times => [2, 0, 0],
             None => [0; 3],
             Some(CoRunner::None) => [1, 0, 0],
             Some(CoRunner::Sms) => [1, 1, 1],
@@ -149,17 +157,32 @@ impl Loaded {
         self.slots(first..first.saturating_add(BANK))
     }
 
-    fn slots(&self, launches: Range<u32>) -> Vec<u32> {
+    fn slots(&mut self, launches: Range<u32>) -> Vec<u32> {
         let slot = |launch| {
             let mut slot = Slot::new(launch, self.dealer.rows, self.fuses, self.tracks);
             for (row, stall) in self.dealer.deal(launch) {
-                // Index 0 is also that of an empty entry, so it means nothing.
-                let index = Some(stall.site + 1).filter(|&index| index < FIRED_INDEXES);
-                slot.add(row, self.ids[stall.site], index.unwrap_or(0), &stall);
+                let index = self.fired_index(&stall, launch);
+                slot.add(row, self.ids[stall.site], index, &stall);
             }
             slot.0
         };
         launches.flat_map(slot).collect()
+    }
+
+    /// The sites' come first, and the rest go to pairs in the order of their launches. Index 0 is also
+    /// that of an empty entry, so it means nothing.
+    fn fired_index(&mut self, stall: &Stall<usize>, launch: u32) -> usize {
+        let of_site = Some(stall.site + 1).filter(|&index| index < FIRED_INDEXES).unwrap_or(0);
+        // A stall on a later visit may miss a warp that does come to the site.
+        if stall.lone_warp() == 0 || stall.visits.skip > 0 {
+            return of_site;
+        }
+        let next = 1 + self.ids.len() + self.pairs.len();
+        match self.pairs.entry(Pair { site: stall.site, warp: stall.warps.trailing_zeros() }) {
+            Entry::Occupied(known) => known.get().0,
+            Entry::Vacant(free) if next < FIRED_INDEXES => free.insert((next, launch)).0,
+            Entry::Vacant(_) => of_site,
+        }
     }
 
     pub fn mail(&mut self, offset: usize, words: &[u32], pulse: u64) {
@@ -230,9 +253,11 @@ impl Loaded {
         waits.extend(repeats);
         waits.truncate(Hang::MAX_WAITS);
         let launch = self.started().checked_sub(1);
-        // The slot of the launches with no stalls has no number.
-        if !self.dealer.has_stalls() {
-            waits.iter_mut().for_each(|wait| wait.launch = launch.unwrap_or(0));
+        // The slot of the launches outside the plan has no number.
+        let is_outside = |launch: &u32| !self.dealer.launches.contains(launch);
+        if let Some(launch) = launch.filter(is_outside) {
+            let unnumbered = waits.iter_mut().filter(|wait| wait.launch % PLANS as u32 == 0);
+            unnumbered.for_each(|wait| wait.launch = launch);
         }
         Hang { waits, launch, forced: self.was_forced() }
     }
@@ -255,13 +280,21 @@ impl Loaded {
     }
 
     /// Adds what it has shown in this process to what is known of it.
-    pub fn credit(&self, known: &mut Known) {
+    pub fn credit(&self, known: &mut Known, is_search: bool) {
         debug_assert!(Arc::ptr_eq(&known.kernel, &self.dealer.kernel));
         known.has_had(self.mailbox[CTAS], self.mailbox[THREADS]);
-        known.launches += u64::from(self.launches());
-        known.stalled_launches += self.stalled_launches;
+        let launches = Launches { all: self.launches().into(), stalled: self.stalled_launches };
+        known.launches += launches;
         let fired = self.mailbox.iter().skip(MAILBOX_FIRED / 4).flat_map(|word| word.to_le_bytes());
-        let sites = fired.skip(1).take(self.ids.len()).enumerate();
-        known.stalled_sites.extend(sites.filter(|(_, fired)| *fired != 0).map(|(site, _)| site));
+        let fired: Vec<bool> = fired.map(|byte| byte != 0).collect();
+        let has_fired = |index: usize| fired.get(index) == Some(&true);
+        known.stalled_sites.extend((0..self.ids.len()).filter(|site| has_fired(site + 1)));
+        let pairs = || self.pairs.iter().filter(|(_, (_, launch))| *launch < self.started());
+        let stalled = pairs().filter(|(_, (index, _))| has_fired(*index));
+        known.stalled_sites.extend(stalled.map(|(pair, _)| pair.site));
+        if is_search {
+            known.searched += launches;
+            pairs().for_each(|(&pair, &(index, _))| known.coverage.record(pair, has_fired(index)));
+        }
     }
 }

@@ -1,21 +1,24 @@
 //! The runs of `stressd trace`: where a command's kernels wait, what recording that costs them, and
 //! how much they feel a loss of bandwidth.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use super::runner::{Ending, Run, Runner};
+use super::diagnose::{Cause, diagnose};
+use super::kernels::{Known, Obstacle};
+use super::run::{Ending, Run};
+use super::runner::Runner;
 use crate::cancel::Cancel;
 use crate::case::{Frame, short_name};
 use crate::error::{Cancelled, CannotRun};
 use crate::search::program::{CoRunner, Kernel, Measure, RunPlan, Stalls};
 use crate::sync::lock;
 use crate::trace::{Overhead, Pressure, PressurePoint, Trace};
-use crate::verdict::{CommandFailure, Failure, Hang};
+use crate::verdict::{Failure, Hang};
 
 /// The warps of each of a co-runner's CTAs, at each level of pressure.
 const CO_RUNNER_WARPS: [u32; 4] = [1, 3, 8, 32];
@@ -43,6 +46,8 @@ pub struct Traced {
     pub traces: Vec<Trace>,
     /// How the run failed, if it did.
     pub failure: Option<Failure>,
+    /// The symbols of the kernels that ran and left no trace, by the reason.
+    pub untraced: BTreeMap<&'static str, BTreeSet<String>>,
 }
 
 impl Measurer<'_, '_> {
@@ -62,13 +67,20 @@ impl Measurer<'_, '_> {
 
     /// By symbol. A run that fails has none, since its kernels may have been cut short.
     fn times(&mut self, measure: Measure) -> Result<BTreeMap<String, Median>> {
-        let run = self.run(&self.plan(Stalls::None), measure)?;
+        let run = self.run(&self.plan(Stalls::None), measure.clone())?;
         match &run.ending {
             Ending::Failed(_) if self.expected.is_some() => return Ok(BTreeMap::new()),
-            Ending::Failed(hit) => bail!(CannotRun(match &hit.failure {
-                Failure::Command(CommandFailure { symptom, output }) => format!("the command fails ({symptom})\n{output}").trim_end().into(),
-                _ => "the command hangs or faults with no stalls: `stressd exec` makes a finding of that".to_owned(),
-            })),
+            Ending::Failed(hit) if matches!(hit.failure, Failure::Command(_)) => {
+                let diagnosis = diagnose(self.runner, &run)?;
+                let Cause::Parts(parts) = &diagnosis.cause else {
+                    bail!(diagnosis.refusal(self.runner, &run));
+                };
+                parts.iter().for_each(|part| tracing::warn!("{}", diagnosis.note(*part)));
+                return self.times(measure);
+            }
+            Ending::Failed(_) => bail!(CannotRun(
+                "the command hangs or faults with no stalls: `stressd exec` makes a finding of that".into()
+            )),
             // It shows how long a wait may rightly be under a stall.
             Ending::Passed => self.runner.baseline = Some(run.as_control),
             Ending::Cut(_) => {}
@@ -92,13 +104,14 @@ impl Measurer<'_, '_> {
     ) -> Result<BTreeMap<String, Overhead>> {
         self.runner.announce("timing the kernels with and without recording");
         let timed = Measure { timed: Some(CoRunner::None), ..Measure::default() };
-        let traced = self.times(Measure { records: true, ..timed.clone() })?;
         let against_original = original.is_some();
         let own =
             original.map(|command| std::mem::replace(&mut self.runner.program.command, command));
-        let untraced = self.times(timed);
+        // It comes first, and so shows how many kernels must share the memory for tracks.
+        let untraced = self.times(timed.clone());
         own.into_iter().for_each(|command| self.runner.program.command = command);
         let untraced = untraced?;
+        let traced = self.times(Measure { records: true, ..timed })?;
         let overhead = |(symbol, with): (String, Median)| {
             let (traced_ns, untraced_ns) = (with.ns, untraced.get(&symbol)?.ns);
             Some((
@@ -116,16 +129,23 @@ impl Measurer<'_, '_> {
             Ending::Failed(hit) => Some(hit.failure),
             Ending::Passed | Ending::Cut(_) => None,
         };
-        Ok(Traced {
-            traces: run.loaded.into_iter().filter_map(|kernel| kernel.trace).collect(),
-            failure,
-        })
+        let (kernels, mut untraced) =
+            (lock(&self.runner.kernels), BTreeMap::<_, BTreeSet<_>>::new());
+        let has_a_trace = |symbol: &String| {
+            run.loaded.iter().any(|it| it.trace.is_some() && it.dealer.kernel.symbol == *symbol)
+        };
+        for kernel in run.loaded.iter().filter(|it| !has_a_trace(&it.dealer.kernel.symbol)) {
+            let why = why_untraced(&kernels.all[kernel.known], kernel.tracks);
+            untraced.entry(why).or_default().insert(kernel.dealer.kernel.symbol.clone());
+        }
+        let traces = run.loaded.into_iter().filter_map(|kernel| kernel.trace).collect();
+        Ok(Traced { traces, failure, untraced })
     }
 
     /// Of a CTA that hangs as [`Measurer::expected`] did.
     pub fn last_moments(&mut self, plan: &RunPlan) -> Result<Trace> {
         for _ in 0..TIMELINE_RUNS {
-            let Traced { traces, failure } = self.traces(plan)?;
+            let Traced { traces, failure, .. } = self.traces(plan)?;
             let is_it = |failure: &Failure| {
                 self.expected.as_ref().is_some_and(|expected| expected.is_like(failure))
             };
@@ -153,8 +173,11 @@ impl Measurer<'_, '_> {
         let (symbol, alone) = longest.context(CannotRun(none.into()))?;
         self.runner.announce(&format!("timing {} beside co-runners", short_name(&symbol)));
         let mut beside = |co_runner| {
-            let measure =
-                Measure { records: false, timed: Some(co_runner), only: Some(symbol.clone()) };
+            let measure = Measure {
+                timed: Some(co_runner),
+                only: Some(symbol.clone()),
+                ..Measure::default()
+            };
             let stuck = "the kernel did not end beside a co-runner: it may need all SMs at once";
             self.times(measure)?.remove(&symbol).context(CannotRun(stuck.into()))
         };
@@ -189,6 +212,22 @@ impl Measurer<'_, '_> {
                 known.kernel.sites.iter().position(|site| site.frames.iter().any(is_there))?;
             Some((known.kernel.clone(), site))
         })
+    }
+}
+
+fn why_untraced(known: &Known, tracks: u32) -> &'static str {
+    match known.obstacle {
+        _ if !known.is_wanted => "--kernel does not match them",
+        Some(Obstacle::NotRewritten) => {
+            "they are a library's, or were not built with `stressd nvcc`"
+        }
+        _ if !known.is_traced => {
+            "they were not built with STRESSD_TRACE=1, or recording would change how they run"
+        }
+        _ if tracks == 0 => {
+            "other kernels have taken all the memory for traces; pick some with --kernel"
+        }
+        _ => "the launch that was picked never came, or recorded nothing",
     }
 }
 

@@ -1,14 +1,20 @@
 //! What a command prints: enough to compare it and to quote it, however much there is.
 
+use std::borrow::Cow;
 use std::io::{self, Read, Write};
-use std::sync::mpsc;
+use std::sync::{LazyLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use regex::Regex;
 use sha2::{Digest, Sha256};
 
+use crate::verdict::NonFinite;
+
 const HEAD_BYTES: usize = 1 << 20;
-const TAIL_BYTES: usize = 1000;
+const TAIL_BYTES: usize = 2000;
+/// A longer line is read in pieces.
+const LINE_BYTES: usize = 1 << 16;
 const QUOTED_CHARS: usize = 200;
 /// A process that is none of the command's may have been handed a pipe.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(5);
@@ -18,7 +24,29 @@ struct Stream {
     hash: Sha256,
     head: Vec<u8>,
     tail: Vec<u8>,
+    unfinished_line: Vec<u8>,
+    fail_on: Option<Regex>,
+    first_match: Option<String>,
+    non_finite: NonFinite,
 }
+
+impl Stream {
+    fn end_line(&mut self) {
+        let bytes = std::mem::take(&mut self.unfinished_line);
+        let line = String::from_utf8_lossy(&bytes);
+        // A colour's code ends in a letter, which would join the word after it.
+        let line = COLOUR.replace_all(&line, "");
+        self.non_finite.read(&line);
+        let is_match =
+            !line.is_empty() && self.fail_on.as_ref().is_some_and(|it| it.is_match(&line));
+        if is_match {
+            self.first_match.get_or_insert_with(|| line.chars().take(QUOTED_CHARS).collect());
+        }
+    }
+}
+
+static COLOUR: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\x1b\[[0-9;]*[A-Za-z]").expect("the pattern is valid"));
 
 impl Write for Stream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -26,6 +54,13 @@ impl Write for Stream {
         self.head.extend(bytes.iter().take(HEAD_BYTES - self.head.len()));
         self.tail.extend(bytes);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+        // A progress bar ends its lines with a carriage return alone.
+        for (at, piece) in bytes.split(|byte| b"\r\n".contains(byte)).enumerate() {
+            if at > 0 || self.unfinished_line.len() > LINE_BYTES {
+                self.end_line();
+            }
+            self.unfinished_line.extend(piece);
+        }
         Ok(bytes.len())
     }
 
@@ -46,12 +81,14 @@ impl Output {
     pub fn follow(
         stdout: impl Read + Send + 'static,
         stderr: impl Read + Send + 'static,
+        fail_on: Option<&Regex>,
     ) -> Output {
         let follow = |mut pipe: Box<dyn Read + Send>| {
             let (done, result) = mpsc::channel();
+            let mut stream = Stream { fail_on: fail_on.cloned(), ..Stream::default() };
             thread::spawn(move || {
-                let mut stream = Stream::default();
                 let _ = io::copy(&mut pipe, &mut stream);
+                stream.end_line();
                 done.send(stream).ok()
             });
             result
@@ -73,24 +110,37 @@ impl Printed {
         tails.each_ref().map(|tail| tail.trim_end()).join("\n").trim().into()
     }
 
-    /// Where its stdout first differs from that of `control`, if it does.
-    pub fn difference(&self, control: &Printed) -> Option<String> {
-        if self.stdout.hash.clone().finalize() == control.stdout.hash.clone().finalize() {
-            return None;
-        }
-        let [got, expected] =
-            [self, control].map(|printed| String::from_utf8_lossy(&printed.stdout.head));
-        let (mut got, mut expected) = (got.split_inclusive('\n'), expected.split_inclusive('\n'));
-        let mut pairs = (1..).map(|number| (number, got.next(), expected.next()));
-        let quoted = |line: Option<&str>| -> String {
-            line.map_or("(nothing)", str::trim_end).chars().take(QUOTED_CHARS).collect()
-        };
-        Some(match pairs.find(|(_, got, expected)| got != expected || got.is_none()) {
-            Some((number, got, expected)) if got != expected => {
-                format!("line {number} was:  {}\nthe control's: {}", quoted(got), quoted(expected))
-            }
-            _ => "it differs after its first MiB, or in bytes that are no text".into(),
-        })
+    /// The first line in which `--fail-on` has a match.
+    pub fn first_match(&self) -> Option<&str> {
+        self.stdout.first_match.as_deref().or(self.stderr.first_match.as_deref())
+    }
+
+    pub fn non_finite(&self) -> NonFinite {
+        let mut both = self.stderr.non_finite.clone();
+        both.add(&self.stdout.non_finite);
+        both
+    }
+
+    /// The whole lines of the first MiB of its stdout.
+    pub fn stdout(&self) -> Cow<'_, str> {
+        let head = &self.stdout.head;
+        let last_end =
+            head.iter().rposition(|&byte| byte == b'\n').filter(|_| head.len() == HEAD_BYTES);
+        String::from_utf8_lossy(&head[..last_end.unwrap_or(head.len())])
+    }
+
+    /// Whether [`Printed::stdout`] leaves nothing out.
+    pub fn is_short_text(&self) -> bool {
+        self.stdout.head.len() < HEAD_BYTES && str::from_utf8(&self.stdout.head).is_ok()
+    }
+
+    pub fn has_the_stdout_of(&self, other: &Printed) -> bool {
+        self.stdout.hash.clone().finalize() == other.stdout.hash.clone().finalize()
+    }
+
+    #[cfg(test)]
+    pub fn example(stdout: impl Into<Vec<u8>>, fail_on: Option<&Regex>) -> Printed {
+        Output::follow(io::Cursor::new(stdout.into()), b"warning\n".as_slice(), fail_on).finish()
     }
 }
 
@@ -98,18 +148,17 @@ impl Printed {
 mod tests {
     use super::*;
 
-    fn printed(stdout: String) -> Printed {
-        Output::follow(io::Cursor::new(stdout), b"warning\n".as_slice()).finish()
-    }
-
     #[test]
-    fn a_difference_is_seen_anywhere_and_quoted_where_it_can_be() {
-        let control = printed("a\nsum 7\n".into());
-        assert_eq!(printed("a\nsum 7\n".into()).difference(&control), None);
-        let cut = printed("a\n".into()).difference(&control).unwrap();
-        assert_eq!(cut, "line 2 was:  (nothing)\nthe control's: sum 7");
-        let long = |end: &str| printed("line\n".repeat(300_000) + end);
-        assert!(long("1").difference(&long("2")).unwrap().contains("first MiB"));
-        assert_eq!(control.last_words(), "a\nsum 7\nwarning");
+    fn every_line_is_read_however_it_ends_and_however_late_it_comes() {
+        let pattern = Regex::new("^BAD [0-9]$").unwrap();
+        let early = "fine\n".repeat(300_000);
+        for end in ["BAD 1", "BAD 1\r\nBAD 2\n", "10%\rBAD 1\r", "\x1b[31mBAD 1\x1b[0m\n"] {
+            let printed = Printed::example(early.clone() + end, Some(&pattern));
+            assert_eq!(printed.first_match(), Some("BAD 1"), "{end:?}");
+        }
+        let printed = Printed::example("loss \x1b[1mnan\n", Some(&pattern));
+        assert_eq!(printed.non_finite().beyond(&NonFinite::default()), [("a NaN", "loss nan")]);
+        assert_eq!(printed.first_match(), None);
+        assert_eq!(Printed::example("a\nsum 7\n", None).last_words(), "a\nsum 7\nwarning");
     }
 }

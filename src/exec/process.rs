@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::kernels::Kernels;
+use super::kernels::{Kernels, Obstacle};
 use super::loaded::Loaded;
 use super::patience::{Patience, Symptoms};
 use super::wire::{self, Activity, Introduction, Message, PULSE};
@@ -43,6 +43,7 @@ pub struct Board {
     /// How long each live process has been waiting.
     pub waiting: HashMap<u32, Duration>,
     pub longest_wait: Duration,
+    pub last_new_kernel: Option<Instant>,
     /// Those of the processes that have gone.
     pub loaded: Vec<Loaded>,
 }
@@ -105,7 +106,7 @@ impl Process<'_> {
                 Message::Unarmed { kernel, error } => {
                     let known = self.kernel(kernel)?.known;
                     let why = format!("the driver would not take its plans (error {error})");
-                    lock(self.shared.kernels).all[known].obstacle = Some(why);
+                    lock(self.shared.kernels).all[known].obstacle = Some(Obstacle::Driver(why));
                 }
             }
         }
@@ -118,19 +119,28 @@ impl Process<'_> {
 
     fn meet(&mut self, met: Introduction) -> Vec<u32> {
         let Shared { plan, force_waits, kernels, board, .. } = self.shared;
-        lock(board).gpus.insert(self.pid, met.gpu.clone());
+        let mut board = lock(board);
+        board.gpus.insert(self.pid, met.gpu.clone());
+        board.last_new_kernel = Some(Instant::now());
+        drop(board);
         let mut kernels = lock(kernels);
         let (index, bases) = kernels.meet(&met);
         let known = &kernels.all[index];
         let no_stalls = RunPlan { stalls: Stalls::None, ..(*plan).clone() };
         let stalled = if known.obstacle.is_some() || known.is_left_out { &no_stalls } else { plan };
         let warps = known.threads.div_ceil(32);
-        let dealer = stalled.dealer(&known.kernel, known.ctas, warps);
+        let dealer = stalled.dealer(&known.kernel, known.ctas, warps, &known.coverage);
         let mut loaded = Loaded::new(index, known, &bases, met.gpu, dealer, *force_waits);
-        let Measure { records, timed, only } = &plan.measure;
+        let Measure { records, timed, samples_times, only } = &plan.measure;
+        loaded.samples_times = *samples_times;
         if known.is_wanted && only.as_ref().is_none_or(|only| *only == met.symbol) {
             let room = TRACKS_IN_A_PROCESS - self.loaded.iter().map(|it| it.tracks).sum::<u32>();
-            let tracks = known.ctas.saturating_mul(warps).min(TRACKS_IN_A_KERNEL).min(room);
+            // An earlier run has shown how many kernels must share them. Each gets a CTA at least.
+            let traced =
+                kernels.all.iter().filter(|it| it.is_traced && it.is_wanted).count() as u32;
+            let share = (TRACKS_IN_A_PROCESS / traced.max(1)).clamp(32, TRACKS_IN_A_KERNEL);
+            let tracks =
+                known.ctas.saturating_mul(warps).min(share - share % warps.max(1)).min(room);
             (loaded.tracks, loaded.timed) =
                 (if *records && known.is_traced { tracks } else { 0 }, *timed);
         }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
+use super::compilers::Compilers;
 use super::keeper::{Kept, Status};
 use super::library_log;
 use super::output::Printed;
@@ -32,11 +33,39 @@ const DRAIN_DEADLINE: Duration = Duration::from_secs(2);
 /// What a process that is about to be stopped gets to send its traces.
 const FETCH_TIME: Duration = Duration::from_millis(400);
 
+/// When a run is stopped, unless it is waiting for the GPU then.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    /// Since it last compiled a module or launched a new kernel. Python can take minutes to get there.
+    pub after_start_up: Duration,
+    pub at_most: Duration,
+}
+
+impl Limit {
+    pub const USUAL: Limit =
+        Limit { after_start_up: Duration::from_secs(60), at_most: Duration::from_secs(600) };
+
+    pub fn exactly(length: Duration) -> Limit {
+        Limit { after_start_up: length, at_most: length }
+    }
+
+    /// For the controls of a hunt of this length.
+    pub fn within(length: Duration) -> Limit {
+        Limit { after_start_up: Limit::USUAL.after_start_up.min(length / 3), at_most: length / 2 }
+    }
+
+    pub fn half_as_long_again(self) -> Limit {
+        let longer = |length: Duration| length.saturating_add(length / 2);
+        Limit { after_start_up: longer(self.after_start_up), at_most: longer(self.at_most) }
+    }
+}
+
 pub struct Watch<'a> {
     pub shared: &'a Shared<'a>,
     pub folder: &'a Path,
     pub dumps: bool,
-    pub limit: Duration,
+    pub limit: Limit,
+    pub compilers: &'a Compilers,
     pub cancel: &'a Cancel,
 }
 
@@ -103,7 +132,9 @@ impl Watch<'_> {
                 true => {
                     waited < SUSPICIOUS || due.get_or_insert_with(Instant::now).elapsed() >= GRACE
                 }
-                false => waited < SUSPICIOUS && started.elapsed() >= self.limit,
+                false => {
+                    waited < SUSPICIOUS && self.is_past_its_limit(started, board.last_new_kernel)
+                }
             };
             if board.alarm.is_some()
                 || is_over
@@ -115,6 +146,14 @@ impl Watch<'_> {
             drop(board);
             thread::sleep(POLL);
         }
+    }
+
+    fn is_past_its_limit(&self, started: Instant, last_new_kernel: Option<Instant>) -> bool {
+        let is_long_ago = |age: Duration| age >= self.limit.after_start_up;
+        let last_compile = || self.compilers.last_compile()?.elapsed().ok();
+        started.elapsed() >= self.limit.at_most
+            || last_new_kernel.is_some_and(|at| is_long_ago(at.elapsed()))
+                && last_compile().is_none_or(is_long_ago)
     }
 
     /// A dump that nobody asked for is of an exception, whether or not the program hears of it.

@@ -25,15 +25,7 @@ pub enum Form {
 
 /// A runner on the executor's GPU, which the caller holds. It has no command yet.
 pub fn runner_for<'a>(executor: &'a Executor, case: &Case) -> Result<Runner<'a>> {
-    let (command, folder) = (Vec::new(), "/".into());
-    let program = Program {
-        command,
-        folder,
-        same_output: false,
-        force_waits: true,
-        timeout: None,
-        kernel: None,
-    };
+    let program = Program { folder: "/".into(), force_waits: true, ..Program::default() };
     let recipe = executor.recipe(case).map_err(|invalid| BadInput(invalid.0))?;
     // The harness's own kernels are of no interest.
     let own: Vec<String> =

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::Probe;
 use crate::case::{Pick, Stall, Visits};
-use crate::search::program::{Experiment, RunPlan, Stalls};
+use crate::search::program::{Experiment, Kernel, RunPlan, Stalls};
 use crate::verdict::Failure;
 
 /// Lengths that a stall on every visit is tried with, the shortest first.
@@ -20,6 +20,9 @@ const CTAS: [Pick; 4] = [
     Pick { first: 0, every: 2 },
     Pick { first: 0, every: 64 },
 ];
+/// The chance that is left of taking a command's own failures for a hit.
+const BY_CHANCE: f64 = 0.05;
+const MAX_EXTRA_HITS: f64 = 8.0;
 
 pub struct FailedRun {
     pub plan: RunPlan,
@@ -31,14 +34,38 @@ pub struct FailedRun {
     pub launches: Vec<(String, u32)>,
     /// The runs that the search took to hit it.
     pub runs: u32,
+    /// The share of runs with no stalls that fail in the same way.
+    pub by_itself: f64,
 }
 
 pub struct ShrunkRun {
-    /// Its stalls are `None` or `Exactly`.
+    /// The simplest that has failed. It was minimised if its stalls are `None` or `Exactly`.
     pub plan: RunPlan,
     pub failure: Failure,
     /// No budget cut it short.
     pub complete: bool,
+    /// One of these brings the failure on, as far as is known.
+    pub suspects: Vec<Experiment>,
+}
+
+impl ShrunkRun {
+    pub fn is_minimal(&self) -> bool {
+        matches!(self.plan.stalls, Stalls::None | Stalls::Exactly(_))
+    }
+
+    /// The one kernel that it has been narrowed to.
+    pub fn kernel(&self) -> Option<&Arc<Kernel>> {
+        let kernel = &self.suspects.first()?.kernel;
+        let is_narrowed = matches!(self.plan.stalls, Stalls::Among(_) | Stalls::Exactly(_));
+        (is_narrowed && self.suspects.iter().all(|it| Arc::ptr_eq(&it.kernel, kernel)))
+            .then_some(kernel)
+    }
+
+    /// The one site of that kernel, or else the first of its one pair of stalls.
+    pub fn site(&self) -> Option<usize> {
+        let site = self.kernel().map(|_| self.suspects[0].stalls[0].site)?;
+        self.suspects.iter().all(|it| it.stalls[0].site == site).then_some(site)
+    }
 }
 
 struct Stop;
@@ -50,19 +77,31 @@ struct Shrinker<'a> {
     failure: Failure,
     /// The runs without a hit after which a part counts as clean.
     patience: u32,
+    /// The hits in a row that are asked for on top, of a command that also fails by itself.
+    extra_hits: u32,
+    is_known: &'a dyn Fn(&Kernel, &Failure) -> bool,
 }
 
-/// `None` if no single experiment was seen to bring the failure back.
-pub fn shrink_run(failed: FailedRun, run: &mut dyn FnMut(&RunPlan) -> Probe) -> Option<ShrunkRun> {
+/// It stops at the site of a failure that `is_known` in its kernel.
+pub fn shrink_run(
+    failed: FailedRun,
+    is_known: &dyn Fn(&Kernel, &Failure) -> bool,
+    run: &mut dyn FnMut(&RunPlan) -> Probe,
+) -> ShrunkRun {
     let (best, failure) = (failed.plan.clone(), failed.failure.clone());
-    let mut shrinker = Shrinker { run, best, failure, patience: (2 + failed.runs).min(12) };
+    let in_a_row = (BY_CHANCE.ln() / failed.by_itself.min(0.99).ln()).ceil();
+    let extra_hits = (in_a_row - 1.0).clamp(0.0, MAX_EXTRA_HITS) as u32;
+    let (patience, all) = ((2 + failed.runs).min(12), failed.experiments.clone());
+    let mut shrinker = Shrinker { run, best, failure, patience, extra_hits, is_known };
     let complete = shrinker.shrink(failed).is_ok();
     let Shrinker { best: plan, failure, .. } = shrinker;
-    matches!(plan.stalls, Stalls::None | Stalls::Exactly(_)).then_some(ShrunkRun {
-        plan,
-        failure,
-        complete,
-    })
+    let suspects = match &plan.stalls {
+        Stalls::None => Vec::new(),
+        Stalls::Among(experiments) => experiments.to_vec(),
+        Stalls::Exactly(experiment) => vec![experiment.clone()],
+        _ => all,
+    };
+    ShrunkRun { plan, failure, complete, suspects }
 }
 
 impl Shrinker<'_> {
@@ -72,6 +111,7 @@ impl Shrinker<'_> {
         } else if self.take(self.with(Stalls::None), 1)? {
             // The controls were only lucky.
         } else if self.isolate(failed.suspects, failed.experiments)? {
+            self.stop_if_known()?;
             self.simplify()?;
         } else {
             for _ in 0..self.patience {
@@ -93,7 +133,7 @@ impl Shrinker<'_> {
     /// Makes it the best plan if it fails in so many runs in a row.
     fn take(&mut self, mut plan: RunPlan, runs: u32) -> Result<bool, Stop> {
         let mut last = None;
-        for _ in 0..runs {
+        for _ in 0..runs + self.extra_hits {
             self.best.seed = self.best.seed.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
             plan.seed = self.best.seed;
             match (self.run)(&plan) {
@@ -105,6 +145,16 @@ impl Shrinker<'_> {
         self.best = plan;
         self.failure = last.unwrap_or_else(|| self.failure.clone());
         Ok(true)
+    }
+
+    /// Of a failure that has a finding, only the site is wanted.
+    fn stop_if_known(&self) -> Result<(), Stop> {
+        let kernel = match &self.best.stalls {
+            Stalls::Among(experiments) => &experiments[0].kernel,
+            Stalls::Exactly(experiment) => &experiment.kernel,
+            _ => return Ok(()),
+        };
+        if (self.is_known)(kernel, &self.failure) { Err(Stop) } else { Ok(()) }
     }
 
     /// The hits that show that a change has kept the failure likely.
@@ -150,6 +200,7 @@ impl Shrinker<'_> {
         } else if !(has_pairs && self.halve(&mut all, place)?) {
             return Ok(false);
         }
+        self.stop_if_known()?;
         self.halve(&mut all, |it| (first(it).warps.count_ones(), first(it).warps))?;
         // Longer and on more visits, a stall mostly does all that it did before.
         let widest = |it: &&Experiment| (first(it).visits.skip == 0, first(it).ns);
@@ -290,7 +341,7 @@ fn every_visit(stall: &mut Stall<usize>, ns: u32) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::search::program::Kernel;
+    use crate::search::program::Coverage;
     use crate::verdict::{CommandFailure, Fault};
 
     const LAUNCHES: u32 = 20;
@@ -310,7 +361,7 @@ mod tests {
     fn shrunk(bug: Bug, failure: &Failure, seed: u64) -> (Stall<usize>, Range<u32>, u32, u32) {
         let kernels = [Kernel::example("first", 9), Kernel::example("second", 30)];
         let fails = |plan: &RunPlan| {
-            let dealer = plan.dealer(&kernels[1], 128, 8);
+            let dealer = plan.dealer(&kernels[1], 128, 8, &Coverage::default());
             (0..LAUNCHES).filter(|launch| plan.launches.contains(launch)).any(|launch| {
                 let dealt = dealer.deal(launch);
                 bug(launch, &|cta| {
@@ -327,7 +378,9 @@ mod tests {
         let (runs, plan) = searched.take(500).find(|(_, plan)| fails(plan)).unwrap();
         let experiments = kernels
             .iter()
-            .flat_map(|kernel| plan.dealer(kernel, 128, 8).experiments(LAUNCHES))
+            .flat_map(|kernel| {
+                plan.dealer(kernel, 128, 8, &Coverage::default()).experiments(LAUNCHES)
+            })
             .collect();
         let launches = vec![("second".into(), LAUNCHES)];
         let failed = FailedRun {
@@ -337,14 +390,14 @@ mod tests {
             experiments,
             launches,
             runs,
+            by_itself: 0.0,
         };
         let (mut runs, mut hits) = (0, 0);
-        let shrunk = shrink_run(failed, &mut |plan| {
+        let shrunk = shrink_run(failed, &|_, _| false, &mut |plan| {
             let hit = fails(plan);
             (runs, hits) = (runs + 1, hits + u32::from(hit));
             if hit { Probe::Hit(failure.clone()) } else { Probe::Miss }
-        })
-        .unwrap();
+        });
         assert!(shrunk.complete && fails(&shrunk.plan) && shrunk.plan.gap_us == 0);
         let Stalls::Exactly(Experiment { kernel, stalls }) = shrunk.plan.stalls else { panic!() };
         assert_eq!((kernel.symbol.as_str(), stalls.len()), ("second", 1));

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use serde::Serialize;
 
 use super::explain::{
-    account, cards, changes, limits, parameters, program, quoted_line, quoted_site, seen_once,
-    workaround,
+    account, cards, changes, hardware_error, limits, parameters, program, quoted_line, quoted_site,
+    seen_once, workaround,
 };
 use super::figures::{self, Figure, shortened};
 use super::render::{code, render};
@@ -118,7 +118,7 @@ impl Document {
             ("Summary", account(finding, context.recipe).into_iter().map(text).collect()),
             (
                 "Steps to reproduce",
-                if finding.program.is_some() { program_steps(finding) } else { steps(context) },
+                if finding.program.is_some() { program_steps(context) } else { steps(context) },
             ),
             ("Evidence", evidence(context)),
             ("What matters", what_matters(finding)),
@@ -212,7 +212,8 @@ fn steps(context: &Context) -> Vec<Option<Block>> {
     blocks
 }
 
-fn program_steps(finding: &Finding) -> Vec<Option<Block>> {
+fn program_steps(context: &Context) -> Vec<Option<Block>> {
+    let finding = context.finding;
     let mut blocks = Vec::new();
     for paste in program::pastes(finding) {
         blocks.push(text(format!(
@@ -228,7 +229,13 @@ fn program_steps(finding: &Finding) -> Vec<Option<Block>> {
         ));
     }
     let replay = code(format!("stressd replay {}", finding.id()));
-    let plan = if finding.minimal.is_some() { "the stored plan" } else { "fresh plans" };
+    let plan = match finding.minimal {
+        Some(_) => "the stored plan",
+        None if context.attachments.iter().any(|name| name == "plan.json") => {
+            "the plan that failed"
+        }
+        None => "fresh plans",
+    };
     blocks.push(text(format!(
         "With stressd, {replay} runs this command under {plan}, also after a rebuild:"
     )));
@@ -280,6 +287,9 @@ fn evidence(context: &Context) -> Vec<Option<Block>> {
         }
         Failure::Fault(_) | Failure::Command(_) => {}
     }
+    let output = finding.leads.iter().map(|leads| leads.output.clone()).find(|it| !it.is_empty());
+    blocks
+        .push(output.map(|text| Block::Listing { name: "The end of the command's output", text }));
     if let Some(moments) = finding.evidence.timeline.as_ref().and_then(Moments::of) {
         blocks.push(text(moments.summary()));
         blocks.push(Some(Block::Figure(Figure::Timeline(moments.timeline()))));
@@ -381,15 +391,29 @@ fn sightings(context: &Context) -> Vec<Option<Block>> {
     });
     let workload = workload::named(&finding.signature.family);
     let planted = workload.is_ok_and(|workload| workload.planted_failure().is_some());
+    // A library's kernels and a user's can fail on any card.
+    let is_of_stock_kernels = finding.program.is_none()
+        && finding.edited_sources.is_empty()
+        && !context.recipe.is_some_and(Recipe::calls_a_library);
     let verdict = match cards(finding) {
         _ if planted => "This is a specimen: its bug is planted, and no sign of a bad card.".into(),
-        0 | 1 if finding.program.is_some() && !finding.case().plan.stalls.is_empty() => {
+        0 | 1 if hardware_error(finding).is_some() => {
+            "One card has seen it, and the driver names an error of the hardware: suspect the card."
+                .into()
+        }
+        0 | 1 if !is_of_stock_kernels && !finding.case().plan.stalls.is_empty() => {
             "One card has seen it. A failure that one stall brings on points to the code.".into()
         }
         0 | 1 if context.known_bug.is_some() => "The bug is known from other cards too.".into(),
-        0 | 1 => "One card has seen it. If other cards of this model and driver pass \
-                  `stressd replay`, suspect the card."
-            .into(),
+        0 | 1 if is_of_stock_kernels => {
+            "One card has seen it, in kernels that healthy cards pass. If other \
+            cards of this model and driver pass `stressd replay`, suspect the card."
+                .into()
+        }
+        0 | 1 => {
+            "One card has seen it. Nothing so far points to that card rather than to the code."
+                .into()
+        }
         cards => format!("{cards} different cards have seen it, which points to software."),
     };
     vec![text(verdict), table(["GPU", "Card", "Driver", "Hits", "First seen", "Last seen"], rows)]

@@ -17,6 +17,7 @@ mod trace;
 
 pub use bundle::{Private, bundle};
 pub use document::{Context, html, markdown};
+pub use explain::leads::leads_in_brief;
 pub use explain::program::to_paste;
 pub use explain::{CONTROL, explain, parameters};
 pub use junit::{Check, CheckVerdict, junit};

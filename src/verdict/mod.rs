@@ -2,9 +2,11 @@
 
 mod evidence;
 mod fault;
+mod non_finite;
 mod nvml;
 mod outcome;
 mod rate;
+mod same_output;
 mod signature;
 mod wrong_result;
 
@@ -12,8 +14,10 @@ pub use evidence::{
     Evidence, Gpm, NvmlSample, NvmlTrace, NvmlVerdict, SourceLine, Triage, WarpGroup, WarpId,
 };
 pub use fault::{Fault, HardwareError};
+pub use non_finite::NonFinite;
 pub use nvml::power_range;
 pub use outcome::{CommandFailure, Failure, Hang, StuckWait};
-pub use rate::Rate;
+pub use rate::{Excess, Rate};
+pub use same_output::{SameOutput, TOLERANCE};
 pub use signature::{Kind, SIGNATURE_VERSION, Signature};
 pub use wrong_result::{ErrorClass, WrongElement, WrongResult};

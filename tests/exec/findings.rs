@@ -43,7 +43,8 @@ fn replay_follows_moved_lines_and_sees_a_fix() {
 fn a_second_hunt_and_minimize_keep_to_the_one_finding() {
     let machine = Machine::new();
     let id = machine.find("", "corrupts").id;
-    let again = Found::in_summary(machine.run("exec --json --seed 2 -- ./client k.ptx corrupts"));
+    let again =
+        Found::in_summary(machine.run("exec --json --seed 2 --runs 4 -- ./client k.ptx corrupts"));
     assert_eq!((&again.id, &again.summary["findings"][0]["new"]), (&id, &json!(false)));
     machine.run(&format!("minimize {id}")).exits(1);
     again.is_minimal("wrong-result", "corrupts");
@@ -54,7 +55,7 @@ fn a_second_hunt_and_minimize_keep_to_the_one_finding() {
 fn a_finding_from_elsewhere_runs_its_command_only_when_allowed() {
     let (there, here) = (Machine::new(), Machine::new());
     let script = "touch ran; ./client k.ptx corrupts";
-    let id = Found::in_summary(there.start_script("--json", script).finish()).id;
+    let id = Found::in_summary(there.start_script("--json --runs 4", script).finish()).id;
     here.run(&format!("corpus merge {}", there.corpus().display())).exits(0);
     drop(there);
 
@@ -84,7 +85,8 @@ fn arguments_stay_text_in_the_command_the_reports_and_the_bundle() {
     ];
     let script = r#"printf '[%s]' "$@" | tee arguments; ./client k.ptx corrupts"#;
     let words = [&[script, "sh"][..], &odd].concat();
-    let found = Found::in_summary(machine.start("exec --json --seed 1 -- sh -c", &words).finish());
+    let found =
+        Found::in_summary(machine.start("exec --json --seed 1 --runs 4 -- sh -c", &words).finish());
     let expected: String = odd.iter().map(|word| format!("[{word}]")).collect();
     assert_eq!(machine.read("arguments"), expected);
     assert_eq!(found.finding()["program"]["command"], json!([&["sh", "-c"][..], &words].concat()));

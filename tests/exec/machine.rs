@@ -75,6 +75,12 @@ impl Machine {
         rewrite(source, &self.path(""));
     }
 
+    /// `NAME.ptx`, which has not been rewritten. Its one kernel has this name, and a bug of this effect.
+    pub fn add_module(&self, name: &str, effect: &str) {
+        let ptx = include_str!("../fixtures/exec/plain.ptx");
+        self.write(&format!("{name}.ptx"), ptx.replace("NAME", name).replace("EFFECT", effect));
+    }
+
     /// stressd with the words of `line`, and then `more` as they are.
     pub fn start(&self, line: &str, more: &[&str]) -> Running {
         let mut stressd = self.command(line);
@@ -97,7 +103,7 @@ impl Machine {
     /// Of a hunt that must end with just one finding.
     #[track_caller]
     pub fn find(&self, options: &str, steps: &str) -> Found {
-        Found::in_summary(self.exec(&format!("--json {options}"), steps))
+        Found::in_summary(self.exec(&format!("--json --runs 4 {options}"), steps))
     }
 }
 

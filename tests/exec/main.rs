@@ -5,6 +5,9 @@ mod common;
 #[path = "../fake_nvml/mod.rs"]
 mod fake_nvml;
 
+mod checks;
+mod controls;
+mod cut_short;
 mod findings;
 mod machine;
 mod processes;

@@ -24,6 +24,7 @@ fn a_correct_program_is_clean_and_the_summary_says_what_was_stalled() {
     let healthy = kernel(&summary, "healthy");
     assert_eq!([&healthy["launches"], &healthy["sites"], &healthy["sites_stalled"]], [168, 5, 5]);
     assert!((100..=120).contains(&healthy["stalled_launches"].as_u64().unwrap()), "{healthy}");
+    assert_eq!([&healthy["pairs_stalled"], &healthy["pairs_left"]], [5 * 4, 0]);
     assert!(kernel(&summary, "of_a_library")["not_stalled"].to_string().contains("not rewritten"));
     assert!(kernel(&summary, "touches_nothing")["not_stalled"].is_string());
     let text = machine.exec("--runs 1", "healthy of_a_library").exits(0);
@@ -39,7 +40,7 @@ fn launches_go_on_getting_stalls_when_their_first_plans_are_used_up() {
 #[test]
 fn a_wrong_result_is_shrunk_to_its_kernel_and_line() {
     let machine = Machine::new();
-    let found = machine.find("--runs 3", "healthy corrupts healthy");
+    let found = machine.find("", "healthy corrupts healthy");
     found.is_minimal("wrong-result", "corrupts");
     let report = found.file("report.md");
     assert!(report.contains("exit status 1") && report.contains("wrong results"), "{report}");
@@ -69,28 +70,44 @@ fn a_fault_is_dumped_and_shrunk_within_its_budget() {
     let machine = Machine::new();
     // It hides the error, as a program that checks nothing does.
     let script = "./client k.ptx faults; true";
-    let found = Found::in_summary(machine.start_script("--json --max-faults 12", script).finish());
+    let found =
+        Found::in_summary(machine.start_script("--json --runs 4 --max-faults 12", script).finish());
     assert!(found.is_minimal("fault", "faults").folder.join("dump.nvcudmp").exists());
     assert!(found.file("report.md").contains("CUDA_ERROR_ILLEGAL_ADDRESS"));
-    assert_eq!(machine.read("exceptions").len(), 12);
+    assert!((8..=12).contains(&machine.read("exceptions").len()));
 }
 
 #[test]
 fn two_bugs_are_two_findings() {
-    let summary = Machine::new().exec("--json", "corrupts faults").exits(1).json();
+    let summary = Machine::new().exec("--json --runs 6", "corrupts faults").exits(1).json();
     let mut kinds: Vec<_> = items(&summary["findings"]).iter().map(|it| &it["kind"]).collect();
     kinds.sort_by_key(ToString::to_string);
     assert_eq!(kinds, ["fault", "wrong-result"], "{summary:#}");
 }
 
 #[test]
-fn other_output_is_a_failure_only_with_same_output() {
+fn one_bug_hides_no_other_of_its_kernel() {
     let machine = Machine::new();
-    machine.exec("--runs 3", "corrupts checksum").exits(0);
-    let found = machine.find("--same-output", "corrupts checksum");
-    assert!(found.is_minimal("wrong-result", "corrupts").file("report.md").contains("1234"));
-    let unsteady = machine.start_script("--same-output", "./client k.ptx healthy; echo $$");
-    unsteady.finish().exits(3).prints("fails with no stalls").prints("output differs");
+    let summary = machine.exec("--json --runs 8", "has_three_bugs").exits(1).json();
+    let of_kind = |kind| items(&summary["findings"]).iter().find(|it| it["kind"] == kind).unwrap();
+    assert!(items(&summary["findings"]).len() == 2 && of_kind("hang")["minimised"] == true);
+    let report =
+        machine.read(format!("{}/report.md", of_kind("wrong-result")["path"].as_str().unwrap()));
+    for which in ["one", "another"] {
+        let line = line_of(KERNELS, &format!("{which} stall of has_three_bugs"));
+        assert!(report.contains(&format!("kernels.cu:{line}")), "{report}");
+    }
+    assert!(report.contains("It also failed under a stall") && summary["runs"] == 8, "{report}");
+}
+
+#[test]
+fn a_race_that_all_sites_hide_is_found_with_fewer() {
+    let machine = Machine::new();
+    machine.add_module("shy", "with_few_sites");
+    let found = machine.find("", "from=shy.ptx shy");
+    assert_eq!(found.summary["findings"][0]["minimised"], true);
+    assert!(found.file("report.md").contains("sites at synchronisation only"));
+    machine.run(&format!("replay {} --trials 3", found.id)).exits(1).prints("3 of 3");
 }
 
 #[test]
@@ -126,7 +143,14 @@ fn a_fault_or_a_hang_in_a_control_is_a_finding_with_its_dump() {
             [&json!(kind), &json!(0)]
         );
         assert!(found.folder.join("dump.nvcudmp").exists());
-        assert!(found.file("report.md").contains("needs no stall"), "{}", found.file("report.md"));
+        let report = found.file("report.md");
+        assert!(
+            report.contains("needs no stall") && !report.contains("suspect the card"),
+            "{report}"
+        );
+        assert!(report.contains("1 of 1 with nothing of stressd's"), "{report}");
+        let waits = found.finding()["first"]["failure"]["waits"].clone();
+        assert!(kind != "hang" || waits[0]["launch"] == 0, "{waits:#}");
     }
 }
 
@@ -147,17 +171,6 @@ fn a_hang_in_a_server_is_found_and_its_repeats_are_caught_early() {
 }
 
 #[test]
-fn a_command_that_fails_now_and_then_by_itself_leaves_no_finding() {
-    let machine = Machine::new();
-    // Its second run under stalls fails, and so do all from its 26th on.
-    let script =
-        "echo >> runs; n=$(wc -l < runs); ./client k.ptx healthy; [ $n != 4 -a $n -lt 26 ]";
-    let ran = machine.start_script("", script).finish().exits(3).prints("fails with no stalls");
-    assert_eq!(ran.stderr.matches("found: ").count(), 2, "{}", ran.stderr);
-    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
-}
-
-#[test]
 fn the_end_of_the_cublaslt_log_is_kept_on_request() {
     let machine = Machine::new();
     let log = repository("tests/fixtures/cublaslt/pytorch-h200-13.1.log");
@@ -174,15 +187,6 @@ fn a_wait_that_was_forced_through_is_a_hang_whatever_the_command_says() {
     let found = machine.find("--force-waits", "launches=1 always hangs");
     assert_eq!(found.summary["findings"][0]["kind"], "hang");
     assert!(found.file("report.md").contains("forced through"), "{}", found.file("report.md"));
-}
-
-#[test]
-fn a_failure_in_a_run_that_got_no_stalls_is_no_finding() {
-    let machine = Machine::new();
-    // Its first run after the controls fails before it launches anything.
-    let script = "echo >> runs; [ $(wc -l < runs) != 3 ] && ./client k.ptx healthy";
-    machine.start_script("--runs 2", script).finish().exits(3).prints("fails with no stalls");
-    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
 }
 
 #[test]

@@ -9,7 +9,7 @@ macro_rules! programs {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../programs/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 16] = programs![
+const SOURCES: [(&str, &str); 19] = programs![
     "behaviours.cu",
     "bounds.cu",
     "check.h",
@@ -25,7 +25,10 @@ const SOURCES: [(&str, &str); 16] = programs![
     "phase_lap.cu",
     "product.h",
     "refill_race.cu",
-    "semaphore_reset.cu"
+    "semaphore_reset.cu",
+    "train.py",
+    "triton_lock.py",
+    "wgmma_refill.py"
 ];
 
 struct Buggy {
@@ -229,7 +232,8 @@ fn exec_follows_every_kind_of_launch() {
     let per_thread = bench.behaviours("per_thread", "--default-stream per-thread");
     bench.build([bench.behaviours("behaviours", ""), per_thread]);
     let commands =
-        ["behaviours graph", "behaviours reset", "behaviours cooperative", "per_thread plain"];
+        ["graph", "reset", "cooperative", "rounds"].map(|mode| format!("behaviours {mode}"));
+    let commands = commands.iter().map(String::as_str).chain(["per_thread plain"]);
     check_each(commands, |command| bench.passes("--minutes 0.5 --runs 2", command));
 }
 
@@ -245,6 +249,15 @@ fn exec_takes_no_slow_program_for_a_hang() {
         };
         bench.passes(options, &format!("behaviours {mode}"));
     });
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_forces_a_poll_inside_another_loop() {
+    let bench = Bench::with_programs();
+    bench.build([bench.behaviours("behaviours", "")]);
+    let report = read(&bench.finds("hang", "", "behaviours late-round"), "report.md");
+    assert!(report.contains("while (*announced < round)"), "{report}");
 }
 
 #[test]

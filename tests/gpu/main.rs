@@ -8,6 +8,7 @@ mod exec;
 #[allow(dead_code, reason = "the other tests use the rest")]
 #[path = "../common/process.rs"]
 mod process;
+mod pytorch;
 mod trace;
 mod watch;
 

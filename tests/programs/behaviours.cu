@@ -1,4 +1,4 @@
-// Things that programs do, one for each mode. Only `fault` and `hang` are wrong, and with no stall.
+// Things that programs do, one for each mode. Only `fault`, `hang` and `late-round` are wrong, and with no stall.
 // Link with cuBLASLt. With `--default-stream per-thread`, launches take the driver's other entry points.
 #include <cooperative_groups.h>
 #include <cublasLt.h>
@@ -55,6 +55,21 @@ __global__ void sleep_for(long long duration, int* out) {
 __global__ void await_host(const volatile int* flag, int* out) {
   while (*flag == 0) {}
   *out = 1;
+}
+
+// The other blocks follow the first from round to round. It announces the last one after `delay`.
+__global__ void follow_rounds(volatile int* announced, int rounds, long long delay, int* values) {
+#pragma unroll 1
+  for (int round = 1; round <= rounds; round++) {
+    if (threadIdx.x == 0 && blockIdx.x == 0) {
+      doze(round == rounds ? delay : 0);
+      *announced = round;
+    } else if (threadIdx.x == 0) {
+      while (*announced < round) {}
+    }
+    __syncthreads();
+    values[blockIdx.x * THREADS + threadIdx.x]++;
+  }
 }
 
 __global__ void store_to(int* out) { *out = 1; }
@@ -167,6 +182,19 @@ static void cooperative() {
   expect_all(values, COUNT, LAUNCHES);
 }
 
+static void follow(int launches, long long delay) {
+  constexpr int ROUNDS = 8;
+  int *announced = device_array<int>(launches), *values = device_array<int>(COUNT);
+  for (int launch = 0; launch < launches; launch++) {
+    follow_rounds<<<BLOCKS, THREADS>>>(announced + launch, ROUNDS, delay, values);
+  }
+  expect_all(values, COUNT, launches * ROUNDS);
+}
+
+static void rounds() { follow(LAUNCHES, 0); }
+
+static void late_round() { follow(1, 8 * SECOND); }
+
 static void fault() {
   constexpr int SIDE = 256;
   const float one = 1, zero = 0;
@@ -190,7 +218,8 @@ static void hang() {
 int main(int argc, char** argv) {
   const std::map<std::string, void (*)()> modes = {
       {"plain", plain}, {"slow", slow},   {"sleep", sleeping},          {"host-flag", host_flag}, {"idle", idle}, {"server", server},
-      {"graph", graph}, {"reset", reset}, {"cooperative", cooperative}, {"fault", fault},         {"hang", hang}};
+      {"graph", graph}, {"reset", reset}, {"cooperative", cooperative}, {"fault", fault},         {"hang", hang}, {"rounds", rounds},
+      {"late-round", late_round}};
   if (argc != 2 || modes.count(argv[1]) == 0) {
     std::fprintf(stderr, "usage: %s MODE, which is one of:\n", argv[0]);
     for (const auto& mode : modes) {

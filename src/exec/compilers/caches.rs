@@ -12,7 +12,8 @@ use object::elf::{ELFMAG, EM_CUDA};
 use sha2::{Digest, Sha256};
 
 use super::stash::{Stash, Tools};
-use crate::exec::parts::{Part, Variables};
+use crate::case::Part;
+use crate::exec::keeper::Variables;
 use crate::toolkit::ptxas::delivery_for;
 use crate::toolkit::shelf::{Shelf, files_in};
 

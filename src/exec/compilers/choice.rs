@@ -12,7 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::case::{Build, Builds};
-use crate::exec::parts::Variables;
+use crate::exec::keeper::Variables;
 use crate::toolkit::listing::{Listing, letter};
 
 const VARIABLE: &str = "STRESSD_BUILDS_V1";

@@ -26,7 +26,8 @@ pub use choice::{Module, choosing, modules_loaded};
 use stash::Tools;
 pub use stash::stand_in;
 
-use super::parts::{Part, Variables};
+use super::keeper::Variables;
+use crate::case::Part;
 use crate::toolkit::ptxas::TRACE_VARIABLE;
 use crate::toolkit::{Toolkit, cache_dir, prune_cache_at};
 
@@ -136,7 +137,7 @@ impl Compilers {
 
     /// What the user must know of the command's runs so far, and of each module that they loaded,
     /// with sites or without.
-    pub fn warnings(&self, _modules: &[Module]) -> BTreeSet<String> {
+    pub fn warnings(&self) -> BTreeSet<String> {
         warnings::read(&self.folder.join(WARNINGS))
     }
 }

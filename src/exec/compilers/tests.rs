@@ -111,7 +111,7 @@ impl Machine {
     }
 
     fn warnings(&self) -> String {
-        self.compilers.warnings(&[]).into_iter().map(|line| line + "\n").collect()
+        self.compilers.warnings().into_iter().map(|line| line + "\n").collect()
     }
 
     fn loaded_table(&self, kernel: &str) -> Table {
@@ -151,6 +151,24 @@ fn the_driver_gets_nvrtcs_output_rewritten_and_the_program_never_does() {
     assert!(machine.is_rewritten("loaded"));
     machine.shell("REFUSE=1 ./opening load cuModuleLoadData && cmp kept loaded");
     assert!(machine.warnings().contains("the driver refused"));
+}
+
+#[test]
+fn what_a_closed_library_compiles_or_loads_is_neither_changed_nor_kept() {
+    let machine = Machine::new();
+    let stashed = || machine.shell("find $STRESSD_STASH | sort").stdout;
+    let before = stashed();
+    // All that is known of a caller is the name of its file.
+    machine.shell("cp opening libcudnn_graph.so.9");
+    for (form, options) in [("ptx", "-arch=compute_80"), ("cubin", "-arch=sm_90")] {
+        machine.shell(&format!(
+            "./libcudnn_graph.so.9 compile \"$NVRTC\" {form} {options} && mv kept with-stressd && \
+             env -u LD_PRELOAD ./opening compile \"$NVRTC\" {form} {options} && cmp kept with-stressd && \
+             ./libcudnn_graph.so.9 load cuModuleLoadData"
+        ));
+        assert!(!machine.is_rewritten("loaded"));
+    }
+    assert_eq!((stashed(), &*machine.warnings()), (before, ""));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What a finding's evidence shows, in sentences. It knows kinds of failure, and no workload.
 
 mod hang;
+pub(super) mod leads;
 pub(super) mod program;
 mod wrong_result;
 
@@ -45,6 +46,7 @@ pub(super) fn account(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String>
     }
     // No stall brings on an error of the hardware.
     paragraphs.extend(hardware_error(finding).map(of_the_card).or_else(|| stalls(finding)));
+    paragraphs.extend(leads::leads(finding));
     if let Failure::Hang(hang) = finding.failure() {
         paragraphs.extend(hang::reading(finding, hang));
     }
@@ -139,6 +141,7 @@ pub(super) fn seen_once(finding: &Finding) -> bool {
     let was_shrunk = finding.program.is_some() && !finding.case().plan.stalls.is_empty();
     finding.hits() <= 1
         && !was_shrunk
+        && finding.leads.as_ref().is_none_or(|leads| leads.stalled_runs.hits <= 1)
         && finding.minimal.as_ref().is_none_or(|minimal| minimal.rate.hits == 0)
         && finding.experiments.iter().all(|experiment| experiment.rate.hits == 0)
         && !matches!(finding.reproducer, Some(Verified { .. }))
@@ -186,7 +189,7 @@ fn exception(finding: &Finding, fault: &Fault) -> String {
     text
 }
 
-fn hardware_error(finding: &Finding) -> Option<HardwareError> {
+pub(super) fn hardware_error(finding: &Finding) -> Option<HardwareError> {
     match finding.failure() {
         Failure::Fault(fault) => fault.hardware_error(),
         _ => None,

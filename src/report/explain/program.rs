@@ -3,7 +3,7 @@
 use super::super::paste::{Paste, paste};
 use super::super::render::code;
 use super::quoted;
-use crate::case::{Program, short_name};
+use crate::case::{Build, Program, short_name};
 use crate::finding::Finding;
 use crate::verdict::CommandFailure;
 
@@ -18,6 +18,9 @@ pub fn opening(finding: &Finding, program: &Program) -> String {
             ", {how} the kernel {name} (first launched with grid {grid} and block {block})"
         );
     }
+    if program.builds.usual == Build::SyncSites && !case.plan.stalls.is_empty() {
+        text += &format!(", among {}", program.builds.usual);
+    }
     if case.conditions.gap_us > 0 {
         text += &format!(", with up to {} µs before each launch", case.conditions.gap_us);
     }
@@ -29,7 +32,7 @@ pub fn opening(finding: &Finding, program: &Program) -> String {
 }
 
 pub fn evidence(CommandFailure { symptom, .. }: &CommandFailure) -> String {
-    format!("No kernel hung or faulted, but the command says that it went wrong: {symptom}.")
+    format!("No kernel hung or faulted, but the command went wrong: {symptom}.")
 }
 
 pub fn pastes(finding: &Finding) -> Vec<Paste<'_>> {

@@ -1,0 +1,174 @@
+//! Whether a run that neither hung nor faulted went wrong, by its exit status and its output.
+
+use regex::Regex;
+
+use super::keeper::Status;
+use super::output::Printed;
+use crate::case::{Build, Program};
+use crate::error::BadInput;
+use crate::verdict::{CommandFailure, NonFinite, SameOutput, TOLERANCE};
+
+pub const OUTPUT_DIFFERS: &str = "its output differs";
+/// More controls than these teach nothing new of what varies.
+const MAX_OUTPUTS: usize = 32;
+
+pub struct Judge {
+    pub fail_on: Option<Regex>,
+    /// With `--same-output`.
+    tolerance: Option<f64>,
+    /// Those that every control printed. `None` until the controls have run.
+    pub usual_non_finite: Option<NonFinite>,
+    pub expected: Option<Expected>,
+}
+
+/// The output of the controls of one build, which all other runs are held to.
+pub struct Expected {
+    build: Build,
+    outputs: Vec<Printed>,
+    pub fields: SameOutput,
+    /// The first difference of a later control, from which on that was no longer compared.
+    pub given_up: Option<String>,
+}
+
+impl Expected {
+    fn of(build: Build, outputs: Vec<Printed>, tolerance: f64) -> Expected {
+        let texts: Vec<_> = outputs.iter().map(Printed::stdout).collect();
+        let fields = SameOutput::learn(&Vec::from_iter(texts.iter().map(|it| &**it)), tolerance);
+        Expected { build, outputs, fields, given_up: None }
+    }
+
+    pub fn is_short_text(&self) -> bool {
+        self.outputs[0].is_short_text()
+    }
+
+    /// What cannot be read as fields is compared byte for byte, if the controls agree on all of it.
+    pub fn is_exact(&self) -> bool {
+        let is_same = |other: &Printed| other.has_the_stdout_of(&self.outputs[0]);
+        !self.is_short_text() && self.outputs.iter().all(is_same)
+    }
+
+    fn difference(&self, printed: &Printed) -> Option<String> {
+        if printed.has_the_stdout_of(&self.outputs[0]) {
+            return None;
+        }
+        let unseen = "it differs after its first MiB, or in bytes that are no text";
+        self.fields.difference(&printed.stdout()).or(self.is_exact().then(|| unseen.into()))
+    }
+}
+
+impl Judge {
+    pub fn new(program: &Program) -> Result<Judge, BadInput> {
+        let pattern = program.fail_on.as_deref().map(Regex::new).transpose();
+        Ok(Judge {
+            fail_on: pattern.map_err(|error| BadInput(format!("--fail-on: {error}")))?,
+            tolerance: program.same_output.then(|| program.tolerance.unwrap_or(TOLERANCE)),
+            usual_non_finite: None,
+            expected: None,
+        })
+    }
+
+    pub fn forget(&mut self) {
+        (self.usual_non_finite, self.expected) = (None, None);
+    }
+
+    /// A race that needs no stall makes the output of one build vary. So the steadiest build sets
+    /// what is expected, and of equals the one that stressd has changed least.
+    pub fn learn(&mut self, controls: &[(Build, &Printed)]) {
+        let each = controls.iter().map(|(_, printed)| printed.non_finite());
+        self.usual_non_finite = each.reduce(|all, next| all.in_both(&next));
+        let Some(tolerance) = self.tolerance else { return };
+        let of_build = |&(build, _): &(Build, _)| {
+            let own = controls.iter().filter(|(other, _)| *other == build);
+            Expected::of(build, own.map(|(_, printed)| (*printed).clone()).collect(), tolerance)
+        };
+        let steadiness = |it: &Expected| {
+            (it.fields.compared_lines() + it.fields.compared_fields(), it.is_exact(), it.build)
+        };
+        self.expected = controls.iter().map(of_build).max_by_key(steadiness);
+    }
+
+    /// A later control of the expected build shows more of what varies. Says whether it did.
+    pub fn learn_more(&mut self, build: Build, printed: &Printed) -> bool {
+        let (Some(expected), Some(tolerance)) = (&mut self.expected, self.tolerance) else {
+            return false;
+        };
+        let is_of_use = expected.build == build && expected.outputs.len() < MAX_OUTPUTS;
+        let Some(difference) = expected.difference(printed).filter(|_| is_of_use) else {
+            return false;
+        };
+        let outputs = [&expected.outputs[..], std::slice::from_ref(printed)].concat();
+        let given_up = expected.given_up.take().or(Some(difference));
+        *expected = Expected { given_up, ..Expected::of(build, outputs, tolerance) };
+        true
+    }
+
+    /// A run that was stopped has no status, and only a part of its output.
+    pub fn failure(&self, status: Option<&Status>, printed: &Printed) -> Option<CommandFailure> {
+        let failure =
+            |symptom: &str, output| Some(CommandFailure { symptom: symptom.into(), output });
+        if let Some(status) = status.filter(|status| **status != Status::Code(0)) {
+            return failure(&status.to_string(), printed.last_words());
+        }
+        if let Some(line) = printed.first_match() {
+            return failure("it printed a match for --fail-on", line.into());
+        }
+        if let Some(difference) =
+            status.and(self.expected.as_ref()).and_then(|it| it.difference(printed))
+        {
+            return failure(OUTPUT_DIFFERS, difference);
+        }
+        let all = printed.non_finite();
+        let (_, line) = *all.beyond(self.usual_non_finite.as_ref()?).first()?;
+        failure("it printed a NaN or an infinity", line.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn judge(same_output: bool, controls: &[(Build, &[u8])]) -> Judge {
+        let mut judge = Judge::new(&Program { same_output, ..Program::default() }).unwrap();
+        let printed: Vec<_> = controls.iter().map(|it| Printed::example(it.1, None)).collect();
+        judge.learn(&Vec::from_iter(controls.iter().map(|it| it.0).zip(&printed)));
+        judge
+    }
+
+    fn symptom(judge: &Judge, stdout: &[u8]) -> Option<String> {
+        let failure = judge.failure(Some(&Status::Code(0)), &Printed::example(stdout, None));
+        failure.map(|failure| failure.symptom)
+    }
+
+    #[test]
+    fn a_build_whose_output_varies_is_held_to_one_whose_output_does_not() {
+        use Build::{AllSites, Untouched};
+        for (racy, steady) in [(Untouched, AllSites), (AllSites, Untouched)] {
+            let controls: [(_, &[u8]); 4] =
+                [(racy, b"sum 5"), (steady, b"sum 7"), (racy, b"sum 6"), (steady, b"sum 7")];
+            let mut judge = judge(true, &controls);
+            assert!(!judge.learn_more(racy, &Printed::example("sum 5", None)));
+            assert_eq!(symptom(&judge, b"sum 5").as_deref(), Some(OUTPUT_DIFFERS));
+            assert!(judge.learn_more(steady, &Printed::example("sum 8", None)));
+            assert_eq!(symptom(&judge, b"sum 5"), None);
+        }
+    }
+
+    #[test]
+    fn long_and_binary_output_is_compared_to_its_last_byte() {
+        let long = |end: &str| ("line\n".repeat(220_000) + end).into_bytes();
+        for (control, other) in [(long("1"), long("2")), (vec![0xff, 0x80], vec![0xff, 0x81])] {
+            let judge = judge(true, &[(Build::AllSites, &control)]);
+            assert_eq!(symptom(&judge, &control), None);
+            assert_eq!(symptom(&judge, &other).as_deref(), Some(OUTPUT_DIFFERS));
+        }
+    }
+
+    #[test]
+    fn a_nan_is_a_failure_unless_every_control_prints_it_also_in_a_run_that_was_stopped() {
+        let of = |second: &[u8]| {
+            judge(false, &[(Build::AllSites, b"loss nan"), (Build::Untouched, second)])
+        };
+        assert_eq!(symptom(&of(b"loss nan"), b"loss nan"), None);
+        assert!(of(b"loss 2.0").failure(None, &Printed::example("loss nan", None)).is_some());
+    }
+}

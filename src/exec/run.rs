@@ -1,0 +1,96 @@
+//! How one run of a command ended, and what it left.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use super::compilers::Module;
+use super::keeper::Status;
+use super::loaded::Loaded;
+use super::output::Printed;
+use super::process::Alarm;
+use crate::search::program::{RecordedPlan, RunPlan, Stalls};
+use crate::verdict::{Evidence, Failure};
+
+/// A command that never ends has passed once it has run so many times as long as the run that failed.
+const OUTLASTING: (u32, Duration) = (4, Duration::from_secs(1));
+
+/// How long a run took and waited.
+#[derive(Clone, Copy)]
+pub struct Baseline {
+    pub took: Duration,
+    pub longest_wait: Duration,
+    pub launches: u32,
+}
+
+pub enum Ending {
+    Passed,
+    Failed(Box<Hit>),
+    /// By a time limit or a signal, after waiting this long for the GPU.
+    Cut(Duration),
+}
+
+pub struct Hit {
+    pub failure: Failure,
+    pub alarm: Option<Alarm>,
+    pub evidence: Evidence,
+    /// It lies in the run's folder.
+    pub dump: Option<PathBuf>,
+    pub cublaslt_log: Option<Vec<u8>>,
+}
+
+pub struct Run {
+    pub plan: RunPlan,
+    pub ending: Ending,
+    /// `None` if it was stopped.
+    pub status: Option<Status>,
+    pub printed: Printed,
+    /// The UUID of the one that failed, or else of one that it used.
+    pub gpu: String,
+    pub loaded: Vec<Loaded>,
+    pub modules: Vec<Module>,
+    pub as_control: Baseline,
+    /// Its number among the controls, if it got neither stalls nor gaps.
+    pub control: Option<usize>,
+    pub folder: TempDir,
+}
+
+impl Run {
+    pub fn hit(&self) -> Option<&Hit> {
+        match &self.ending {
+            Ending::Failed(hit) => Some(hit),
+            Ending::Passed | Ending::Cut(_) => None,
+        }
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        self.hit().map(|hit| &hit.failure)
+    }
+
+    pub fn stalled_kernels(&self) -> impl Iterator<Item = &Loaded> {
+        self.loaded.iter().filter(|kernel| kernel.dealer.has_stalls())
+    }
+
+    pub fn recorded(&self) -> RecordedPlan {
+        let dealers = self.stalled_kernels().map(|kernel| (&kernel.dealer, kernel.started()));
+        RecordedPlan::of(&Vec::from_iter(dealers))
+    }
+
+    /// The plan that gives every launch the same stalls again.
+    pub fn again(&self) -> RunPlan {
+        RunPlan { stalls: Stalls::Recorded(self.recorded().into()), ..self.plan.clone() }
+    }
+
+    /// How long another run must last to have come as far, though it may start more slowly.
+    pub fn time_to_outlast(&self) -> Duration {
+        (self.time_to_failure() * OUTLASTING.0).max(OUTLASTING.1)
+    }
+
+    /// How long it ran before it failed, without the time that a hang stood.
+    fn time_to_failure(&self) -> Duration {
+        let Baseline { took, longest_wait, .. } = self.as_control;
+        let is_hang = matches!(self.failure(), Some(Failure::Hang(_)));
+        took.saturating_sub(if is_hang { longest_wait } else { Duration::ZERO })
+    }
+}

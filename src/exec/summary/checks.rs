@@ -1,0 +1,144 @@
+//! What checked a command's results. stressd cannot know whether a program checks itself, so a hunt
+//! with no finding is never just "clean".
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::exec::judge::Expected;
+use crate::exec::runner::Runner;
+use crate::verdict::NonFinite;
+
+const LISTED: usize = 5;
+
+/// Beside hangs and faults, which always count.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Check {
+    ExitStatus,
+    Output,
+    FailOn,
+    NonFinite,
+}
+
+#[derive(Serialize)]
+pub struct Checks {
+    checked_by: Vec<Check>,
+    /// Lines with a NaN or an infinity that every control printed, and that so count as no failure.
+    non_finite_in_controls: Vec<String>,
+    /// What `--same-output` compared.
+    output_compared: Option<String>,
+    #[serde(skip)]
+    has_a_usual_nan: bool,
+}
+
+impl Checks {
+    pub fn of(runner: &Runner) -> Checks {
+        let judge = &runner.judge;
+        let usual =
+            judge.usual_non_finite.as_ref().map(|usual| usual.beyond(&NonFinite::default()));
+        let has_output = |it: &Expected| it.is_exact() || it.fields.compared_lines() > 0;
+        let checks = [
+            (Check::ExitStatus, runner.baseline.is_some()),
+            (Check::Output, judge.expected.as_ref().is_some_and(has_output)),
+            (Check::FailOn, judge.fail_on.is_some()),
+            (Check::NonFinite, usual.is_some()),
+        ];
+        let usual = usual.unwrap_or_default();
+        Checks {
+            checked_by: checks
+                .into_iter()
+                .filter(|(_, holds)| *holds)
+                .map(|(check, _)| check)
+                .collect(),
+            has_a_usual_nan: usual.iter().any(|(kind, _)| *kind == NonFinite::NAN),
+            non_finite_in_controls: usual
+                .iter()
+                .take(LISTED)
+                .map(|(_, line)| (*line).into())
+                .collect(),
+            output_compared: judge.expected.as_ref().map(compared),
+        }
+    }
+
+    fn has(&self, check: Check) -> bool {
+        self.checked_by.contains(&check)
+    }
+
+    /// In place of "clean".
+    pub fn verdict(&self) -> String {
+        let results = if self.has(Check::Output) {
+            "no hang or fault, and the same output as the controls"
+        } else if self.has(Check::FailOn) {
+            "no hang or fault, and no match for --fail-on"
+        } else if self.has(Check::ExitStatus) {
+            "no hang or fault; only the command's exit status checked its results"
+        } else {
+            "no hang or fault; NOTHING CHECKED THE RESULTS"
+        };
+        let nan = if self.has_a_usual_nan { ", BUT EVERY CONTROL PRINTED A NaN" } else { "" };
+        format!("{results}{nan}")
+    }
+}
+
+fn compared(expected: &Expected) -> String {
+    let (fields, varying) = (&expected.fields, expected.fields.varying_fields());
+    let mut text = match (expected.is_exact(), fields.compared_lines(), fields.compared_fields()) {
+        (true, ..) => "All of stdout was compared with the controls', byte for byte.".into(),
+        (_, 0, _) => {
+            "NO OUTPUT WAS COMPARED: the controls have no line of stdout in common.".into()
+        }
+        (_, lines, 0) => {
+            format!("Lines of stdout compared with the controls': {lines}, but no number in them.")
+        }
+        (_, lines, fields) => {
+            format!(
+                "Lines of stdout compared with the controls': {lines}, and numbers in them: {fields}. Times are left out."
+            )
+        }
+    };
+    if !varying.is_empty() {
+        let place = |label: &&str| {
+            if label.is_empty() { "the start of a line".into() } else { format!("`{label}`") }
+        };
+        let places: Vec<String> = varying.iter().take(LISTED).map(place).collect();
+        let more = if varying.len() > LISTED { " and more" } else { "" };
+        text += &format!(
+            " The numbers after {}{more} vary between the controls, and were not compared.",
+            places.join(", ")
+        );
+    }
+    if fields.has_varying_lines() {
+        text += " Some lines are not in every control, and were not compared.";
+    }
+    if !expected.is_short_text() && !expected.is_exact() {
+        text += " Only the text of its first MiB was read.";
+    }
+    if let Some(difference) = &expected.given_up {
+        text += &format!(
+            " A later control differed from the first ones: {}",
+            difference.replace('\n', "; ")
+        );
+    }
+    text
+}
+
+impl fmt::Display for Checks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.output_compared.iter().try_for_each(|text| writeln!(f, "  {text}"))?;
+        if !self.has(Check::Output) && !self.has(Check::FailOn) {
+            let sign = match self.has(Check::ExitStatus) {
+                true => "exits with a status other than 0, or prints a NaN or an infinity",
+                false => "prints a NaN or an infinity, since no control ran to its end",
+            };
+            writeln!(
+                f,
+                "  A wrong result shows only if the command {sign}.\n  If it checks nothing itself, little \
+                 but hangs and faults was tested: add --same-output or --fail-on."
+            )?;
+        }
+        (self.non_finite_in_controls.iter()).try_for_each(|line| {
+            writeln!(f, "  Every control printed this, so it counts as no failure: {line}")
+        })
+    }
+}
