@@ -11,7 +11,6 @@ mod cut_short;
 mod findings;
 mod machine;
 mod processes;
-mod released;
 mod shim;
 mod trace;
 mod verdicts;

@@ -10,7 +10,7 @@ use crate::machine::Machine;
 const ID: &str = "hangs-of-client-hang-20b3a262";
 
 fn released(name: &str) -> String {
-    fs::read_to_string(repository("tests/fixtures/exec/release-0.1.0").join(name)).unwrap()
+    fs::read_to_string(repository("tests/fixtures/releases/0.1.0/exec").join(name)).unwrap()
 }
 
 #[test]
