@@ -15,7 +15,7 @@ pub struct Program {
     pub command: Vec<String>,
     pub folder: String,
     pub same_output: bool,
-    /// The share by which a decimal of that output may differ, if the user has set it.
+    /// The share by which a decimal of that output may differ. Release 0.1.0 stored none, and allowed none.
     #[serde(default)]
     pub tolerance: Option<f64>,
     /// A line of output with a match for this pattern is a failure.

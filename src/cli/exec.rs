@@ -16,6 +16,7 @@ use crate::corpus::Stored;
 use crate::error::{BadInput, CannotRun, Exit};
 use crate::exec::{self, Hunt, Limit, Runner, trust};
 use crate::finding::Finding;
+use crate::verdict::TOLERANCE;
 
 #[derive(Args)]
 pub struct Exec {
@@ -109,7 +110,7 @@ pub fn hunt(app: &App, options: &Exec) -> Result<Exit> {
     let fail_on = options.fail_on.clone();
     let program = Program {
         same_output,
-        tolerance,
+        tolerance: same_output.then_some(tolerance.unwrap_or(TOLERANCE)),
         fail_on,
         force_waits,
         timeout,

@@ -64,15 +64,29 @@ impl Controls {
         }
     }
 
-    /// How often those of some setups failed as this run did. One that was stopped sooner may never
-    /// have come to the command's own check.
+    /// How often those of some setups failed as this run did.
     pub fn rate(&self, like: &Run, counts: impl Fn(Setup) -> bool) -> Rate {
+        self.count(like, counts, Failure::is_like)
+    }
+
+    /// How often those of one setup failed in any way, of those that came as far as this run.
+    pub fn failures_with(&self, setup: Setup, like: &Run) -> Rate {
+        self.count(like, |other| other == setup, |_, _| true)
+    }
+
+    /// One that was stopped sooner may never have come to the command's own check.
+    fn count(
+        &self,
+        like: &Run,
+        counts: impl Fn(Setup) -> bool,
+        is_like: impl Fn(&Failure, &Failure) -> bool,
+    ) -> Rate {
         let Some(failure) = like.failure() else { return Rate::default() };
         let mut rate = Rate::default();
         let needed =
             if like.status.is_some() { like.time_to_outlast() } else { like.as_control.took };
         for control in self.0.iter().filter(|control| counts(control.setup)) {
-            let is_hit = control.failure.as_ref().is_some_and(|other| failure.is_like(other));
+            let is_hit = control.failure.as_ref().is_some_and(|other| is_like(failure, other));
             let is_too_short = matches!(failure, Failure::Command(_))
                 && control.stopped_after.is_some_and(|after| after < needed);
             if is_hit || !is_too_short {
@@ -89,6 +103,6 @@ impl Controls {
     }
 }
 
-pub fn is_other_output(failure: &Failure) -> bool {
+fn is_other_output(failure: &Failure) -> bool {
     matches!(failure, Failure::Command(CommandFailure { symptom, .. }) if symptom == OUTPUT_DIFFERS)
 }

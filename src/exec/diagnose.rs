@@ -102,22 +102,30 @@ impl<'r, 'a> Diagnoser<'r, 'a> {
             let builds = builds.filter(|_| self.runner.has_build(Build::Untouched));
             let others: Vec<Setup> =
                 builds.map(Setup::With).filter(|&other| other != own).collect();
-            let rate = |setup: &Setup| rates.get(setup).copied().unwrap_or_default();
+            let rate = |setup: &Setup| self.rate(*setup, &rates);
             let is_last = round == most || !has_time;
             let enough = if is_last { Excess::Likely } else { Excess::Clear };
-            let passing = others.iter().find(|other| rate(&own).excess_over(rate(other)) >= enough);
+            let passing = others.iter().find(|&&other| {
+                // A run with nothing of stressd's has the untouched kernels too.
+                let bare = (other == Setup::With(Build::Untouched)).then(|| rate(&Setup::Bare));
+                let with_bare = rate(&other).plus(bare.unwrap_or_default());
+                let needed = if rate(&other).hits == 0 { enough } else { Excess::Clear };
+                [rate(&other), with_bare].iter().all(|it| rate(&own).excess_over(*it) >= needed)
+            });
             let with_stressd = others.iter().map(rate).fold(rate(&own), Rate::plus);
             let needs_bare = others.iter().all(|other| rate(other).hits > 0);
-            // Nothing sees a fault there, unless the command tells of it.
+            // Nothing sees a fault there unless the command tells of it, so that says little.
+            let is_a_fault = matches!(self.failure, Failure::Fault(_));
             let bare_passes = rate(&Setup::Bare).hits == 0
-                && with_stressd.excess_over(rate(&Setup::Bare)) >= Excess::Likely
-                && !matches!(self.failure, Failure::Fault(_));
+                && with_stressd.excess_over(rate(&Setup::Bare)) >= enough
+                && (!is_a_fault || with_stressd.hits == with_stressd.trials);
             if self.runner.passes_by_now(self.failed) {
                 break Cause::VaryingOutput;
             } else if let Some(&Setup::With(passing)) = passing {
                 break Cause::Build { passing };
             } else if needs_bare && bare_passes {
-                break self.find_parts(own)?;
+                let cause = self.find_parts(own)?;
+                break if is_a_fault && cause == Cause::Shim { Cause::Unknown } else { cause };
             } else if round >= always_after && rates.values().all(|it| it.hits == it.trials) {
                 break Cause::Itself;
             } else if !is_of_the_gpu && (round == most || self.is_alike_in_all(own, &others)) {
@@ -136,7 +144,19 @@ impl<'r, 'a> Diagnoser<'r, 'a> {
             }
             round += 1;
         };
+        if matches!(cause, Cause::Build { .. } | Cause::Chance) {
+            rates = rates.keys().map(|&setup| (setup, self.rate(setup, &rates))).collect();
+        }
         Ok(Diagnosis { cause, rates })
+    }
+
+    /// A command that fails by chance is diagnosed again and again, and one of so many fresh tests
+    /// would pass by chance too. So its own check is judged by all controls so far.
+    fn rate(&self, setup: Setup, fresh: &BTreeMap<Setup, Rate>) -> Rate {
+        match self.failure {
+            Failure::Command(_) => self.runner.controls.failures_with(setup, self.failed),
+            _ => fresh.get(&setup).copied().unwrap_or_default(),
+        }
     }
 
     /// By all controls so far, so that a command that is known to fail by chance costs no more runs.
@@ -164,6 +184,7 @@ impl<'r, 'a> Diagnoser<'r, 'a> {
         };
         let is_costly = run.failure().is_some_and(Failure::is_costly);
         self.budget.spend((is_costly || is_unwatched && self.failure.is_costly()).into());
+        self.runner.keep_if_worse(run, self.failure);
         Ok(Some(fails))
     }
 
@@ -215,7 +236,11 @@ impl<'r, 'a> Diagnoser<'r, 'a> {
                 let plan = RunPlan { builds, ..RunPlan::control(passing) };
                 if cancel.is_due() {
                     break 'narrowing;
-                } else if self.runner.repeat(&plan, self.failed, cancel)?.hit().is_some() {
+                }
+                let run = self.runner.repeat(&plan, self.failed, cancel)?;
+                let fails = run.hit().is_some();
+                self.runner.keep_if_worse(run, self.failure);
+                if fails {
                     suspects = half.clone();
                     continue 'narrowing;
                 }

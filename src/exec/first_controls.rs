@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::controls::is_other_output;
+use super::judge::Judge;
 use super::run::{Ending, Run};
 use super::runner::Runner;
 use crate::case::Build;
@@ -53,9 +53,10 @@ impl FirstControls {
             runner.judge.learn(&Vec::from_iter(printed));
         }
         while let Some(mut run) = self.runs.pop() {
-            // The first may have printed what it compiled.
             let is_first = self.runs.is_empty();
-            if runner.fails_by_now(&mut run, |failure| is_first && is_other_output(failure)) {
+            if runner.fails_by_now(&mut run, |failure| {
+                is_first && Judge::may_be_of_a_cold_start(failure)
+            }) {
                 return Ok(Some(run));
             }
         }

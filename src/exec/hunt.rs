@@ -23,6 +23,8 @@ use crate::verdict::{Excess, Failure, Rate};
 const MAX_UNEXPLAINED: u32 = 3;
 /// A run that had waited this long for the GPU when it was cut may have hung.
 const UNRESOLVED: Duration = Duration::from_secs(4);
+/// Sites may hide a race that only some plain runs show, so the untouched kernels run again this often.
+const UNTOUCHED_EVERY: u64 = 6;
 /// About what minimising takes.
 const MINIMISING_RUNS: u32 = 30;
 
@@ -37,8 +39,6 @@ pub struct Hunt<'a> {
     unexplained: u32,
     /// The runs with fresh plans since the last one that was investigated.
     since_hit: u32,
-    /// The command has failed now and then with no stalls.
-    is_flaky: bool,
 }
 
 /// What the hunt has done so far.
@@ -49,12 +49,14 @@ pub struct Progress {
     pub ended_runs: u64,
     /// How those that failed did.
     failures: Vec<Failure>,
+    /// The command has failed now and then with no stalls.
+    pub is_flaky: bool,
     pub findings: Findings,
     pub notes: Vec<String>,
 }
 
 /// What follows a failure.
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Next {
     GoOn,
     /// The command is run in another way from now on, so the controls so far no longer hold.
@@ -64,8 +66,8 @@ enum Next {
 
 impl<'a> Hunt<'a> {
     pub fn new(runner: Runner<'a>, seed: u64, max_runs: u64, wants_one: bool) -> Hunt<'a> {
-        let (progress, unexplained, since_hit, is_flaky) = Default::default();
-        Hunt { runner, seed, max_runs, wants_one, progress, unexplained, since_hit, is_flaky }
+        let (progress, unexplained, since_hit) = Default::default();
+        Hunt { runner, seed, max_runs, wants_one, progress, unexplained, since_hit }
     }
 
     pub fn run(mut self) -> ExecSummary {
@@ -81,7 +83,7 @@ impl<'a> Hunt<'a> {
         self.runner.announce("running the controls, with no stalls");
         let mut first = FirstControls::new(None, &mut self.runner);
         while let Some(failed) = first.go_on(&mut self.runner)? {
-            match self.explain(&failed)? {
+            match self.follow_up(&failed)? {
                 Next::GoOn => {}
                 Next::NewControls => first = FirstControls::new(None, &mut self.runner),
                 Next::Stop => return Ok(Next::Stop),
@@ -107,9 +109,22 @@ impl<'a> Hunt<'a> {
         Ok(Next::GoOn)
     }
 
+    /// A hang or a fault that is met on the way gets the same, whatever comes of the first failure.
+    fn follow_up(&mut self, run: &Run) -> Result<Next> {
+        let next = match run.failure() {
+            None => return Ok(Next::GoOn),
+            Some(_) if run.control.is_some() => self.explain(run),
+            Some(failure) => self.investigate(run, failure),
+        };
+        let Some(worse) = self.runner.met_in_passing.take() else { return next };
+        self.progress.failures.extend(worse.failure().cloned());
+        let after_it = self.follow_up(&worse)?;
+        Ok(next?.max(after_it))
+    }
+
     fn explain(&mut self, control: &Run) -> Result<Next> {
         let diagnosis = diagnose(&mut self.runner, control)?;
-        let Progress { findings, notes, .. } = &mut self.progress;
+        let Progress { findings, notes, is_flaky, .. } = &mut self.progress;
         control.failure().into_iter().for_each(|failure| findings.retract(failure));
         let is_own_check = matches!(control.failure(), Some(Failure::Command(_)));
         match diagnosis.cause.clone() {
@@ -131,9 +146,9 @@ impl<'a> Hunt<'a> {
                     is_avoided && !self.wants_one && lock(&self.runner.kernels).any_to_stall();
                 Ok(if goes_on { Next::NewControls } else { Next::Stop })
             }
-            Cause::Unknown if self.is_flaky => Ok(Next::GoOn),
+            Cause::Unknown if *is_flaky => Ok(Next::GoOn),
             Cause::Chance => {
-                if !std::mem::replace(&mut self.is_flaky, true) {
+                if !std::mem::replace(is_flaky, true) {
                     self.runner.announce("it fails now and then by itself, so rates are compared");
                 }
                 Ok(Next::GoOn)
@@ -157,8 +172,7 @@ impl<'a> Hunt<'a> {
             self.progress.ended_runs += u64::from(!matches!(run.ending, Ending::Cut(_)));
             self.progress.failures.extend(run.failure().cloned());
             let next = match &run.ending {
-                Ending::Failed(_) if run.control.is_some() => self.explain(&run)?,
-                Ending::Failed(hit) => self.investigate(&run, &hit.failure)?,
+                Ending::Failed(_) => self.follow_up(&run)?,
                 Ending::Cut(waited) if cancel.is_due() => {
                     let usual = self.runner.baseline.map(|baseline| baseline.longest_wait);
                     if usual.is_none_or(|usual| *waited > 2 * usual) {
@@ -200,24 +214,29 @@ impl<'a> Hunt<'a> {
     /// While a failure may be the command's own, controls take turns with the runs under stalls.
     fn control_between(&mut self) -> Result<Next> {
         let cancel = &self.runner.session.cancel;
-        if cancel.is_due() || !self.is_flaky && self.progress.findings.are_all_shown() {
-            return Ok(Next::GoOn);
-        }
+        let Progress { runs, is_flaky, ref findings, .. } = self.progress;
         let builds = [Build::SyncSites, Build::Untouched].into_iter();
         let builds: Vec<Build> = builds
             .filter(|&build| self.runner.has_build(build))
             .chain([Build::AllSites; 2])
             .collect();
-        let build = builds[self.progress.runs as usize % builds.len()];
+        let build = match is_flaky || !findings.are_all_shown() {
+            _ if cancel.is_due() => return Ok(Next::GoOn),
+            true => builds[runs as usize % builds.len()],
+            false if runs.is_multiple_of(UNTOUCHED_EVERY) && builds.contains(&Build::Untouched) => {
+                Build::Untouched
+            }
+            false => return Ok(Next::GoOn),
+        };
         let run = self.runner.control(&RunPlan::control(build), cancel)?;
-        if run.hit().is_some() { self.explain(&run) } else { Ok(Next::GoOn) }
+        self.follow_up(&run)
     }
 
     fn investigate(&mut self, run: &Run, failure: &Failure) -> Result<Next> {
         let Progress { findings, failures, runs, .. } = &mut self.progress;
         let hits = failures.iter().filter(|other| failure.is_like(other)).count() as u32;
-        let mut investigation =
-            Investigation::new(&mut self.runner, run, Rate { hits, trials: *runs as u32 })?;
+        let trials = hits.max(*runs as u32);
+        let mut investigation = Investigation::new(&mut self.runner, run, Rate { hits, trials })?;
         let investigated = investigation.run(findings, self.since_hit);
         let error = investigation.error.take();
         if !matches!(investigated, Ok(Investigated::Dismissed)) {
@@ -266,7 +285,7 @@ impl<'a> Hunt<'a> {
 
     /// A command that fails by itself is clean only if stalls have made no sign of a difference.
     fn compare_rates(&mut self) -> Result<()> {
-        if !self.is_flaky {
+        if !self.progress.is_flaky {
             return Ok(());
         }
         let Progress { failures, ended_runs, findings, notes, .. } = &mut self.progress;

@@ -266,8 +266,12 @@ impl<'r, 'a> Investigation<'r, 'a> {
         let is_hit = matches!(probed, Probe::Hit(_));
         if run.control.is_none() {
             self.stalled_runs.record(is_hit);
-            self.latest_hit = is_hit.then_some(run).or(self.latest_hit.take());
-        } else if is_hit && !self.is_flaky && matches!(self.hit.failure, Failure::Command(_)) {
+        }
+        if !is_hit {
+            self.runner.keep_if_worse(run, &self.hit.failure);
+        } else if run.control.is_none() {
+            self.latest_hit = Some(run);
+        } else if !self.is_flaky && matches!(self.hit.failure, Failure::Command(_)) {
             self.failed_control = Some(run);
         }
         probed

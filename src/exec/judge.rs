@@ -6,9 +6,10 @@ use super::keeper::Status;
 use super::output::Printed;
 use crate::case::{Build, Program};
 use crate::error::BadInput;
-use crate::verdict::{CommandFailure, NonFinite, SameOutput, TOLERANCE};
+use crate::verdict::{CommandFailure, NonFinite, SameOutput};
 
 pub const OUTPUT_DIFFERS: &str = "its output differs";
+const NON_FINITE: &str = "it printed a NaN or an infinity";
 /// More controls than these teach nothing new of what varies.
 const MAX_OUTPUTS: usize = 32;
 
@@ -61,7 +62,7 @@ impl Judge {
         let pattern = program.fail_on.as_deref().map(Regex::new).transpose();
         Ok(Judge {
             fail_on: pattern.map_err(|error| BadInput(format!("--fail-on: {error}")))?,
-            tolerance: program.same_output.then(|| program.tolerance.unwrap_or(TOLERANCE)),
+            tolerance: program.same_output.then(|| program.tolerance.unwrap_or(0.0)),
             usual_non_finite: None,
             expected: None,
         })
@@ -102,6 +103,22 @@ impl Judge {
         true
     }
 
+    /// Whether this is a NaN or an infinity that every control now prints, and so no run can fail by.
+    pub fn takes_for_usual(&self, failure: &CommandFailure) -> bool {
+        let mut printed = NonFinite::default();
+        printed.read(&failure.output);
+        let is_usual = |usual| printed.beyond(usual).is_empty();
+        failure.symptom == NON_FINITE && self.usual_non_finite.as_ref().is_some_and(is_usual)
+    }
+
+    /// Whether a first run may have printed it while it compiled. An autotuner times a kernel that
+    /// does not fit as `inf`.
+    pub fn may_be_of_a_cold_start(failure: &CommandFailure) -> bool {
+        let mut printed = NonFinite::default();
+        printed.read(&failure.output);
+        failure.symptom == OUTPUT_DIFFERS || failure.symptom == NON_FINITE && !printed.has_a_nan()
+    }
+
     /// A run that was stopped has no status, and only a part of its output.
     pub fn failure(&self, status: Option<&Status>, printed: &Printed) -> Option<CommandFailure> {
         let failure =
@@ -119,7 +136,7 @@ impl Judge {
         }
         let all = printed.non_finite();
         let (_, line) = *all.beyond(self.usual_non_finite.as_ref()?).first()?;
-        failure("it printed a NaN or an infinity", line.into())
+        failure(NON_FINITE, line.into())
     }
 }
 
@@ -151,6 +168,18 @@ mod tests {
             assert!(judge.learn_more(steady, &Printed::example("sum 8", None)));
             assert_eq!(symptom(&judge, b"sum 5"), None);
         }
+    }
+
+    #[test]
+    fn colours_are_no_part_of_the_output() {
+        let judge = judge(true, &[(Build::AllSites, b"\x1b[1m0s\x1b[0m - loss: 2")]);
+        assert_eq!(symptom(&judge, b"\x1b[1m1s\x1b[0m - loss: 2"), None);
+    }
+
+    #[test]
+    fn a_finding_with_no_tolerance_was_made_with_none() {
+        let judge = judge(true, &[(Build::AllSites, b"sum 1000.25")]);
+        assert_eq!(symptom(&judge, b"sum 1000.75").as_deref(), Some(OUTPUT_DIFFERS));
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! What a command prints: enough to compare it and to quote it, however much there is.
 
-use std::borrow::Cow;
 use std::io::{self, Read, Write};
 use std::sync::{LazyLock, mpsc};
 use std::thread;
@@ -121,12 +120,13 @@ impl Printed {
         both
     }
 
-    /// The whole lines of the first MiB of its stdout.
-    pub fn stdout(&self) -> Cow<'_, str> {
+    /// The whole lines of the first MiB of its stdout, without their colours.
+    pub fn stdout(&self) -> String {
         let head = &self.stdout.head;
         let last_end =
             head.iter().rposition(|&byte| byte == b'\n').filter(|_| head.len() == HEAD_BYTES);
-        String::from_utf8_lossy(&head[..last_end.unwrap_or(head.len())])
+        let text = String::from_utf8_lossy(&head[..last_end.unwrap_or(head.len())]);
+        COLOUR.replace_all(&text, "").into()
     }
 
     /// Whether [`Printed::stdout`] leaves nothing out.

@@ -180,7 +180,7 @@ impl<'a> Count<'a> {
         }
     }
 
-    /// Says whether none of them hung or faulted.
+    /// Says whether none of them hung, faulted or printed the NaN of the finding.
     fn controls(&mut self, runner: &mut Runner) -> Result<bool> {
         let length = runner.session.config.run.length;
         let whole = Limit::exactly(length);
@@ -192,12 +192,22 @@ impl<'a> Count<'a> {
                 return Ok(false);
             }
             let diagnosis = diagnose(runner, &failed)?;
+            if let Some(worse) = runner.met_in_passing.take() {
+                self.record(worse.failure().cloned());
+                return Ok(false);
+            }
             match diagnosis.cause {
                 Cause::Chance => self.is_flaky = true,
                 Cause::VaryingOutput => {}
                 Cause::Parts(_) => first = FirstControls::new(Some(self.control_build), runner),
                 _ => bail!(diagnosis.refusal(runner, &failed)),
             }
+        }
+        if let Failure::Command(failure) = self.finding.failure()
+            && runner.judge.takes_for_usual(failure)
+        {
+            self.record(Some(self.finding.failure().clone()));
+            return Ok(false);
         }
         if first.stopped.is_some() && self.needs_its_end {
             runner.limit = whole;

@@ -30,7 +30,7 @@ use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
 use crate::telemetry::Monitor;
 use crate::toolkit::{Compiler, stand_in};
-use crate::verdict::{Evidence, Failure};
+use crate::verdict::{CommandFailure, Evidence, Failure};
 use crate::workload::Sources;
 
 const SOCKET: &str = "socket";
@@ -65,6 +65,8 @@ pub struct Runner<'a> {
     pub modules: BTreeSet<Module>,
     pub judge: Judge,
     pub controls: Controls,
+    /// A run that hung or faulted while a failure of the command's own check was being repeated.
+    pub met_in_passing: Option<Run>,
     /// Those that were run for their own sake, and not to measure a finding.
     pub control_count: u32,
     /// `None` until a control has run to its end.
@@ -128,6 +130,7 @@ impl<'a> Runner<'a> {
             kernels: Kernels::new(wanted).into(),
             modules: BTreeSet::new(),
             controls: Controls::default(),
+            met_in_passing: None,
             control_count: 0,
             baseline: None,
             limit: Limit::USUAL,
@@ -241,6 +244,14 @@ impl<'a> Runner<'a> {
             manner.limit = Limit::exactly(failed.time_to_outlast().max(self.limit.after_start_up));
         }
         self.run_once(&plan, manner, cancel)
+    }
+
+    /// Keeps a repeat that is done with, if it has shown worse than `studied`, which may come to nothing.
+    pub fn keep_if_worse(&mut self, run: Run, studied: &Failure) {
+        let is_worse = run.failure().is_some_and(|failure| !matches!(failure, Failure::Command(_)));
+        if is_worse && matches!(studied, Failure::Command(_)) {
+            self.met_in_passing.get_or_insert(run);
+        }
     }
 
     fn manner<'f>(&self, plan: &RunPlan, confirmed: Option<&'f Failure>) -> Manner<'f> {
@@ -361,10 +372,14 @@ impl<'a> Runner<'a> {
     }
 
     /// Judges a run that has not failed by what is known now, and marks it if it fails.
-    pub fn fails_by_now(&mut self, run: &mut Run, is_excused: impl Fn(&Failure) -> bool) -> bool {
-        let failure = self.judge.failure(run.status.as_ref(), &run.printed).map(Failure::Command);
+    pub fn fails_by_now(
+        &mut self,
+        run: &mut Run,
+        is_excused: impl Fn(&CommandFailure) -> bool,
+    ) -> bool {
+        let failure = self.judge.failure(run.status.as_ref(), &run.printed);
         let Some(failure) = failure.filter(|failure| !is_excused(failure)) else { return false };
-        run.ending = self.failed(failure, None, None, run);
+        run.ending = self.failed(Failure::Command(failure), None, None, run);
         run.control.into_iter().for_each(|number| self.controls.note_failure(number, run));
         true
     }

@@ -20,7 +20,7 @@ static ANY: LazyLock<Regex> = LazyLock::new(|| Regex::new("(?i)nan|inf").expect(
 pub struct NonFinite(BTreeMap<(String, &'static str), String>);
 
 impl NonFinite {
-    pub const NAN: &str = "a NaN";
+    const NAN: &str = "a NaN";
 
     pub fn read(&mut self, line: &str) {
         if !ANY.is_match(line) {
@@ -45,6 +45,10 @@ impl NonFinite {
                 self.0.entry((label, kind)).or_insert_with(quoted);
             }
         }
+    }
+
+    pub fn has_a_nan(&self) -> bool {
+        self.0.keys().any(|(_, kind)| *kind == NonFinite::NAN)
     }
 
     pub fn add(&mut self, other: &NonFinite) {

@@ -13,6 +13,7 @@ fn a_script_that_checks_nothing_is_never_just_clean() {
     assert!(!ran.stdout.contains("clean"), "{}", ran.stdout);
     let summary = machine.exec("--json --runs 1", "healthy loss").exits(0).json();
     assert_eq!(summary["checked_by"], json!(["exit-status", "non-finite"]));
+    assert!(summary["conclusion"].to_string().contains("only the command's exit status"));
     let endless = machine.exec("--runs 1 --control-seconds 0.5", "healthy sleep=5 again");
     endless.exits(0).prints("NOTHING CHECKED THE RESULTS");
 }
@@ -22,8 +23,17 @@ fn a_nan_under_stalls_is_a_finding_and_one_in_every_control_is_named() {
     let machine = Machine::new();
     let found = machine.find("", "corrupts loss");
     assert!(found.is_minimal("wrong-result", "corrupts").file("report.md").contains("loss nan"));
+    let worse = format!("replay {} --trials 3 -- ./client k.ptx always corrupts loss", found.id);
+    machine.run(&worse).exits(1).prints("fails with no stalls");
     let always = machine.exec("--runs 1", "always corrupts loss").exits(0);
     always.prints("EVERY CONTROL PRINTED A NaN").prints("step 1 loss nan");
+}
+
+#[test]
+fn an_infinity_that_only_a_cold_start_prints_is_no_failure() {
+    let script = "[ -e warm ] || echo triton_mm inf ms; touch warm; ./client k.ptx healthy";
+    let summary = Machine::new().start_script("--json --runs 2", script).finish().exits(0).json();
+    assert_eq!((&summary["notes"], &summary["controls"]), (&json!([]), &json!(2)));
 }
 
 #[test]
@@ -45,7 +55,11 @@ fn same_output_passes_times_and_rounding_and_catches_a_checksum() {
     assert!(found.is_minimal("wrong-result", "corrupts").file("report.md").contains("1234"));
     let script = "./client k.ptx healthy loss; echo pid $$";
     let ran = machine.start_script("--same-output --runs 6", script).finish().exits(0);
-    ran.prints("the same output as the controls").prints("after `pid` vary between the controls");
+    ran.prints("same output as the controls but for")
+        .prints("after `pid` vary between the controls");
+    let ran =
+        machine.start_script("--same-output --runs 1", "./client k.ptx healthy; echo wrong $$");
+    ran.finish().exits(0).prints("only the command's exit status checked");
     machine.exec("--same-output --runs 1", "healthy").exits(0).prints("NO OUTPUT WAS COMPARED");
     machine.exec("--same-output --tolerance -1", "healthy").exits(2).logs("from 0 to below 1");
 }

@@ -30,10 +30,42 @@ fn a_part_of_stressd_that_breaks_the_command_is_left_out_and_named() {
 }
 
 #[test]
+fn a_fault_that_a_part_of_stressd_causes_is_no_finding() {
+    let machine = Machine::new();
+    let script =
+        "echo $LD_PRELOAD | grep -q stressd && bug='always faults'; ./client k.ptx $bug healthy";
+    machine.start_script("--runs 1", script).finish().exits(0).prints("what NVRTC compiles");
+    has_no_findings(&machine);
+}
+
+#[test]
+fn a_fault_that_comes_while_another_failure_is_repeated_is_a_finding() {
+    // The first fails as a control, and the second under stalls.
+    for (fails, faults) in [(1, 3), (3, 5)] {
+        let script = format!(
+            "echo >> runs; n=$(wc -l < runs); [ $n = {faults} ] && exec ./client k.ptx always faults; \
+             ./client k.ptx healthy; [ $n != {fails} ]"
+        );
+        let summary =
+            Machine::new().start_script("--json --runs 2", &script).finish().exits(1).json();
+        assert!(items(&summary["findings"]).iter().any(|it| it["kind"] == "fault"), "{summary:#}");
+    }
+}
+
+#[test]
+fn a_race_that_only_some_untouched_runs_show_is_found() {
+    let machine = Machine::new();
+    machine.add_module("hidden", "untouched");
+    let script = "./client k.ptx from=hidden.ptx hidden || { echo >> runs; [ $(($(wc -l < runs) % 2)) = 1 ]; }";
+    let found = Found::in_summary(machine.start_script("--json --runs 40", script).finish());
+    assert!(found.file("report.md").contains("sites hide that"), "{}", found.file("report.md"));
+}
+
+#[test]
 fn a_command_that_the_shim_breaks_is_not_blamed() {
     let (machine, script) = (Machine::new(), "./client k.ptx healthy; [ ! $STRESSD_EXEC_SOCKET ]");
     let ran = machine.start_script("", script).finish().exits(3);
-    ran.prints("stressd makes the command fail").prints("0 of 4 with nothing of stressd's");
+    ran.prints("stressd makes the command fail").prints("0 of 6 with nothing of stressd's");
     let traced = machine.start("trace -- sh -c", &[script]).finish();
     traced.exits(3).logs("stressd makes the command fail");
     has_no_findings(&machine);
@@ -107,7 +139,7 @@ fn a_command_that_fails_now_and_then_by_itself_is_hunted_and_leaves_no_finding()
         machine.write("runs", "\n".repeat(100 * seed));
         let script = format!("./client k.ptx launches=8 healthy; {FLAKY}");
         let ran = machine.start_script("--runs 25", &script).finish().exits(0);
-        ran.prints("fails now and then by itself").prints("runs under stalls: 25");
+        ran.prints("FAILS NOW AND THEN BY ITSELF").prints("runs under stalls: 25");
         has_no_findings(&machine);
     }
 }

@@ -30,6 +30,8 @@ pub struct Checks {
     output_compared: Option<String>,
     #[serde(skip)]
     has_a_usual_nan: bool,
+    #[serde(skip)]
+    has_varying_output: bool,
 }
 
 impl Checks {
@@ -37,7 +39,13 @@ impl Checks {
         let judge = &runner.judge;
         let usual =
             judge.usual_non_finite.as_ref().map(|usual| usual.beyond(&NonFinite::default()));
-        let has_output = |it: &Expected| it.is_exact() || it.fields.compared_lines() > 0;
+        let varies = |it: &Expected| !it.is_exact() && !it.fields.varying_fields().is_empty();
+        // Where every number varies, the results are among them.
+        let has_output = |it: &Expected| {
+            let compared =
+                if varies(it) { it.fields.compared_fields() } else { it.fields.compared_lines() };
+            it.is_exact() || compared > 0
+        };
         let checks = [
             (Check::ExitStatus, runner.baseline.is_some()),
             (Check::Output, judge.expected.as_ref().is_some_and(has_output)),
@@ -51,7 +59,8 @@ impl Checks {
                 .filter(|(_, holds)| *holds)
                 .map(|(check, _)| check)
                 .collect(),
-            has_a_usual_nan: usual.iter().any(|(kind, _)| *kind == NonFinite::NAN),
+            has_a_usual_nan: judge.usual_non_finite.as_ref().is_some_and(NonFinite::has_a_nan),
+            has_varying_output: judge.expected.as_ref().is_some_and(varies),
             non_finite_in_controls: usual
                 .iter()
                 .take(LISTED)
@@ -66,8 +75,12 @@ impl Checks {
     }
 
     /// In place of "clean".
-    pub fn verdict(&self) -> String {
-        let results = if self.has(Check::Output) {
+    pub fn verdict(&self, is_flaky: bool) -> String {
+        let results = if is_flaky {
+            "no hang or fault; THE COMMAND FAILS NOW AND THEN BY ITSELF, but no more often under stalls"
+        } else if self.has(Check::Output) && self.has_varying_output {
+            "no hang or fault, and the same output as the controls but for the numbers that vary between them"
+        } else if self.has(Check::Output) {
             "no hang or fault, and the same output as the controls"
         } else if self.has(Check::FailOn) {
             "no hang or fault, and no match for --fail-on"
@@ -131,10 +144,15 @@ impl fmt::Display for Checks {
                 true => "exits with a status other than 0, or prints a NaN or an infinity",
                 false => "prints a NaN or an infinity, since no control ran to its end",
             };
+            let flags = if self.output_compared.is_some() {
+                "--fail-on"
+            } else {
+                "--same-output or --fail-on"
+            };
             writeln!(
                 f,
                 "  A wrong result shows only if the command {sign}.\n  If it checks nothing itself, little \
-                 but hangs and faults was tested: add --same-output or --fail-on."
+                 but hangs and faults was tested: add {flags}."
             )?;
         }
         (self.non_finite_in_controls.iter()).try_for_each(|line| {

@@ -26,6 +26,8 @@ pub struct ExecSummary {
     controls: u32,
     /// Those with fresh plans, and not those spent on findings.
     runs: u64,
+    /// What stands for "clean" in the text. `None` unless it ends with exit code 0 and no finding.
+    conclusion: Option<String>,
     stalled_launches: u64,
     stalled_share: StalledShare,
     #[serde(flatten)]
@@ -42,7 +44,7 @@ impl ExecSummary {
         progress: Progress,
         ended: Result<()>,
     ) -> ExecSummary {
-        let Progress { runs, ended_runs, findings, mut notes, .. } = progress;
+        let Progress { runs, ended_runs, findings, mut notes, is_flaky, .. } = progress;
         let findings: Vec<Found> = findings.all.into_iter().map(|met| met.found).collect();
         let kernels = KernelTable::of(&lock(&runner.kernels));
         let stalled_launches = kernels.0.iter().map(|kernel| kernel.stalled_launches).sum();
@@ -71,6 +73,8 @@ impl ExecSummary {
             let of_gpu = GpuSummary { trials, launches, ..GpuSummary::untested(gpu) };
             summary.add(of_gpu.ended_by(&ended).failed_by(&findings, false), Vec::new());
         }
+        let checks = Checks::of(runner);
+        let is_clean = ended.is_ok() && findings.is_empty();
         summary.findings = findings;
         ExecSummary {
             summary,
@@ -79,7 +83,8 @@ impl ExecSummary {
             runs,
             stalled_launches,
             stalled_share: kernels.stalled_share(),
-            checks: Checks::of(runner),
+            conclusion: is_clean.then(|| checks.verdict(is_flaky)),
+            checks,
             kernels,
             notes,
         }
@@ -114,10 +119,10 @@ impl ExecSummary {
 
 impl fmt::Display for ExecSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let clean = self.checks.verdict();
-        self.summary.gpus.iter().try_for_each(|gpu| gpu.write(f, &clean))?;
+        let clean = self.conclusion.as_deref().unwrap_or("no finding that is not muted");
+        self.summary.gpus.iter().try_for_each(|gpu| gpu.write(f, clean))?;
         if self.runs > 0 {
-            self.checks.fmt(f)?;
+            self.summary.findings.is_empty().then(|| self.checks.fmt(f)).transpose()?;
             self.write_shares(f)?;
         }
         self.kernels.fmt(f)?;
