@@ -139,7 +139,7 @@ impl fmt::Display for Calibration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ptx::abi::Fuses;
+    use crate::abi::slot::Fuses;
 
     /// `gives` is the least and the most that a length sleeps. Every `spoilt`th sample holds a
     /// time slice.

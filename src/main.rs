@@ -1,6 +1,7 @@
 //! stressd finds GPU hangs, faults and wrong results, and turns them into bug reports.
 //! `docs/architecture.md` is the map of this code.
 
+mod abi;
 mod calibration;
 mod campaign;
 mod cancel;

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::abi::SiteId;
+use crate::abi::slot::Fuses;
 use crate::calibration::Timing;
 use crate::case::{Conditions, Stall};
 use crate::device::Device;
-use crate::ptx::abi::{Fuses, SiteId};
 use crate::recipe::{AlgoConfig, Dtype, Layout, Order, Problem, Recipe};
 use crate::verdict::{Fault, StuckWait, WrongResult};
 

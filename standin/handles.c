@@ -126,7 +126,7 @@ struct kernel *prepare_kernel(Word function, struct shape shape) {
     struct handle **place = place_of(function, context);
     if (!*place) *(*place = or_die(malloc(sizeof **place))) = (struct handle){NULL, function, context, kernel};
   }
-  volatile struct counts *counts = kernel->mailbox;
+  volatile struct mailbox_head *counts = kernel->mailbox;
   if (ctas > counts->ctas) counts->ctas = ctas;
   if (threads > counts->threads) counts->threads = threads;
   pthread_mutex_unlock(&lock);

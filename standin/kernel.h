@@ -4,23 +4,6 @@
 
 enum { CU_STREAM_NON_BLOCKING = 1, CU_STREAM_CAPTURE_MODE_RELAXED = 2 };
 
-// The start of a mailbox. The GPU writes the first two words, and the host the rest.
-struct counts {
-  uint32_t started, forced, queued, ctas, threads;
-};
-
-enum co_runner { NO_CO_RUNNER, TAKES_SMS, TAKES_DRAM, TAKES_L2 };
-
-// Between marks, with the host waiting (measure.c), or between events, without (timing.c).
-enum timing { UNTIMED, TIMED_ALONE, TIMED_IN_PASSING };
-
-// The supervisor's answer to a new kernel. The slots of a rewritten one follow.
-struct orders {
-  // The launches that are stalled, recorded or timed.
-  uint32_t first_launch, launches;
-  uint32_t slot_bytes, trace_bytes, is_timed, co_runner, co_runner_warps;
-};
-
 struct memory {
   Word address;
   size_t bytes;
@@ -56,7 +39,7 @@ struct kernel {
   Word mailbox_on_gpu, slots;
   // Launches below this number have had a plan.
   _Atomic uint32_t planned;
-  volatile struct counts *mailbox;
+  volatile struct mailbox_head *mailbox;
   // For mail.c.
   struct kernel *older;
   uint32_t mailbox_bytes, queued_when_sent;
@@ -69,10 +52,6 @@ struct kernel {
   bool is_traced, is_fetched;
   uint32_t recorded;
   uint64_t trace_hash;
-};
-
-struct shape {
-  uint32_t grid[3], block[3];
 };
 
 // handles.c. The kernel lasts as long as its module, unless it is held.

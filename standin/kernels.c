@@ -1,5 +1,4 @@
-// Gives each rewritten kernel its ring of plans and its mailbox. src/ptx/abi.rs and src/ptx/table.rs
-// describe that memory.
+// Gives each rewritten kernel its ring of plans and its mailbox. src/abi describes that memory.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>
@@ -7,15 +6,6 @@
 #include <string.h>
 
 #include "kernel.h"
-
-enum { TABLE_VERSION = 1, FIRST_FUNC_BASE = 0x8000, UNNUMBERED = 0xc000 };
-
-// The start of a function's table. The names of the functions that it calls come next.
-struct head {
-  uint32_t version, site_base;
-  uint64_t slots;
-  uint32_t first_launch, launches, slot_bytes, started, sites, calls_bytes;
-};
 
 // The supervisor numbers kernels in the order in which it hears of them.
 static pthread_mutex_t numbering = PTHREAD_MUTEX_INITIALIZER;
@@ -26,13 +16,6 @@ IN_FORKED_CHILD {
   next_id = 0;
 }
 
-// What the supervisor is told of a new kernel. Its name follows, and then each table after its size.
-struct introduction {
-  char uuid[16];
-  struct shape shape;
-  CUresult error;
-};
-
 // What reading the tables of a kernel and of the functions that it calls needs.
 struct walk {
   struct loaded_module *module;
@@ -40,16 +23,11 @@ struct walk {
   FILE *out;
   Word *seen;
   size_t seen_count;
-  struct head entry;
+  struct table_head entry;
 };
 
-// What follows the head of a table that translation units share.
-struct rest {
-  uint64_t address, bytes;
-};
-
-static CUresult read_rest(struct walk *walk, struct head **head, size_t *bytes) {
-  struct rest rest;
+static CUresult read_rest(struct walk *walk, struct table_head **head, size_t *bytes) {
+  struct table_rest rest;
   memcpy(&rest, *head + 1, sizeof rest);
   *bytes = sizeof **head + rest.bytes;
   *head = or_die(realloc(*head, *bytes + 1));
@@ -63,26 +41,26 @@ static CUresult read_table(struct walk *walk, const char *function) {
   char *symbol = NULL;
   Word address = 0;
   size_t bytes = 0;
-  if (asprintf(&symbol, "__stressd_sites_%s", function) < 0) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (asprintf(&symbol, TABLE_PREFIX "%s", function) < 0) return CUDA_ERROR_OUT_OF_MEMORY;
   CUresult error = DRIVER_CALL(cuModuleGetGlobal_v2, (Word)&address, (Word)&bytes, walk->module->handle, (Word)symbol);
   free(symbol);
-  if (error || bytes < sizeof(struct head)) return error == CUDA_ERROR_NOT_FOUND ? CUDA_SUCCESS : error;
+  if (error || bytes < sizeof(struct table_head)) return error == CUDA_ERROR_NOT_FOUND ? CUDA_SUCCESS : error;
   for (size_t n = 0; n < walk->seen_count; n++)
     if (walk->seen[n] == address) return CUDA_SUCCESS;
   walk->seen = or_die(realloc(walk->seen, (walk->seen_count + 1) * sizeof address));
   walk->seen[walk->seen_count++] = address;
 
-  struct head *head = or_die(calloc(1, bytes + 1));
+  struct table_head *head = or_die(calloc(1, bytes + 1));
   error = DRIVER_CALL(cuMemcpyDtoHAsync_v2, (Word)head, address, bytes, walk->stream);
   if (!error) error = DRIVER_CALL(cuStreamSynchronize, walk->stream);
-  if (!error && head->version == TABLE_VERSION && bytes == sizeof *head + sizeof(struct rest)) error = read_rest(walk, &head, &bytes);
+  if (!error && head->version == TABLE_VERSION && bytes == sizeof *head + sizeof(struct table_rest)) error = read_rest(walk, &head, &bytes);
   bool is_known = !error && head->version == TABLE_VERSION && head->calls_bytes <= bytes - sizeof *head;
   if (walk->seen_count == 1) {
     if (is_known) walk->entry = *head;
   } else if (is_known && head->site_base == UNNUMBERED && head->sites < UNNUMBERED - next_base) {
     head->site_base = next_base;
     walk->module->numbered_sites += head->sites;
-    error = DRIVER_CALL(cuMemcpyHtoDAsync_v2, address, (Word)head, offsetof(struct head, slots), walk->stream);
+    error = DRIVER_CALL(cuMemcpyHtoDAsync_v2, address, (Word)head, offsetof(struct table_head, slots), walk->stream);
   }
   fwrite(&(uint32_t){(uint32_t)bytes}, sizeof(uint32_t), 1, walk->out);
   fwrite(head, bytes, 1, walk->out);
@@ -95,22 +73,22 @@ static CUresult read_table(struct walk *walk, const char *function) {
 
 // Each slot starts with two addresses, which only this process knows.
 static CUresult upload(const struct kernel *kernel, uint32_t first, char *slots, uint32_t bytes, Word stream) {
-  const Word addresses[] = {kernel->memory.address, kernel->mailbox_on_gpu};
-  for (uint32_t at = 0; at < bytes; at += kernel->orders.slot_bytes) memcpy(slots + at, addresses, sizeof addresses);
+  const struct slot_addresses addresses = {kernel->memory.address, kernel->mailbox_on_gpu};
+  for (uint32_t at = 0; at < bytes; at += kernel->orders.slot_bytes) memcpy(slots + at, &addresses, sizeof addresses);
   return DRIVER_CALL(cuMemcpyHtoDAsync_v2, kernel->slots + (Word)first * kernel->orders.slot_bytes, (Word)slots, bytes, stream);
 }
 
 // Its device memory is the state, the tracks of a trace, and the slots.
 static CUresult arm(struct kernel *kernel, struct walk *walk, char *slots, uint32_t bytes) {
   const struct orders *orders = &kernel->orders;
-  const Word zeroed = (Word)settings.state_bytes + orders->trace_bytes;
+  const Word zeroed = (Word)STATE_BYTES + orders->trace_bytes;
   CUresult error = map_to_gpu(kernel->mailbox, kernel->mailbox_bytes, &kernel->mailbox_on_gpu);
   if (!error) error = take_device_memory(kernel->context, zeroed + bytes, &kernel->memory);
   if (error) return error;
-  struct head *head = &walk->entry;
+  struct table_head *head = &walk->entry;
   head->first_launch = orders->first_launch, head->launches = orders->launches, head->slot_bytes = orders->slot_bytes;
   kernel->slots = head->slots = kernel->memory.address + zeroed;
-  kernel->planned = settings.slots;
+  kernel->planned = PLANS;
   error = DRIVER_CALL(cuMemsetD8Async, kernel->memory.address, 0, zeroed, walk->stream);
   if (!error) error = upload(kernel, 0, slots, bytes, walk->stream);
   if (!error) error = DRIVER_CALL(cuMemcpyHtoDAsync_v2, walk->seen[0], (Word)head, sizeof *head, walk->stream);
@@ -134,7 +112,7 @@ static void take_orders(struct kernel *kernel, struct walk *walk, const char *me
 }
 
 struct kernel *introduce(struct loaded_module *module, const char *name, struct shape shape, CUresult error) {
-  struct introduction introduction = {.shape = shape};
+  struct introduction_head introduction = {.shape = shape};
   struct walk walk = {.module = module};
   char *message = NULL;
   size_t bytes = 0;
@@ -147,7 +125,7 @@ struct kernel *introduce(struct loaded_module *module, const char *name, struct 
   if (!error) error = DRIVER_CALL(cuStreamCreate, (Word)&walk.stream, CU_STREAM_NON_BLOCKING);
   if (!error) error = read_table(&walk, name);
   fclose(walk.out);
-  ((struct introduction *)message)->error = error;
+  ((struct introduction_head *)message)->error = (uint32_t)error;
 
   const bool is_rewritten = !error && walk.entry.version;
   struct kernel *kernel = find_kernel(module, name, is_rewritten, walk.entry.slots);
@@ -165,7 +143,7 @@ struct kernel *introduce(struct loaded_module *module, const char *name, struct 
 }
 
 static bool runs_low(const struct kernel *kernel) {
-  return kernel->slots && kernel->mailbox->started + settings.slots >= kernel->planned + settings.bank + settings.bank / 4;
+  return kernel->slots && kernel->mailbox->started + PLANS >= kernel->planned + BANK + BANK / 4;
 }
 
 bool claim_refill(struct kernel *kernel) {
@@ -178,18 +156,18 @@ bool claim_refill(struct kernel *kernel) {
 // Replaces the plans that launches have left behind. Nothing waits for the copy: it is early by
 // hundreds of launches, and a launch that it misses repeats an old plan.
 void refill(struct kernel *kernel) {
-  const uint32_t started = kernel->mailbox->started, bank = settings.bank;
-  uint32_t first = started < kernel->planned ? kernel->planned : (started / bank + 1) * bank, bytes = 0;
+  const uint32_t started = kernel->mailbox->started;
+  uint32_t first = started < kernel->planned ? kernel->planned : (started / BANK + 1) * BANK, bytes = 0;
   char *slots = ask(REFILL, kernel->id, &first, sizeof first, &bytes);
   Word stream = 0;
   const struct visit visit = begin_visit(current_context());
   if (!DRIVER_CALL(cuStreamCreate, (Word)&stream, CU_STREAM_NON_BLOCKING)) {
-    upload(kernel, first % settings.slots, slots, bytes, stream);
+    upload(kernel, first % PLANS, slots, bytes, stream);
     DRIVER_CALL(cuStreamDestroy_v2, stream);
   }
   end_visit(visit);
   free(slots);
-  kernel->planned = first + bank;
+  kernel->planned = first + BANK;
   pthread_mutex_unlock(&kernel->memory_lock);
 }
 

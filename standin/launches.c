@@ -111,8 +111,8 @@ static CUresult launch_kernel(struct kernel *kernel, Word stream, Call *real, Wo
   if (!kernel || is_capturing) return may_block(real, args);
   const struct launch launch = {kernel, count_launches(kernel, 1), stream, real, args};
   leave_gap();
-  if (!error && kernel->orders.is_timed == TIMED_ALONE) return launch_between_marks(launch);
-  if (!error && kernel->orders.is_timed == TIMED_IN_PASSING) return launch_between_events(launch);
+  if (!error && kernel->orders.timing == TIMED_ALONE) return launch_between_marks(launch);
+  if (!error && kernel->orders.timing == TIMED_IN_PASSING) return launch_between_events(launch);
   return may_block(real, args);
 }
 

@@ -5,9 +5,6 @@
 
 #include "kernel.h"
 
-// A mailbox is sent in pieces of this size, as they change.
-enum { PIECE = 256 };
-
 static struct kernel *newest;
 // For the list, and what was last sent. It is never held in a call of the driver.
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -23,8 +20,8 @@ struct kernel *new_kernel(const char *name, Word context, bool is_rewritten) {
   kernel->name = or_die(strdup(name));
   kernel->context = context;
   kernel->is_rewritten = is_rewritten;
-  kernel->mailbox_bytes = is_rewritten ? settings.mailbox_bytes : PIECE;
-  kernel->mailbox = is_rewritten ? take_mailbox(context) : or_die(calloc(1, PIECE));
+  kernel->mailbox_bytes = is_rewritten ? MAILBOX_BYTES : MAIL_PIECE_BYTES;
+  kernel->mailbox = is_rewritten ? take_mailbox(context) : or_die(calloc(1, MAIL_PIECE_BYTES));
   kernel->as_last_sent = or_die(calloc(1, kernel->mailbox_bytes));
   pthread_mutex_init(&kernel->memory_lock, NULL);
   return kernel;
@@ -48,14 +45,14 @@ uint32_t count_launches(struct kernel *kernel, uint32_t launches) {
 
 static void send_changes(struct kernel *kernel) {
   const char *mailbox = (const char *)kernel->mailbox;
-  for (uint32_t offset = 0; offset < kernel->mailbox_bytes; offset += PIECE) {
-    if (memcmp(kernel->as_last_sent + offset, mailbox + offset, PIECE) == 0) continue;
+  for (uint32_t offset = 0; offset < kernel->mailbox_bytes; offset += MAIL_PIECE_BYTES) {
+    if (memcmp(kernel->as_last_sent + offset, mailbox + offset, MAIL_PIECE_BYTES) == 0) continue;
     struct {
       uint32_t offset;
-      char bytes[PIECE];
+      char bytes[MAIL_PIECE_BYTES];
     } piece = {.offset = offset};
-    memcpy(piece.bytes, mailbox + offset, PIECE);
-    memcpy(kernel->as_last_sent + offset, piece.bytes, PIECE);
+    memcpy(piece.bytes, mailbox + offset, MAIL_PIECE_BYTES);
+    memcpy(kernel->as_last_sent + offset, piece.bytes, MAIL_PIECE_BYTES);
     tell(MAIL, kernel->id, &piece, sizeof piece);
   }
 }

@@ -83,10 +83,10 @@ static CUresult time_launch(struct kernel *kernel, Word stream, Call *real, Word
   for (int polls = 0; !error && tools.page->finished != number && polls < PATIENCE_POLLS; polls++) usleep(POLL_US);
   __sync_synchronize();
   if (!error && !result && tools.page->finished == number)
-    tell(TIME, kernel->id, (uint64_t[]){tools.page->ns, tools.page->bytes}, 2 * sizeof(uint64_t));
+    tell(TIME, kernel->id, &(struct launch_time){tools.page->ns, tools.page->bytes}, sizeof(struct launch_time));
   else
     // It may be waiting for its host, or for the SMs that the co-runner has.
-    kernel->orders.is_timed = UNTIMED;
+    kernel->orders.timing = UNTIMED;
   DRIVER_CALL(cuStreamSynchronize, tools.stream);
   return result;
 }

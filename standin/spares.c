@@ -55,11 +55,11 @@ static void keep(struct spare **list, Word context, struct memory memory) {
 }
 
 void *take_mailbox(Word context) {
-  void *pages = (void *)take(&mailboxes, context, settings.mailbox_bytes).address;
-  return pages ? memset(pages, 0, settings.mailbox_bytes) : zeroed_pages(settings.mailbox_bytes);
+  void *pages = (void *)take(&mailboxes, context, MAILBOX_BYTES).address;
+  return pages ? memset(pages, 0, MAILBOX_BYTES) : zeroed_pages(MAILBOX_BYTES);
 }
 
-void keep_mailbox(Word context, volatile void *pages) { keep(&mailboxes, context, (struct memory){(Word)pages, settings.mailbox_bytes}); }
+void keep_mailbox(Word context, volatile void *pages) { keep(&mailboxes, context, (struct memory){(Word)pages, MAILBOX_BYTES}); }
 
 CUresult take_device_memory(Word context, size_t bytes, struct memory *memory) {
   *memory = take(&on_device, context, bytes);

@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "abi.h"
+
 typedef int CUresult;
 enum { CUDA_SUCCESS = 0, CUDA_ERROR_OUT_OF_MEMORY = 2, CUDA_ERROR_NOT_FOUND = 500, CUDA_ERROR_NOT_READY = 600 };
 
@@ -60,23 +62,12 @@ void end_wait(void);
 uint64_t now_ns(void);
 static inline uint32_t scattered(uint64_t number) { return number * 0x9e3779b97f4a7c15 >> 32; }
 
-// What the host has done so far, as each pulse tells it.
-struct activity {
-  uint32_t launches;
-  uint32_t calls_returned;
-  uint32_t launches_since_sync;
-  uint32_t waits_for_gpu;
-};
 struct activity activity(void);
 
 // modules.c
 Hook load_file, load_data, load_data_with_options, load_library, link_data, link_file;
 
-// supervisor.c; src/exec/wire.rs is the other side.
-enum message { HELLO = 1, KERNEL, REFILL, MAIL, PULSE, FAULT, UNARMED, TRACE, TIME };
-struct settings {
-  uint32_t gap_us, pulse_us, mailbox_bytes, state_bytes, slots, bank;
-};
+// supervisor.c
 extern struct settings settings;
 // Whether this process runs under `stressd exec`.
 bool is_supervised(void);
@@ -84,10 +75,9 @@ void connect_once(void);
 bool is_connected(void);
 // It was forked and has run no other program since, so it may well leave by `_exit`.
 bool is_forked(void);
-void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes);
+void tell(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t bytes);
 // The caller frees the answer.
-char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes);
-// Whether it is among the errors that the supervisor has named as device faults.
+char *ask(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes);
 bool is_fault(CUresult result);
 void report_fault(CUresult error);
 void start_thread(void *(*work)(void *));

@@ -14,9 +14,6 @@
 #include "kernel.h"
 
 struct settings settings;
-// They follow the settings.
-static CUresult faults[64];
-static size_t fault_count;
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
 static int line = -1;
 // A child that was made without `fork`'s handlers still has the line, and must leave it alone.
@@ -65,10 +62,10 @@ static void transfer(char *bytes, size_t left, bool is_out) {
   }
 }
 
-void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes) {
-  const uint32_t header[] = {kind, kernel, bytes};
+void tell(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t bytes) {
+  const struct message_head header = {kind, kernel, bytes};
   char *message = or_die(malloc(sizeof header + bytes));
-  memcpy(message, header, sizeof header);
+  memcpy(message, &header, sizeof header);
   memcpy(message + sizeof header, payload, bytes);
   pthread_mutex_lock(&sending);
   transfer(message, sizeof header + bytes, true);
@@ -76,7 +73,7 @@ void tell(enum message kind, uint32_t kernel, const void *payload, uint32_t byte
   free(message);
 }
 
-char *ask(enum message kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes) {
+char *ask(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes) {
   pthread_mutex_lock(&asking);
   awaits_answer = true;
   tell(kind, kernel, payload, bytes);
@@ -101,7 +98,7 @@ static void pulse(void) {
 
 static void *keep_pulsing(void *unused) {
   while (true) {
-    usleep(settings.pulse_us);
+    usleep(PULSE_US);
     pulse();
   }
   return unused;
@@ -135,10 +132,8 @@ static void connect_now(void) {
   const pid_t pid = getpid();
   uint32_t bytes = 0;
   char *answer = ask(HELLO, 0, &pid, sizeof pid, &bytes);
-  if (bytes <= sizeof settings || bytes > sizeof settings + sizeof faults) die("the supervisor is another version");
+  if (bytes != sizeof settings) die("the supervisor is another version");
   memcpy(&settings, answer, sizeof settings);
-  memcpy(faults, answer + sizeof settings, bytes - sizeof settings);
-  fault_count = (bytes - sizeof settings) / sizeof *faults;
   free(answer);
   owner = pid;
   was_forked = has_not_executed();
@@ -153,7 +148,8 @@ void connect_once(void) { pthread_once(&connecting, connect_now); }
 
 bool is_fault(CUresult result) {
   if (result == CUDA_SUCCESS || !owner) return false;
-  for (size_t n = 0; n < fault_count; n++)
+  static const CUresult faults[] = {FAULT_CODES};
+  for (size_t n = 0; n < sizeof faults / sizeof *faults; n++)
     if (faults[n] == result) return true;
   return false;
 }

@@ -74,7 +74,7 @@ static bool read_sample(const struct sample *sample) {
   int64_t ns = between - sample->idle_ns;
   if (sample->has_returned && !elapsed(sample->returned, sample->end, &since_return) && since_return > ns && since_return <= between)
     ns = since_return;
-  tell(TIME, sample->kernel, (uint64_t[]){ns > SHORTEST_NS ? ns : SHORTEST_NS, 0}, 2 * sizeof(uint64_t));
+  tell(TIME, sample->kernel, &(struct launch_time){ns > SHORTEST_NS ? ns : SHORTEST_NS, 0}, sizeof(struct launch_time));
   return true;
 }
 

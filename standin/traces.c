@@ -35,7 +35,7 @@ static void fetch(struct kernel *kernel, bool is_last_chance) {
   CUresult error = DRIVER_CALL(cuCtxPushCurrent_v2, kernel->context);
   const bool is_pushed = !error;
   if (!error) error = DRIVER_CALL(cuStreamCreate, (Word)&stream, CU_STREAM_NON_BLOCKING);
-  if (!error) error = DRIVER_CALL(cuMemcpyDtoHAsync_v2, (Word)copy, kernel->memory.address + settings.state_bytes, orders->trace_bytes, stream);
+  if (!error) error = DRIVER_CALL(cuMemcpyDtoHAsync_v2, (Word)copy, kernel->memory.address + STATE_BYTES, orders->trace_bytes, stream);
   if (!error) error = DRIVER_CALL(cuStreamSynchronize, stream);
   if (stream) DRIVER_CALL(cuStreamDestroy_v2, stream);
   if (is_pushed) DRIVER_CALL(cuCtxPopCurrent_v2, (Word)&popped);

@@ -7,7 +7,7 @@ use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// A module imports only from its own layer and those before it. The first layer is pure.
 const LAYERS: [&str; 4] = [
-    "calibration case config device error finding known minimize ptx recipe report search trace verdict workload",
+    "abi calibration case config device error finding known minimize ptx recipe report search trace verdict workload",
     "cancel coredump corpus files heap sync telemetry toolkit",
     "protocol supervisor worker",
     "campaign cli daemon exec watch",

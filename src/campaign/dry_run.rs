@@ -12,11 +12,11 @@ use super::Campaign;
 use super::executor::harness_source;
 use super::feed::{self, Built, Feed};
 use super::summary::Skipped;
+use crate::abi::table::Fuse;
 use crate::cancel::Cancel;
 use crate::config::Config;
 use crate::device::Device;
 use crate::error::Cancelled;
-use crate::ptx::Fuse;
 use crate::toolkit::{Compiler, Toolkit};
 use crate::workload::recipe_for;
 

@@ -10,13 +10,14 @@ use tokio::runtime::Handle;
 
 use super::event::{Event, Events};
 use super::machine::{Gpu, Machine};
+use crate::abi::SiteId;
+use crate::abi::slot::Fuses;
 use crate::cancel::Cancel;
 use crate::case::{Case, Invalid, Site, Stall};
 use crate::config::Config;
 use crate::error::{Cancelled, CannotRun};
 use crate::finding::Environment;
 use crate::protocol::{Ending, Job, Pulse, Report, Spent};
-use crate::ptx::abi::{Fuses, SiteId};
 use crate::recipe::{KernelSource, Recipe};
 use crate::search::{self, Learner, Lesson};
 use crate::supervisor::{Answer, Capture, Crew, Limits, Process, Settings, Task};

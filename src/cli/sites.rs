@@ -9,10 +9,11 @@ use serde_json::json;
 
 use super::App;
 use super::arguments::Sites;
+use crate::abi::table::{Density, Fuse, SiteInfo};
 use crate::case::distinct_names;
 use crate::error::{BadInput, Exit};
 use crate::files;
-use crate::ptx::{self, Delivery, Density, Fuse, Options, PtxError, Rewritten, SiteInfo};
+use crate::ptx::{self, Delivery, Options, PtxError, Rewritten};
 use crate::toolkit::{Compiler, MAX_SOURCE_BYTES, Rejected, run_tool, user_source};
 use crate::workload::Sources;
 

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use regex::Regex;
 use sha2::{Digest, Sha256};
 
-use super::wire::Introduction;
+use crate::abi::SiteId;
+use crate::abi::table::{Density, SiteInfo, Table};
+use crate::abi::wire::Introduction;
 use crate::case::{ProgramKernel, Site, demangled};
-use crate::ptx::abi::SiteId;
-use crate::ptx::{Density, SiteInfo, Table};
 use crate::search::program::{Coverage, Kernel};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,14 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::kernels::{Known, Launches};
-use super::wire::BANK;
-use crate::case::Stall;
-use crate::ptx::SiteInfo;
-use crate::ptx::abi::{
-    FIRED_INDEXES, Fuses, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, PLANS,
-    PROGRAM_MAILBOX_BYTES, Record, SiteId, Slot,
+use crate::abi::SiteId;
+use crate::abi::mailbox::{
+    FIRED_INDEXES, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, MailboxHead,
+    PROGRAM_MAILBOX_BYTES, Record,
 };
-use crate::ptx::recording::TRACK_BYTES;
+use crate::abi::slot::{Fuses, PLANS, Slot};
+use crate::abi::table::SiteInfo;
+use crate::abi::track::TRACK_BYTES;
+use crate::abi::wire::{self, BANK, LaunchTiming, MAIL_PIECE_BYTES, Orders};
+use crate::case::Stall;
 use crate::search::program::{CoRunner, Dealer, Experiment, Pair};
 use crate::trace::Trace;
 use crate::verdict::{Hang, StuckWait};
@@ -27,13 +29,6 @@ const FORCE_AFTER_BEATS: u32 = 250;
 const RENEWED_WITHIN: u64 = 5;
 
 const FEWEST_SMS: u32 = 16;
-
-/// The first words of a mailbox: see `struct counts` in `standin/kernel.h`.
-const STARTED: usize = 0;
-const FORCED: usize = 1;
-const QUEUED: usize = 2;
-const CTAS: usize = 3;
-const THREADS: usize = 4;
 
 pub struct Loaded {
     /// Its index among the known kernels.
@@ -86,7 +81,8 @@ impl Loaded {
             }
         }
         let force_after_beats = if force_waits { FORCE_AFTER_BEATS } else { u32::MAX };
-        let words = if known.functions.is_empty() { 64 } else { PROGRAM_MAILBOX_BYTES / 4 };
+        let bytes =
+            if known.functions.is_empty() { MAIL_PIECE_BYTES } else { PROGRAM_MAILBOX_BYTES };
         Loaded {
             known: index,
             gpu,
@@ -95,7 +91,7 @@ impl Loaded {
             sites,
             ids,
             banks: std::array::from_fn(|bank| bank as u32 * BANK),
-            mailbox: vec![0; words],
+            mailbox: vec![0; bytes / 4],
             renewed: HashMap::new(),
             pairs: HashMap::new(),
             stalled_launches: 0,
@@ -114,27 +110,36 @@ impl Loaded {
     /// The answer to its introduction. The last slot is for the launches that get no stalls.
     pub fn orders(&mut self) -> Vec<u32> {
         let Dealer { launches, rows, .. } = &self.dealer;
-        let idle = Slot::new(0, *rows, self.fuses, 0).0;
-        let sizes = [
-            launches.start,
-            launches.len() as u32,
-            4 * idle.len() as u32,
-            self.tracks * TRACK_BYTES as u32,
-        ];
+        let idle = Slot::new(0, *rows, self.fuses, 0).words();
+        let (co_runner, co_runner_warps) = match self.timed {
+            None | Some(CoRunner::None) => (wire::CoRunner::NoCoRunner, 0),
+            Some(CoRunner::Sms) => (wire::CoRunner::TakesSms, 1),
+            Some(CoRunner::Dram(warps)) => (wire::CoRunner::TakesDram, warps),
+            Some(CoRunner::L2(warps)) => (wire::CoRunner::TakesL2, warps),
+        };
         let timing = match self.timed {
-            None if self.samples_times => [2, 0, 0],
-            None => [0; 3],
-            Some(CoRunner::None) => [1, 0, 0],
-            Some(CoRunner::Sms) => [1, 1, 1],
-            Some(CoRunner::Dram(warps)) => [1, 2, warps],
-            Some(CoRunner::L2(warps)) => [1, 3, warps],
+            Some(_) => LaunchTiming::TimedAlone,
+            None if self.samples_times => LaunchTiming::TimedInPassing,
+            None => LaunchTiming::Untimed,
         };
-        let slots = if self.is_rewritten() {
-            [self.slots(0..PLANS as u32), idle].concat()
-        } else {
-            Vec::new()
+        let orders = Orders {
+            first_launch: launches.start,
+            launches: launches.len() as u32,
+            slot_bytes: 4 * idle.len() as u32,
+            trace_bytes: self.tracks * TRACK_BYTES as u32,
+            timing: timing as u32,
+            co_runner: co_runner as u32,
+            co_runner_warps,
         };
-        [&sizes[..], &timing, &slots].concat()
+        let mut words = bytemuck::cast_slice(&[orders]).to_vec();
+        if self.is_rewritten() {
+            words.extend(self.slots(0..PLANS as u32).into_iter().chain(idle));
+        }
+        words
+    }
+
+    fn head(&self) -> MailboxHead {
+        bytemuck::cast_slice(&self.mailbox[..size_of::<MailboxHead>() / 4])[0]
     }
 
     pub fn read_tracks(&mut self, memory: &[u8]) {
@@ -164,7 +169,7 @@ impl Loaded {
                 let index = self.fired_index(&stall, launch);
                 slot.add(row, self.ids[stall.site], index, &stall);
             }
-            slot.0
+            slot.words()
         };
         launches.flat_map(slot).collect()
     }
@@ -200,22 +205,22 @@ impl Loaded {
     }
 
     pub fn started(&self) -> u32 {
-        self.mailbox[STARTED]
+        self.head().started
     }
 
     /// A graph's launches are seen only on the GPU, and a library's only on the host.
     pub fn launches(&self) -> u32 {
-        if self.started() > 0 { self.started() } else { self.mailbox[QUEUED] }
+        if self.started() > 0 { self.started() } else { self.head().queued }
     }
 
     /// The most that its stalls can add to a launch: each wave of CTAs sleeps anew.
     pub fn stall_time(&self) -> Duration {
-        let waves = if self.dealer.has_stalls() { self.mailbox[CTAS] / FEWEST_SMS } else { 0 };
+        let waves = if self.dealer.has_stalls() { self.head().ctas / FEWEST_SMS } else { 0 };
         Duration::from_nanos(2 * Stall::MAX_TOTAL_NS) * waves
     }
 
     pub fn was_forced(&self) -> bool {
-        self.mailbox[FORCED] != 0
+        self.head().forced != 0
     }
 
     /// The oldest first. Records stop when a wait is forced, so then the latest ones count.
@@ -282,7 +287,7 @@ impl Loaded {
     /// Adds what it has shown in this process to what is known of it.
     pub fn credit(&self, known: &mut Known, is_search: bool) {
         debug_assert!(Arc::ptr_eq(&known.kernel, &self.dealer.kernel));
-        known.has_had(self.mailbox[CTAS], self.mailbox[THREADS]);
+        known.has_had(self.head().ctas, self.head().threads);
         let launches = Launches { all: self.launches().into(), stalled: self.stalled_launches };
         known.launches += launches;
         let fired = self.mailbox.iter().skip(MAILBOX_FIRED / 4).flat_map(|word| word.to_le_bytes());

@@ -25,7 +25,6 @@ mod summary;
 pub mod trust;
 mod unstalled;
 mod watch;
-mod wire;
 pub mod workload;
 
 pub use hunt::Hunt;

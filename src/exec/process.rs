@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use super::kernels::{Kernels, Obstacle};
 use super::loaded::Loaded;
 use super::patience::{Patience, Symptoms};
-use super::wire::{self, Activity, Introduction, Message, PULSE};
+use crate::abi::wire::{self, Activity, Introduction, Message, PULSE};
 use crate::search::program::{Experiment, Measure, RunPlan, Stalls};
 use crate::sync::lock;
 use crate::telemetry::Monitor;
@@ -87,7 +87,7 @@ impl Process<'_> {
             match message {
                 Message::Hello(pid) => {
                     self.pid = pid;
-                    wire::answer(&mut line, &wire::settings(self.shared.plan.gap_us));
+                    wire::answer(&mut line, &[wire::Settings { gap_us: self.shared.plan.gap_us }]);
                 }
                 Message::Kernel(met) => wire::answer(&mut line, &self.meet(met)),
                 Message::Refill { kernel, first } => {
@@ -95,13 +95,16 @@ impl Process<'_> {
                 }
                 Message::Mail { kernel, offset, words } => {
                     let pulse = self.pulses;
-                    self.kernel(kernel)?.mail(offset, &words, pulse);
+                    self.kernel(kernel)?.mail(offset, &*words, pulse);
                 }
                 Message::Trace { kernel, tracks } => self.kernel(kernel)?.read_tracks(&tracks),
-                Message::Time { kernel, ns, bytes } => self.kernel(kernel)?.times.push((ns, bytes)),
+                Message::Time { kernel, time } => {
+                    self.kernel(kernel)?.times.push((time.ns, time.bytes))
+                }
                 Message::Pulse(activity) => self.pulse(activity),
                 Message::Fault(error) => {
-                    self.raise(Failure::Fault(Fault { error, launch: None }), None, None)
+                    let fault = Fault::of(error, None).context("an error that is no fault")?;
+                    self.raise(Failure::Fault(fault), None, None)
                 }
                 Message::Unarmed { kernel, error } => {
                     let known = self.kernel(kernel)?.known;
@@ -154,8 +157,8 @@ impl Process<'_> {
         self.pulses += 1;
         let started = self.loaded.iter().map(|kernel| u64::from(kernel.started())).sum();
         let progress = (activity.launches, activity.calls_returned, started);
-        let is_silent =
-            activity.waits_for_gpu && std::mem::replace(&mut self.progress, progress) == progress;
+        let is_silent = activity.waits_for_gpu != 0
+            && std::mem::replace(&mut self.progress, progress) == progress;
         self.silence = if is_silent { self.silence + PULSE } else { Duration::ZERO };
 
         let standing: Vec<_> =

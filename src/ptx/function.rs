@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::abi::SiteId;
 use super::flow::Flow;
 use super::instruction::{Instruction, Role};
 use super::lines::{Chain, Lines, Place};
@@ -10,7 +9,8 @@ use super::recording::{Recorder, holds, is_first_try};
 use super::snippets::{self, SlotFrom};
 use super::statement::{Statement, is_name_byte};
 use super::waits::{self, Escape, Poll, Wait};
-use super::{Density, Fuse, SiteInfo};
+use crate::abi::SiteId;
+use crate::abi::table::{Density, Fuse, SiteInfo};
 use crate::case::Site;
 use crate::trace::Kind;
 

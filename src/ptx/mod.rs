@@ -1,13 +1,12 @@
 //! The PTX rewriter. It puts a stall site before each synchronising or racing instruction, and a
 //! fuse on each wait. It only inserts: every original statement stays, in order.
 
-pub mod abi;
 mod asm_source;
 mod flow;
 mod function;
 mod instruction;
 mod lines;
-pub mod recording;
+mod recording;
 mod ring;
 mod snippets;
 mod statement;
@@ -17,11 +16,7 @@ mod tests;
 mod waits;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use abi::SiteId;
 use function::{Insertion, Instrumenter};
 use instruction::Instruction;
 use lines::Lines;
@@ -29,9 +24,8 @@ pub use lines::SourceFile;
 use snippets::{SLOT_PARAMETER, SlotFrom};
 use statement::{Kind, Statement, is_name_byte, significant};
 
-pub use table::Table;
-
-use crate::case::Site;
+use crate::abi::SiteId;
+use crate::abi::table::{Density, SiteInfo};
 
 pub const MAX_PTX_BYTES: usize = 256 << 20;
 /// The ring through which an entry passes its slot on to `.func`s. Linking makes one of all.
@@ -53,24 +47,13 @@ impl PtxError {
 pub enum Delivery {
     /// As one more kernel parameter, which is exact under streams, graphs and dependent launches.
     Parameter,
-    /// Through a [`Table`] in the module. Entries keep their parameters, and with nobody to fill in
+    /// Through a table in the module. Entries keep their parameters, and with nobody to fill in
     /// their tables they run as before.
     Ring,
     /// The same, and each warp can record its waits, arrivals and stalls.
     TracedRing,
     /// With no sites, and recording waits alone, which costs the kernel least.
     TracedWaits,
-}
-
-/// Which instructions get sites. Fewer are tried when more would change the kernel's nature.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Density {
-    Full,
-    SyncOnly,
-    FusesOnly,
-    /// No code, and for an entry no table. Only for [`Delivery::Ring`].
-    Untouched,
 }
 
 #[derive(Clone, Copy)]
@@ -89,25 +72,6 @@ pub struct Options<'a> {
     pub max_registers: &'a BTreeMap<String, RegisterLimit>,
     /// Looks up a path from a `.file` directive.
     pub source: &'a dyn Fn(&str) -> SourceFile,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Fuse {
-    Forces,
-    /// The loop holds a barrier, and its threads could not be made to leave together.
-    RecordsOnly,
-    /// It polls, but once only or with other work between tries.
-    LeftUnfused,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SiteInfo {
-    pub site: Arc<Site>,
-    /// The places in the PTX where it can stall; 0 for a wait that has only a fuse.
-    pub copies: u32,
-    pub fuse: Option<Fuse>,
-    pub has_parity: bool,
 }
 
 #[derive(Debug)]

@@ -1,24 +1,11 @@
-//! The PTX with which a traced kernel records its waits, and the memory that it writes.
-//!
-//! The first lane of each warp fills a *track* of 16-byte cells, in device memory behind the state:
-//!
-//! - its CTA, its warp plus one, and when it started and ended;
-//! - the events of its entry so far, those of `.func`s, the warps of the grid, and the launch;
-//! - a ring of the entry's events, and a ring of those in `.func`s, which keep no count in a register.
-//!
-//! An event is `site | kind << 16 | has a barrier << 18 | parity << 19`, the barrier, and when it was
-//! reached and left. Times are the low half of `%globaltimer`, and 0 means "not yet".
+//! The PTX with which a traced kernel records its waits, into the tracks of `abi::track`.
 //! A wait reads the timer twice, and an arrival once.
 
-use super::abi::{STATE_BYTES, SiteId, TRACKS_WORD};
 use super::snippets::{self, SCRATCH, SlotFrom, WHO};
-use crate::trace::Kind;
-
-pub const ENTRY_EVENTS: usize = 1024;
-pub const FUNC_EVENTS: usize = 256;
-pub const HEAD_CELLS: usize = 2;
-pub const TRACK_BYTES: usize = 16 * (HEAD_CELLS + ENTRY_EVENTS + FUNC_EVENTS);
-pub const KINDS: [Kind; 3] = [Kind::Wait, Kind::Arrival, Kind::Stall];
+use crate::abi::SiteId;
+use crate::abi::mailbox::STATE_BYTES;
+use crate::abi::slot::{LAUNCH_AT, TRACKS_AT};
+use crate::abi::track::{ENTRY_EVENTS, FUNC_EVENTS, HEAD_CELLS, KINDS, Kind, TRACK_BYTES};
 
 const NOW: &str = "mov.u32 sd_e3, %globaltimer_lo;";
 
@@ -39,7 +26,7 @@ impl Recorder<'_> {
                     "{NOW} add.u32 sd_warp, sd_warp, 1;
     @sd_q st.global.v4.u32 [sd_track], {{sd_cta, sd_warp, sd_e3, 0}};
     mov.u32 sd_a, %nctaid.x; mul.lo.u32 sd_d, sd_d, sd_a; mov.u32 sd_a, %nctaid.y; mul.lo.u32 sd_d, sd_d, sd_a;
-    mov.u32 sd_a, %nctaid.z; mul.lo.u32 sd_d, sd_d, sd_a; ld.global.u16 sd_a, [sd_slot+18];
+    mov.u32 sd_a, %nctaid.z; mul.lo.u32 sd_d, sd_d, sd_a; ld.global.u16 sd_a, [sd_slot+{LAUNCH_AT}];
     @sd_q st.global.v4.u32 [sd_track+16], {{0, 0, sd_d, sd_a}};"
                 ),
                 "shfl.sync.idx.b32 sd_events, sd_events, 0, 31, -1;",
@@ -53,7 +40,7 @@ impl Recorder<'_> {
     setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra.uni sd_done;{WHO}
     mov.u32 sd_d, %ntid.x; mov.u32 sd_a, %ntid.y; mul.lo.u32 sd_d, sd_d, sd_a;
     mov.u32 sd_a, %ntid.z; mad.lo.u32 sd_d, sd_d, sd_a, 31; shr.u32 sd_d, sd_d, 5;
-    ld.global.u32 sd_rows, [sd_slot+{tracks}]; mad.lo.u32 sd_offset, sd_cta, sd_d, sd_warp;
+    ld.global.u32 sd_rows, [sd_slot+{TRACKS_AT}]; mad.lo.u32 sd_offset, sd_cta, sd_d, sd_warp;
     max.u32 sd_a, sd_offset, sd_cta; setp.lt.u32 sd_p, sd_a, sd_rows; selp.b32 sd_events, 0, -1, sd_p;
     mov.u32 sd_a, %laneid; setp.eq.and.u32 sd_q, sd_a, 0, sd_p;
     ld.global.u64 sd_state, [sd_slot]; add.u64 sd_state, sd_state, {STATE_BYTES};
@@ -62,8 +49,7 @@ impl Recorder<'_> {
     sd_done: {uniform}
     setp.ge.s32 sd_has_track, sd_events, 0; setp.ne.u64 sd_records, sd_track, 0;
     }}
-",
-            tracks = 4 * TRACKS_WORD
+"
         )
     }
 

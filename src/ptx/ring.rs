@@ -9,8 +9,9 @@ use super::lines::Lines;
 use super::recording::Recorder;
 use super::snippets::{self, SlotFrom};
 use super::statement::Kind;
-use super::table::{self, Table};
-use super::{Delivery, Density, Function, Options, RING, SiteInfo};
+use super::table;
+use super::{Delivery, Function, Options, RING};
+use crate::abi::table::{Density, SiteInfo, Table};
 
 /// The name of the table that stands for the target of an indirect call: it calls every `.func`.
 const ANY_FUNC: &str = "0";
@@ -53,7 +54,7 @@ pub fn instrument<'a>(
         }
         let table = Table { sites: own_sites, density, is_traced };
         let is_shared = function.header.text.starts_with(".weak");
-        declarations += &table.declare(name, is_entry, is_shared, &calls);
+        declarations += &table::declare(&table, name, is_entry, is_shared, &calls);
         if is_entry {
             declarations += &snippets::ring(".weak ", &own_ring, 2);
         }
@@ -63,7 +64,7 @@ pub fn instrument<'a>(
         let funcs = functions.iter().filter(|function| !function.is_entry);
         let funcs = funcs.map(|function| function.name.to_owned()).collect();
         let no_sites = Table { sites: Vec::new(), density: Density::Full, is_traced };
-        declarations += &no_sites.declare(ANY_FUNC, false, true, &funcs);
+        declarations += &table::declare(&no_sites, ANY_FUNC, false, true, &funcs);
     }
     declarations + "\n"
 }

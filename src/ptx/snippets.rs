@@ -1,16 +1,23 @@
-//! The PTX that the rewriter inserts. `abi.rs` describes the memory that it reads and writes.
+//! The PTX that the rewriter inserts. `abi` describes the memory that it reads and writes.
 //!
 //! None of it holds a barrier, a fence, an atomic that orders, a call or an exit: the first three would
 //! add synchronisation, and the last two make ptxas serialise wgmma.
 
 use std::ops::Range;
 
-use super::abi::{
-    CLOSE_SITES, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, PLANS, RECORDS, RING_SLOTS,
-    STATE_CLOSE, STATE_FIRED, STATE_VISITS, SiteId, VISIT_COUNTERS,
-};
+use const_format::formatcp;
+
 use super::recording::Recorder;
-use super::table::{SITE_BASE, SLOTS, STARTED, WINDOW};
+use crate::abi::SiteId;
+use crate::abi::mailbox::{
+    CLOSE_SITES, MAILBOX_FIRED, MAILBOX_FORCED, MAILBOX_RECORDS, MAILBOX_STALLED, RECORD_BYTES,
+    RECORDS, STATE_CLOSE, STATE_FIRED, STATE_FORCED, STATE_VISITS, VISIT_COUNTERS,
+};
+use crate::abi::slot::{
+    BEAT_AT, ENTRY_BYTES, FORCE_AFTER_AT, LAUNCH_AT, MAILBOX_AT, PLANS, RING_SLOTS, ROW_BYTES,
+    ROWS_AT,
+};
+use crate::abi::table::{SITE_BASE, SLOTS, STARTED, WINDOW};
 
 /// The parameter through which an entry gets its slot, after all of its own.
 pub const SLOT_PARAMETER: &str = "__stressd_slot";
@@ -50,21 +57,23 @@ pub const WHO: &str = "
     shr.u32 sd_warp, sd_warp, 5;";
 
 /// Loads this warp's entry into `sd_e0`, `sd_e2` and `sd_e3`; `sd_q` says whether it has one.
-const ENTRY: &str = "
+const ENTRY: &str = formatcp!("
     rem.u32 sd_a, sd_cta, sd_rows;
-    mad.lo.u32 sd_a, sd_a, 32, sd_offset;
+    mad.lo.u32 sd_a, sd_a, {ROW_BYTES}, sd_offset;
     cvt.u64.u32 sd_at, sd_a; add.u64 sd_at, sd_at, sd_slot;
-    ld.global.v4.u32 {sd_e0, sd_e1, sd_e2, sd_e3}, [sd_at];
-    ld.global.v4.u32 {sd_e4, sd_e5, sd_e6, sd_e7}, [sd_at+16];
+    ld.global.v4.u32 {{sd_e0, sd_e1, sd_e2, sd_e3}}, [sd_at];
+    ld.global.v4.u32 {{sd_e4, sd_e5, sd_e6, sd_e7}}, [sd_at+{ENTRY_BYTES}];
     shl.b32 sd_a, 1, sd_warp;
     and.b32 sd_b, sd_e1, sd_a; setp.ne.u32 sd_q, sd_b, 0;
     selp.b32 sd_e0, sd_e0, sd_e4, sd_q; selp.b32 sd_e2, sd_e2, sd_e6, sd_q; selp.b32 sd_e3, sd_e3, sd_e7, sd_q;
-    and.b32 sd_b, sd_e5, sd_a; setp.ne.or.u32 sd_q, sd_b, 0, sd_q;";
+    and.b32 sd_b, sd_e5, sd_a; setp.ne.or.u32 sd_q, sd_b, 0, sd_q;");
 
 /// Loads the header's addresses, its `rows | launch << 16` and its offset.
-const HEADER: &str = "
-    ld.global.v2.u64 {sd_state, sd_mail}, [sd_slot];
-    ld.global.v2.u32 {sd_rows, sd_offset}, [sd_slot+16];";
+const HEADER: &str = formatcp!(
+    "
+    ld.global.v2.u64 {{sd_state, sd_mail}}, [sd_slot];
+    ld.global.v2.u32 {{sd_rows, sd_offset}}, [sd_slot+{ROWS_AT}];"
+);
 
 /// An entry's own ring has a second lap, for [`claim`].
 pub fn ring(linkage: &str, name: &str, laps: usize) -> String {
@@ -250,9 +259,9 @@ pub fn epilogue(function: &Function) -> String {
             format!(
                 "
     setp.lt.s32 sd_p, sd_visit, 0; @sd_p bra sd_done;
-    ld.global.u64 sd_mail, [sd_slot+8]; shr.u32 sd_a, sd_e0, 16; mad.wide.u32 sd_at, sd_a, 1, sd_mail;
+    ld.global.u64 sd_mail, [sd_slot+{MAILBOX_AT}]; shr.u32 sd_a, sd_e0, 16; mad.wide.u32 sd_at, sd_a, 1, sd_mail;
     st.volatile.global.u8 [sd_at+{MAILBOX_FIRED}], 1;
-    ld.global.u16 sd_a, [sd_slot+18]; and.b32 sd_b, sd_a, {mask}; mad.wide.u32 sd_at, sd_b, 4, sd_mail;
+    ld.global.u16 sd_a, [sd_slot+{LAUNCH_AT}]; and.b32 sd_b, sd_a, {mask}; mad.wide.u32 sd_at, sd_b, 4, sd_mail;
     add.u32 sd_a, sd_a, 1; st.volatile.global.u32 [sd_at+{MAILBOX_STALLED}], sd_a;",
                 mask = PLANS - 1
             ),
@@ -330,7 +339,7 @@ pub fn fuse(fuse: &Fuse) -> String {
             format!(
                 "
     setp.lt.u32 sd_p, sd_beats, sd_e7; @sd_p {bra} sd_done;
-    st.volatile.global.u32 [sd_state+4], 1; st.volatile.global.u32 [sd_mail+4], 1;"
+    st.volatile.global.u32 [sd_state+{STATE_FORCED}], 1; st.volatile.global.u32 [sd_mail+{MAILBOX_FORCED}], 1;"
             ),
             force.as_str(),
         ),
@@ -343,19 +352,19 @@ pub fn fuse(fuse: &Fuse) -> String {
     setp.eq.u32 sd_p, sd_since, 0; selp.b32 sd_since, sd_e3, sd_since, sd_p;
     sub.u32 sd_d, sd_e3, sd_since; setp.lt.u32 sd_p, sd_d, {QUIET_NS}; @sd_p {bra} sd_done;{slot}
     setp.eq.u64 sd_p, sd_slot, 0; @sd_p {bra} sd_done;
-    ld.global.u64 sd_state, [sd_slot]; ld.volatile.global.u32 sd_a, [sd_state+4];
+    ld.global.u64 sd_state, [sd_slot]; ld.volatile.global.u32 sd_a, [sd_state+{STATE_FORCED}];
     setp.ne.u32 sd_p, sd_a, 0; @sd_p {bra} sd_forced;
-    ld.global.u32 sd_a, [sd_slot+24];{mark_close}
+    ld.global.u32 sd_a, [sd_slot+{BEAT_AT}];{mark_close}
     setp.lt.u32 sd_p, sd_d, sd_a; @sd_p {bra} sd_done;
     mov.u32 sd_since, sd_e3; add.u32 sd_beats, sd_beats, 1; mov.u32 sd_site, 0;
     st.volatile.global.u32 [sd_state], 1;{WHO}
     {describe}
-    ld.global.u16 sd_a, [sd_slot+18]; and.b32 sd_b, sd_b, 1;
+    ld.global.u16 sd_a, [sd_slot+{LAUNCH_AT}]; and.b32 sd_b, sd_b, 1;
     mad.lo.u32 sd_a, sd_a, 2, sd_b; mad.lo.u32 sd_a, sd_a, 32, sd_warp; mad.lo.u32 sd_e0, sd_a, 65536, {site};{rebase}
     mad.lo.u32 sd_a, sd_cta, 33, sd_warp; and.b32 sd_a, sd_a, {mask};
-    ld.global.u64 sd_mail, [sd_slot+8]; mad.wide.u32 sd_at, sd_a, 16, sd_mail;
+    ld.global.u64 sd_mail, [sd_slot+{MAILBOX_AT}]; mad.wide.u32 sd_at, sd_a, {RECORD_BYTES}, sd_mail;
     st.volatile.global.v4.u32 [sd_at+{MAILBOX_RECORDS}], {{sd_e0, sd_cta, sd_e2, {age}}};
-    ld.global.u32 sd_e7, [sd_slot+28];{give_up}
+    ld.global.u32 sd_e7, [sd_slot+{FORCE_AFTER_AT}];{give_up}
     sd_forced:
     mov.u32 sd_site, 0; {force}
     sd_done:

@@ -4,7 +4,11 @@ mod properties;
 
 use serde_json::json;
 
+use std::sync::Arc;
+
 use super::*;
+use crate::abi::table::Fuse;
+use crate::case::Site;
 
 const TRITON: &str = include_str!("../../tests/fixtures/ptx/triton_matmul.ptx");
 

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::{Event, Kind, Trace, Track};
-use crate::ptx::SiteInfo;
-use crate::ptx::abi::SiteId;
-use crate::ptx::recording::{ENTRY_EVENTS, FUNC_EVENTS, HEAD_CELLS, KINDS, TRACK_BYTES};
+use crate::abi::SiteId;
+use crate::abi::table::SiteInfo;
+use crate::abi::track::{ENTRY_EVENTS, FUNC_EVENTS, HEAD_CELLS, KINDS, TRACK_BYTES};
 
 type Cell = [u32; 4];
 
@@ -95,8 +95,8 @@ fn decode_track<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::abi::table::Fuse;
     use crate::case::Site;
-    use crate::ptx::Fuse;
 
     fn track(head: [Cell; 2], events: &[(usize, Cell)]) -> Vec<u8> {
         let mut cells = vec![[0; 4]; TRACK_BYTES / 16];

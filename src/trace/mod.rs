@@ -10,6 +10,7 @@ mod waits;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::abi::track::Kind;
 use crate::case::Site;
 pub use perfetto::perfetto;
 pub use sensitivity::Sensitivity;
@@ -54,14 +55,6 @@ pub struct Event {
     pub barrier: Option<u32>,
     /// The phase parity that an mbarrier wait asked for.
     pub parity: Option<u32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Kind {
-    Wait,
-    Arrival,
-    Stall,
 }
 
 /// What tracing cost a kernel: its median time with and without.

@@ -10,13 +10,15 @@ mod same_output;
 mod signature;
 mod wrong_result;
 
+pub use crate::abi::fault::HardwareError;
+pub use crate::abi::mailbox::StuckWait;
 pub use evidence::{
     Evidence, Gpm, NvmlSample, NvmlTrace, NvmlVerdict, SourceLine, Triage, WarpGroup, WarpId,
 };
-pub use fault::{Fault, HardwareError};
+pub use fault::Fault;
 pub use non_finite::NonFinite;
 pub use nvml::power_range;
-pub use outcome::{CommandFailure, Failure, Hang, StuckWait};
+pub use outcome::{CommandFailure, Failure, Hang};
 pub use rate::{Excess, Rate};
 pub use same_output::{SameOutput, TOLERANCE};
 pub use signature::{Kind, SIGNATURE_VERSION, Signature};

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, WrongResult};
-use crate::case::Site;
+use crate::abi::mailbox::StuckWait;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
@@ -36,28 +36,6 @@ pub struct Hang {
 
 impl Hang {
     pub const MAX_WAITS: usize = 64;
-}
-
-impl<S> StuckWait<S> {
-    /// A fuse records a parity whether or not its wait has one.
-    pub fn at(&self, site: &Site, has_parity: bool) -> StuckWait {
-        let StuckWait { launch, cta, warp, address, parity, .. } = *self;
-        let parity = parity.filter(|_| has_parity);
-        StuckWait { site: site.clone(), launch, cta, warp, address, parity }
-    }
-}
-
-/// `S` is a [`Site`] in a finding, and the site's number on the way from the worker.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StuckWait<S = Site> {
-    pub site: S,
-    pub launch: u32,
-    pub cta: u32,
-    pub warp: u32,
-    /// An mbarrier's address in shared memory, or the low half of a polled address.
-    pub address: u32,
-    /// The phase parity that an mbarrier wait asked for.
-    pub parity: Option<u32>,
 }
 
 impl Failure {

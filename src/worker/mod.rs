@@ -26,9 +26,9 @@ use driver::HostMemory;
 use pulse::{Mailbox, Progress};
 use runner::Runner;
 
+use crate::abi::mailbox::MAILBOX_BYTES;
 use crate::device::Device;
 use crate::protocol::{Job, ListedGpu, Listing, Phase, Reply};
-use crate::ptx::abi::MAILBOX_BYTES;
 use crate::sync::lock;
 
 /// `worker nvrtc JOB`: prints the PTX.

@@ -6,8 +6,9 @@ use std::thread;
 
 use super::Replies;
 use super::driver::HostMemory;
+use crate::abi::SiteId;
+use crate::abi::mailbox::{MAILBOX_BYTES, MAILBOX_RECORDS, RECORDS, Record};
 use crate::protocol::{PULSE, Phase, Pulse, Reply};
-use crate::ptx::abi::{MAILBOX_BYTES, MAILBOX_RECORDS, RECORDS, Record, SiteId};
 use crate::recipe::AlgoConfig;
 use crate::sync::lock;
 use crate::verdict::{Hang, StuckWait};

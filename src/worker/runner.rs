@@ -15,17 +15,19 @@ use super::driver::{self, DeviceMemory, HostMemory, Module, Stream};
 use super::harness::{Buffers, Harness};
 use super::pulse::{self, Mailbox, Progress};
 use super::steps::{Bindings, Ready};
+use crate::abi::SiteId;
+use crate::abi::mailbox::{CLOSE_SITES, Record, STATE_BYTES, STATE_FIRED};
+use crate::abi::slot::{Burst, HEADER_WORDS};
 use crate::case::{CoRunner, Conditions, Invalid, Plan};
 use crate::device::Device;
 use crate::protocol::{Ending, Job, OUT_OF_MEMORY, Phase, Report};
-use crate::ptx::abi::{self, Burst, Record, SiteId};
 use crate::recipe::Step;
 use crate::verdict::Fault;
 
 const MAX_SLOT_BYTES: usize = 8 << 20;
 const MAX_MODULES: usize = 64;
 /// The bytes that say which stalls fired, and then which waits came close to their fuse.
-const FIRED_WORDS: usize = (Plan::MAX_STALLS + abi::CLOSE_SITES) / 4;
+const FIRED_WORDS: usize = (Plan::MAX_STALLS + CLOSE_SITES) / 4;
 
 pub struct Runner {
     device: Device,
@@ -45,7 +47,7 @@ struct Code {
     library: Option<Library>,
 }
 
-/// The memory of `ptx::abi`.
+/// The memory of `abi`.
 struct Plans {
     /// The state, then the slots.
     on_device: DeviceMemory,
@@ -57,7 +59,7 @@ struct Plans {
 impl Runner {
     pub fn new(device: Device, mailbox: Mailbox, progress: Progress) -> Result<Runner> {
         let mut on_device = DeviceMemory::default();
-        on_device.reserve((abi::STATE_BYTES + MAX_SLOT_BYTES) as u64)?;
+        on_device.reserve((STATE_BYTES + MAX_SLOT_BYTES) as u64)?;
         let (upload, fired) = (HostMemory::new(MAX_SLOT_BYTES)?, HostMemory::new(4 * FIRED_WORDS)?);
         Ok(Runner {
             device,
@@ -133,9 +135,8 @@ impl Runner {
         let buffers = Buffers { job, areas, base: self.buffers.address };
         let rewritten = job.recipe.source.as_ref().is_some_and(|source| source.rewrite);
         let slots = rewritten.then(|| self.plans.upload(job, main)).transpose()?;
-        let slot = |launch: u32| {
-            slots.map(|slots| slots + u64::from(launch) * 4 * abi::HEADER_WORDS as u64)
-        };
+        let slot =
+            |launch: u32| slots.map(|slots| slots + u64::from(launch) * 4 * HEADER_WORDS as u64);
         let bindings = (0..job.conditions.burst).map(|launch| buffers.bind(launch, slot(launch)));
         let bindings = bindings.collect::<Result<Vec<Bindings>>>()?;
         let first_call =
@@ -163,7 +164,7 @@ impl Runner {
         if rewritten {
             main.copy(
                 self.plans.fired.address,
-                self.plans.on_device.address + abi::STATE_FIRED as u64,
+                self.plans.on_device.address + STATE_FIRED as u64,
                 4 * FIRED_WORDS,
             )?;
         }
@@ -175,7 +176,7 @@ impl Runner {
         let fired = self.plans.fired.read::<FIRED_WORDS>(0).map(u32::to_le_bytes);
         let marked = |index: usize| rewritten && fired.as_flattened()[index] != 0;
         report.fired = (0..job.stalls.len()).filter(|&index| marked(index)).collect();
-        let close = (0..abi::CLOSE_SITES).filter(|site| marked(Plan::MAX_STALLS + site));
+        let close = (0..CLOSE_SITES).filter(|site| marked(Plan::MAX_STALLS + site));
         report.close_waits = close.map(|site| site as SiteId).collect();
         let (burst_ns, wrong) = harness.verdict(job)?;
         report.burst_ns = burst_ns;
@@ -276,9 +277,9 @@ impl Plans {
         let words = burst
             .slots(MAX_SLOT_BYTES / 4)
             .ok_or_else(|| Invalid("the plan is too large".into()))?;
-        let slots = state + abi::STATE_BYTES as u64;
+        let slots = state + STATE_BYTES as u64;
         self.upload.write(&words);
-        stream.set(state, 0, abi::STATE_BYTES as u64)?;
+        stream.set(state, 0, STATE_BYTES as u64)?;
         stream.copy(slots, self.upload.address, 4 * words.len())?;
         Ok(slots)
     }

@@ -8,8 +8,8 @@ use object::{Object, ObjectSection, ObjectSymbol};
 use tempfile::TempDir;
 
 use super::*;
+use crate::abi::table::{Density, Fuse, Table};
 use crate::case::{Build, Builds};
-use crate::ptx::{Density, Fuse, Table};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 const MATMUL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/ptx/triton_matmul.ptx");

@@ -10,7 +10,8 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 
 use super::usage::{ModuleUsage, Usage};
-use crate::ptx::{self, Delivery, Density, Options, RegisterLimit, Rewritten, SourceFile};
+use crate::abi::table::Density;
+use crate::ptx::{self, Delivery, Options, RegisterLimit, Rewritten, SourceFile};
 
 /// What a register limit may add to a kernel's spills before fewer sites are the smaller change.
 const TOLERATED_SPILL_BYTES: u32 = 64;

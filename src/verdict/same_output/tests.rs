@@ -1,4 +1,3 @@
-
 use super::*;
 
 fn differs(controls: &[&str], got: &str) -> bool {

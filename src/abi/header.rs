@@ -1,0 +1,113 @@
+//! Makes `standin/abi.h`. It is kept in the repository, so that the shim can be read and linted as it
+//! is, and the test here renews it.
+
+use std::fs;
+
+use super::{mailbox, slot, table, wire};
+
+pub trait InC {
+    fn declare(variable: &str) -> String;
+
+    /// Empty for a type that C has.
+    fn define() -> String {
+        String::new()
+    }
+}
+
+macro_rules! integers {
+    ($($type:ty),*) => {$(
+        impl InC for $type {
+            fn declare(variable: &str) -> String {
+                format!("uint{}_t {variable}", <$type>::BITS)
+            }
+        }
+    )*};
+}
+integers!(u8, u16, u32, u64);
+
+impl<T: InC, const N: usize> InC for [T; N] {
+    fn declare(variable: &str) -> String {
+        T::declare(&format!("{variable}[{N}]"))
+    }
+}
+
+pub fn snake_case(name: &str) -> String {
+    let words = regex::Regex::new("(.)([A-Z])").unwrap();
+    words.replace_all(name, "${1}_$2").to_lowercase()
+}
+
+/// Each field has its name, its declaration and its offset.
+pub fn c_struct(name: &str, size: usize, fields: &[(&str, String, usize)]) -> String {
+    let name = format!("struct {}", snake_case(name));
+    let mut text = format!("{name} {{\n");
+    text.extend(fields.iter().map(|(_, declaration, _)| format!("  {declaration};\n")));
+    text += &format!("}};\nHAS_SIZE({name}, {size});\n");
+    text.extend(fields.iter().map(|(field, _, at)| format!("LIES_AT({name}, {field}, {at});\n")));
+    text
+}
+
+pub fn c_enum(name: &str, values: &[(&str, u32)]) -> String {
+    let value =
+        |(name, value): &(&str, u32)| format!("{} = {value}", snake_case(name).to_uppercase());
+    format!(
+        "enum {} {{ {} }};\n",
+        snake_case(name),
+        Vec::from_iter(values.iter().map(value)).join(", ")
+    )
+}
+
+const START: &str = r#"// Made from src/abi, which explains it, by `cargo test abi::header`. Do not edit.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+#define HAS_SIZE(type, bytes) _Static_assert(sizeof(type) == (bytes), "see src/abi")
+#define LIES_AT(type, field, offset) _Static_assert(offsetof(type, field) == (offset), "see src/abi")
+"#;
+
+fn header() -> String {
+    let tables = [
+        ("TableVersion", table::VERSION),
+        ("FirstFuncBase", table::FIRST_FUNC_BASE),
+        ("Unnumbered", table::UNNUMBERED),
+    ];
+    let memory = [
+        ("Plans", slot::PLANS as u32),
+        ("Bank", wire::BANK),
+        ("StateBytes", mailbox::STATE_BYTES as u32),
+        ("MailboxBytes", mailbox::PROGRAM_MAILBOX_BYTES as u32),
+        ("MailPieceBytes", wire::MAIL_PIECE_BYTES as u32),
+        ("PulseUs", wire::PULSE.as_micros() as u32),
+    ];
+    let faults = Vec::from_iter(super::fault::ERRORS.map(|(code, ..)| code.to_string())).join(", ");
+    let parts = [
+        START.into(),
+        format!("#define TABLE_PREFIX \"{}\"\n#define FAULT_CODES {faults}\n", table::PREFIX),
+        c_enum("TableNumber", &tables),
+        c_enum("Size", &memory),
+        wire::MessageKind::define(),
+        wire::LaunchTiming::define(),
+        wire::CoRunner::define(),
+        table::TableHead::define(),
+        table::TableRest::define(),
+        slot::SlotAddresses::define(),
+        mailbox::MailboxHead::define(),
+        wire::MessageHead::define(),
+        wire::Settings::define(),
+        wire::Shape::define(),
+        wire::IntroductionHead::define(),
+        wire::Orders::define(),
+        wire::Activity::define(),
+        wire::LaunchTime::define(),
+    ];
+    parts.join("\n")
+}
+
+#[test]
+fn the_shims_header_is_the_one_that_these_types_give() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/standin/abi.h");
+    if fs::read_to_string(path).ok() != Some(header()) {
+        fs::write(path, header()).unwrap();
+        panic!("standin/abi.h was out of date, and has been written anew");
+    }
+}

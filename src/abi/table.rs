@@ -1,0 +1,166 @@
+//! The table that a user's rewritten function carries in its module, so that a program is whole
+//! wherever it is copied to. Programs outlive releases, so the format has a version.
+//!
+//! After its head come the names of the functions that it calls, each ended by a zero, and then a
+//! [`Table`] as deflated JSON.
+
+use std::collections::BTreeSet;
+use std::io::{BufReader, Read};
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use flate2::Compression;
+use flate2::read::{DeflateDecoder, DeflateEncoder};
+use serde::{Deserialize, Serialize};
+
+use super::SiteId;
+use super::shared::shared_struct;
+use crate::case::{Invalid, Site};
+
+pub const VERSION: u32 = 1;
+/// Before the function's name, in the table's symbol.
+pub const PREFIX: &str = "__stressd_sites_";
+/// The sites of a module's `.func`s are numbered from here on.
+#[cfg(test)]
+pub const FIRST_FUNC_BASE: u32 = 0x8000;
+/// The base of a `.func` that has not been given one. No plan has numbers this high.
+pub const UNNUMBERED: u32 = 0xc000;
+const MAX_JSON_BYTES: u64 = 1 << 30;
+
+shared_struct! {
+    /// The host fills in the base, the slots and the launches to stall.
+    TableHead {
+        version: u32,
+        /// Of a `.func`'s site numbers.
+        site_base: u32,
+        /// The address of an entry's.
+        slots: u64,
+        /// Those that are stalled.
+        first_launch: u32,
+        launches: u32,
+        slot_bytes: u32,
+        /// The launches so far.
+        started: u32,
+        sites: u32,
+        calls_bytes: u32,
+    }
+}
+
+shared_struct! {
+    /// The linker wants all copies of a weak symbol to have one size. So where several translation
+    /// units may have a table of one name, its head is followed by this in place of the rest.
+    TableRest {
+        address: u64,
+        bytes: u64,
+    }
+}
+
+pub const HEAD_BYTES: usize = size_of::<TableHead>();
+pub const SITE_BASE: usize = offset_of!(TableHead, site_base);
+pub const SLOTS: usize = offset_of!(TableHead, slots);
+pub const WINDOW: usize = offset_of!(TableHead, first_launch);
+pub const STARTED: usize = offset_of!(TableHead, started);
+
+// Kernels load the first two as a vector, and the third from behind it.
+const _: () = assert!(WINDOW.is_multiple_of(8) && offset_of!(TableHead, launches) == WINDOW + 4);
+const _: () = assert!(offset_of!(TableHead, slot_bytes) == WINDOW + 8);
+
+/// Which instructions get sites. Fewer are tried when more would change the kernel's nature.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Density {
+    Full,
+    SyncOnly,
+    FusesOnly,
+    /// No code, and for an entry no table.
+    Untouched,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fuse {
+    Forces,
+    /// The loop holds a barrier, and its threads could not be made to leave together.
+    RecordsOnly,
+    /// It polls, but once only or with other work between tries.
+    LeftUnfused,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SiteInfo {
+    pub site: Arc<Site>,
+    /// The places in the PTX where it can stall; 0 for a wait that has only a fuse.
+    pub copies: u32,
+    pub fuse: Option<Fuse>,
+    pub has_parity: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Table {
+    /// Site `id` is at `id - 1`, counted from the function's base.
+    pub sites: Vec<SiteInfo>,
+    pub density: Density,
+    #[serde(default)]
+    pub is_traced: bool,
+}
+
+impl Table {
+    pub fn encode(&self, is_entry: bool, calls: &BTreeSet<String>) -> Vec<u8> {
+        let calls: Vec<u8> = calls.iter().flat_map(|name| name.bytes().chain([0])).collect();
+        let head = TableHead {
+            version: VERSION,
+            site_base: if is_entry { 0 } else { UNNUMBERED },
+            sites: self.sites.len() as u32,
+            calls_bytes: calls.len() as u32,
+            ..TableHead::default()
+        };
+        let mut bytes = [bytemuck::bytes_of(&head), &calls].concat();
+        let json = serde_json::to_vec(self).expect("a table is plain data");
+        DeflateEncoder::new(json.as_slice(), Compression::fast())
+            .read_to_end(&mut bytes)
+            .expect("memory can be read");
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Table, Invalid> {
+        let head = head_of(bytes).filter(|head| head.version == VERSION);
+        let calls =
+            head.ok_or(Invalid("it was built by a newer stressd".into()))?.calls_bytes as usize;
+        let packed = Table::without_head(bytes).get(calls..).unwrap_or_default();
+        let json = BufReader::new(DeflateDecoder::new(packed).take(MAX_JSON_BYTES));
+        serde_json::from_reader(json).map_err(|_| Invalid("its table of sites is damaged".into()))
+    }
+
+    /// The part that is the same in every process.
+    pub fn without_head(bytes: &[u8]) -> &[u8] {
+        bytes.get(HEAD_BYTES..).unwrap_or_default()
+    }
+
+    /// Of its site numbers; `None` for a `.func` that was given none.
+    pub fn base(bytes: &[u8]) -> Option<SiteId> {
+        Some(head_of(bytes)?.site_base).filter(|&base| base < UNNUMBERED).map(|base| base as SiteId)
+    }
+}
+
+fn head_of(bytes: &[u8]) -> Option<TableHead> {
+    bytes.get(..HEAD_BYTES).map(bytemuck::pod_read_unaligned)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_is_read_back_and_another_version_is_named() {
+        let site = Site::example("bar.sync", 3, "sync();").into();
+        let sites = vec![SiteInfo { site, copies: 1, fuse: None, has_parity: false }];
+        let table = Table { sites, density: Density::SyncOnly, is_traced: false };
+        let mut bytes = table.encode(true, &["callee".into()].into());
+        bytes.extend([0; 3]);
+        assert_eq!((Table::decode(&bytes), Table::base(&bytes)), (Ok(table.clone()), Some(0)));
+        assert_eq!(Table::base(&table.encode(false, &BTreeSet::new())), None);
+        assert!(Table::decode(&bytes[..60]).unwrap_err().0.contains("damaged"));
+        bytes[0] = 2;
+        assert!(Table::decode(&bytes).unwrap_err().0.contains("newer stressd"));
+    }
+}
