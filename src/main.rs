@@ -2,8 +2,8 @@
 //! `docs/architecture.md` is the map of this code.
 
 mod abi;
+mod bench;
 mod calibration;
-mod campaign;
 mod cancel;
 mod case;
 mod cli;
@@ -13,19 +13,23 @@ mod corpus;
 mod daemon;
 mod device;
 mod error;
-mod exec;
 mod files;
 mod finding;
+mod findings;
 mod heap;
+mod hunt;
 mod known;
+mod machine;
 mod minimize;
 mod protocol;
 mod ptx;
 mod recipe;
 mod report;
 mod search;
+mod selftest;
 mod supervisor;
 mod sync;
+mod target;
 mod telemetry;
 mod toolkit;
 mod trace;

@@ -1,5 +1,5 @@
 // Asks a run of `stressd exec` which build of a module it wants, and tells it of the module.
-// src/exec/compilers/choice.rs is the other side, and describes the folder.
+// src/target/command/compilers/choice.rs is the other side, and describes the folder.
 //
 // `stressd nvcc` also puts this text into each host object that it builds. There it follows
 // preprocessed C++, so it can include no header and uses only reserved names. Those programs outlive

@@ -1,5 +1,5 @@
 // The stash: a folder in which each module that is compiled at run time has its rewritten twins,
-// under a key made from the original. src/exec/compilers/stash.rs describes it.
+// under a key made from the original. src/target/command/compilers/stash.rs describes it.
 #pragma once
 #include <elf.h>
 #include <fcntl.h>

@@ -3,14 +3,16 @@
 use std::fs;
 use std::path::Path;
 
+use petgraph::algo::tarjan_scc;
+use petgraph::graphmap::DiGraphMap;
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// A module imports only from its own layer and those before it. The first layer is pure.
 const LAYERS: [&str; 4] = [
-    "abi calibration case config device error finding known minimize ptx recipe report search trace verdict workload",
-    "cancel coredump corpus files heap sync telemetry toolkit",
-    "protocol supervisor worker",
-    "campaign cli daemon exec watch",
+    "abi calibration case config device error finding known minimize protocol ptx recipe report search trace verdict workload",
+    "cancel coredump corpus files heap machine sync telemetry toolkit",
+    "supervisor target worker",
+    "bench cli daemon findings hunt selftest watch",
 ];
 
 /// How paths, macros and methods start that do I/O, read a clock or need a runtime.
@@ -94,14 +96,19 @@ fn braces(token: Option<&TokenTree>) -> Option<TokenStream> {
     }
 }
 
+/// The top-level module that a path leads to, if it is written in `module` within so many inline ones.
+fn imported<'a>(module: &str, path: &'a str, depth: usize) -> Option<&'a str> {
+    let up_to_root = "super::".repeat(module.split('/').count() + depth);
+    let from_root = path.strip_prefix("crate::").or(path.strip_prefix(&up_to_root))?;
+    from_root.split("::").next()
+}
+
 /// The paths that `module`, such as `verdict/rate`, must not use.
 fn breaches(module: &str, mentions: &Mentions) -> Vec<String> {
     let top = module.split('/').next().unwrap();
     let layer = layer_of(top).unwrap_or_else(|| panic!("give {top} a layer in tests/layers.rs"));
     let breaks = |path: &str, depth: usize| {
-        let up_to_root = "super::".repeat(module.split('/').count() + depth);
-        let from_root = path.strip_prefix("crate::").or(path.strip_prefix(&up_to_root));
-        let imported = from_root.and_then(|rest| layer_of(rest.split("::").next()?));
+        let imported = imported(module, path, depth).and_then(layer_of);
         let impure = IMPURE.split(' ').any(|start| {
             let rest = path.strip_prefix(start);
             rest.is_some_and(|rest| {
@@ -120,17 +127,44 @@ fn source_of(module: &str) -> String {
     source.or_else(|_| fs::read_to_string(base.join("mod.rs"))).expect(module)
 }
 
+fn all_modules() -> Vec<(String, Mentions)> {
+    let (mut left, mut all) = (Mentions::of(&source_of("main")).children, Vec::new());
+    assert!(left.contains(&"verdict".into()));
+    while let Some(module) = left.pop() {
+        let mentions = Mentions::of(&source_of(&module));
+        left.extend(mentions.children.iter().map(|child| format!("{module}/{child}")));
+        all.push((module, mentions));
+    }
+    all
+}
+
+/// The sets of top-level modules that import each other, directly or not.
+fn cycles(modules: &[(String, Mentions)]) -> Vec<Vec<&str>> {
+    let imports = modules.iter().flat_map(|(module, mentions)| {
+        let each = mentions.paths.iter().filter_map(|(path, depth)| imported(module, path, *depth));
+        each.map(|other| (module.split('/').next().unwrap(), other))
+    });
+    let sets = tarjan_scc(&DiGraphMap::<_, ()>::from_edges(imports));
+    sets.into_iter().filter(|set| set.len() > 1).collect()
+}
+
 #[test]
 fn every_module_keeps_to_its_layer() {
-    let mut modules = Mentions::of(&source_of("main")).children;
-    assert!(modules.contains(&"verdict".into()));
-    let mut broken = Vec::new();
-    while let Some(module) = modules.pop() {
-        let mentions = Mentions::of(&source_of(&module));
-        broken.extend(breaches(&module, &mentions));
-        modules.extend(mentions.children.iter().map(|child| format!("{module}/{child}")));
-    }
+    let modules = all_modules();
+    let broken: Vec<_> = modules.iter().flat_map(|(name, it)| breaches(name, it)).collect();
     assert!(broken.is_empty(), "{broken:#?}");
+}
+
+#[test]
+fn no_modules_import_each_other() {
+    assert_eq!(cycles(&all_modules()), [[""; 0]; 0]);
+    let ring = [
+        ("a", "use crate::b::X;"),
+        ("b/inner", "use super::super::c;"),
+        ("c", "use crate::{a, d};"),
+    ];
+    let ring = ring.map(|(name, source)| (name.into(), Mentions::of(source)));
+    assert!(matches!(&cycles(&ring)[..], [set] if set.len() == 3));
 }
 
 #[test]
@@ -160,7 +194,7 @@ fn breaches_are_seen_however_they_are_written() {
         ("ptx", r#"fn f() { println!("{}", path.exists()); tokio::spawn(x); }"#, 3),
         ("ptx", r#"/* std::fs */ const A: &str = concat!("tokio::", env!("X"));"#, 0),
         ("ptx", "#[cfg(test)] mod tests { use std::fs; } use std::env;", 1),
-        ("toolkit", "use std::fs; use crate::error; use crate::protocol;", 1),
+        ("toolkit", "use std::fs; use crate::error; use crate::supervisor;", 1),
         ("cli", "use crate::worker;", 0),
     ] {
         assert_eq!(breaches(module, &Mentions::of(source)).len(), expected, "{source}");

@@ -5,7 +5,7 @@ use clap::ValueEnum;
 
 use super::App;
 use super::selftest::Selftest;
-use crate::campaign::bench::{self, Group};
+use crate::bench::{self, Group};
 use crate::error::Exit;
 
 #[derive(clap::Args)]

@@ -10,14 +10,15 @@ use serde_json::json;
 use super::arguments::{Corpus as Command, Hardware};
 use super::exec::{self, Rerun};
 use super::{App, finding};
-use crate::campaign::replay::{self, Replay};
 use crate::corpus::{self, Scan, Skipped, Stored};
 use crate::error::{CannotRun, Exit};
-use crate::files::Pruned;
+use crate::files::{self, Pruned};
 use crate::finding::Finding;
+use crate::findings::Replay;
+use crate::findings::workload::replay;
 use crate::report::{self, Check, CheckVerdict};
 use crate::workload::recipe_for;
-use crate::{files, known, toolkit};
+use crate::{known, toolkit};
 
 /// Hits after which `check` moves on: more would only cost device exceptions, or whole runs.
 const COSTLY_CHECK_HITS: u32 = 2;

@@ -5,9 +5,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::App;
-use crate::campaign::{Executor, Gpu, Session};
 use crate::error::{CannotRun, Exit};
+use crate::machine::{Gpu, Session};
 use crate::search;
+use crate::target::worker::Executor;
 use crate::toolkit::Tool;
 
 #[derive(Serialize)]

@@ -9,13 +9,16 @@ use regex::Regex;
 
 use super::App;
 use super::arguments::{Hardware, minutes};
-use crate::campaign::fresh_seed;
-use crate::campaign::replay::Replay;
 use crate::case::Program;
 use crate::corpus::Stored;
 use crate::error::{BadInput, CannotRun, Exit};
-use crate::exec::{self, Hunt, Limit, Runner, trust};
 use crate::finding::Finding;
+use crate::findings;
+use crate::findings::Replay;
+use crate::findings::command::trust;
+use crate::hunt::command::Hunt;
+use crate::hunt::fresh_seed;
+use crate::target::command::{Limit, Runner};
 use crate::verdict::TOLERANCE;
 
 #[derive(Args)]
@@ -167,7 +170,7 @@ pub fn replay(
 ) -> Result<Replay> {
     let session = app.session(app.cancel.clone())?;
     let mut runner = Runner::new(&session, program, &hardware.gpu, None)?;
-    exec::replay(stored, runs, stop_at_hits, &mut runner)
+    findings::command::replay::replay(stored, runs, stop_at_hits, &mut runner)
 }
 
 /// A plan is shrunk from a run that has just failed, so this is a hunt that ends with its finding.

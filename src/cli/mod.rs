@@ -30,11 +30,12 @@ use tokio::signal::unix::{SignalKind, signal};
 use arguments::{Arguments, Command, Worker};
 use terminal::Terminal;
 
-use crate::campaign::{self, Executor, GpuLock, Machine, Session};
 use crate::cancel::Cancel;
 use crate::config::Config;
 use crate::corpus::Corpus;
 use crate::error::Exit;
+use crate::machine::{self, GpuLock, Machine, Session};
+use crate::target::worker::Executor;
 use crate::toolkit::Toolkit;
 use crate::{coredump, heap, worker};
 
@@ -75,7 +76,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
             Worker::Serve => worker::serve(),
             Worker::Once { job, limit } => worker::once(job, limit.map(Into::into)),
             Worker::Nvrtc { job } => worker::compile(job),
-            Worker::Keep { command } => crate::exec::keep(command),
+            Worker::Keep { command } => crate::target::command::keep(command),
         };
         return ended.map(|()| Exit::Clean);
     }
@@ -147,7 +148,7 @@ impl App {
     }
 
     fn session(&self, cancel: Cancel) -> Result<Session> {
-        let sources = campaign::sources(self.config.tools.kernels.as_deref())?;
+        let sources = machine::sources(self.config.tools.kernels.as_deref())?;
         let machine = Machine::probe(&self.config, &cancel)?.into();
         let (config, runtime, events) =
             (self.config.clone(), self.runtime.handle().clone(), self.terminal.follow());

@@ -17,7 +17,7 @@ use super::App;
 use super::arguments::{Arguments, Command};
 use super::terminal::Terminal;
 use crate::error::Exit;
-use crate::exec::compilers;
+use crate::target::command::compilers;
 use crate::toolkit::{lib_of_wheels, nvcc};
 
 const POLL: Duration = Duration::from_millis(5);

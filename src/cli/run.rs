@@ -9,10 +9,11 @@ use serde::Serialize;
 
 use super::App;
 use super::arguments::Run;
-use crate::campaign::dry_run::DryRun;
-use crate::campaign::{Campaign, LogSummary, Summary, chosen_workloads, fresh_seed};
 use crate::device::Device;
 use crate::error::{BadInput, Cancelled, Exit};
+use crate::hunt::workloads::dry_run::DryRun;
+use crate::hunt::workloads::{Campaign, chosen_workloads};
+use crate::hunt::{LogSummary, Summary, fresh_seed};
 use crate::search::Material;
 use crate::workload::cublaslt;
 

@@ -4,9 +4,9 @@ use anyhow::Result;
 
 use super::App;
 use super::arguments::Hardware;
-use crate::campaign::{fresh_seed, selftest};
 use crate::error::Exit;
-use crate::workload;
+use crate::hunt::fresh_seed;
+use crate::{selftest, workload};
 
 #[derive(clap::Args)]
 pub struct Selftest {

@@ -10,9 +10,9 @@ use anyhow::Result;
 use indicatif::{HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 
-use crate::campaign::{Event, Events};
 use crate::config::{Log, LogFormat};
 use crate::error::Exit;
+use crate::machine::{Event, Events};
 use crate::sync::lock;
 
 const REDRAW: Duration = Duration::from_millis(200);

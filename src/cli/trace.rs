@@ -13,18 +13,19 @@ use serde_json::json;
 
 use super::App;
 use super::exec::{Rerun, program_here, seconds};
-use crate::campaign::{Executor, bench, replay};
 use crate::case::{Pick, Stall, Value, Visits, distinct_names};
 use crate::config::WorkloadName;
 use crate::error::{BadInput, CannotRun, Exit};
-use crate::exec::workload::{self, Form};
-use crate::exec::{Limit, Measurer, Runner, Traced};
 use crate::finding::Finding;
+use crate::findings::workload::replay;
 use crate::ptx::Delivery;
 use crate::search::program::{Experiment, RunPlan, Stalls};
+use crate::target::command::{Limit, Measurer, Runner, Traced};
+use crate::target::traced::{self, Form};
+use crate::target::worker::Executor;
 use crate::trace::{Kind, Overhead, Waits, perfetto};
 use crate::verdict::{self, Signature};
-use crate::{files, report};
+use crate::{bench, files, report};
 
 /// The launches of each kernel that are timed, unless one is named.
 const LAUNCHES: u32 = 20;
@@ -164,8 +165,8 @@ fn of_workload(
             case
         }
     };
-    let mut runner = workload::runner_for(executor, &case)?;
-    let command = |form| workload::command_for(executor, &runner, &case, form, &app.cancel);
+    let mut runner = traced::runner_for(executor, &case)?;
+    let command = |form| traced::command_for(executor, &runner, &case, form, &app.cancel);
     // A kernel that may hang runs only with its fuses.
     let is_safe = finding.is_none() && !crate::workload::named(&case.workload)?.is_specimen();
     let original = is_safe.then(|| command(Form::Original)).transpose()?;

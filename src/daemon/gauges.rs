@@ -7,8 +7,8 @@ use super::board::Board;
 use super::quarantine::Quarantine;
 use super::status::{PLOT_POINTS, PLOT_STEP, Utilisation};
 use super::tenancy::{Advice, Reading, Tenancy};
-use crate::campaign::Gpu;
 use crate::config;
+use crate::machine::Gpu;
 use crate::supervisor::OutOfUse;
 use crate::telemetry::{Monitor, Trouble, View};
 

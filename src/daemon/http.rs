@@ -16,9 +16,9 @@ use tokio::runtime::Handle;
 use super::board::Board;
 use super::status::Status;
 use super::{metrics, page};
-use crate::campaign::reports;
 use crate::corpus::{self, Corpus};
 use crate::error::CannotRun;
+use crate::findings::reports;
 
 const STATUS_ROUTE: &str = "/status.json";
 const FETCH_SECONDS: u64 = 5;

@@ -14,9 +14,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::status::Crash;
-use crate::campaign::{Campaign, Gpu};
 use crate::case::Case;
 use crate::files;
+use crate::hunt::workloads::Campaign;
+use crate::machine::Gpu;
 
 const VERSION: u32 = 1;
 const IN_FLIGHT_FOLDER: &str = "in-flight";

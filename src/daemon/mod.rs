@@ -34,11 +34,11 @@ use status::Phase;
 use status::Status;
 use steward::Steward;
 
-use crate::campaign::{self, Gpu, Machine, Session};
 use crate::cancel::Cancel;
 use crate::config::Config;
 use crate::corpus::Corpus;
 use crate::error::{BadInput, CannotRun};
+use crate::machine::{self, Gpu, Machine, Session};
 use crate::verdict::Signature;
 
 /// How often each of the daemon's loops looks around.
@@ -89,7 +89,7 @@ impl Daemon<'_> {
 
     /// Refuses a config that cannot work here, before anything is changed for it.
     fn prepare(&self, config: Arc<Config>) -> Result<Setup> {
-        let sources = campaign::sources(config.tools.kernels.as_deref())?;
+        let sources = machine::sources(config.tools.kernels.as_deref())?;
         let machine = Arc::new(Machine::probe(&config, &self.stop)?);
         let gpus = machine.select(&config.daemon.gpus)?;
         machine.toolkit.ptxas()?;
@@ -164,7 +164,7 @@ impl Daemon<'_> {
     }
 }
 
-fn ignore(_: campaign::Event) {}
+fn ignore(_: machine::Event) {}
 
 struct SignalOnDrop<'a>(&'a Cancel);
 

@@ -12,11 +12,15 @@ use super::board::Board;
 use super::hook::Outbox;
 use super::journal::Journal;
 use super::status::{Coverage, State};
-use crate::campaign::{Campaign, Event, Executor, Gpu, GpuLock, GpuSummary, Session, replay};
 use crate::cancel::Cancel;
 use crate::corpus::{Corpus, Stored};
 use crate::error::CannotRun;
+use crate::findings::workload::replay;
+use crate::hunt::GpuSummary;
+use crate::hunt::workloads::Campaign;
+use crate::machine::{Event, Gpu, GpuLock, Session};
 use crate::sync::lock;
+use crate::target::worker::Executor;
 use crate::verdict::Signature;
 
 /// No trial takes this long unless something is wrong.

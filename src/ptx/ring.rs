@@ -9,8 +9,7 @@ use super::lines::Lines;
 use super::recording::Recorder;
 use super::snippets::{self, SlotFrom};
 use super::statement::Kind;
-use super::table;
-use super::{Delivery, Function, Options, RING};
+use super::{Delivery, Function, Options, RING, table};
 use crate::abi::table::{Density, SiteInfo, Table};
 
 /// The name of the table that stands for the target of an indirect call: it calls every `.func`.

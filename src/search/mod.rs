@@ -5,6 +5,7 @@
 //! then adds plans for the same shapes, by what fired.
 
 mod conditions;
+mod covered;
 mod hazard;
 mod learner;
 mod plans;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use arbitrary::Unstructured;
 use fastrand::Rng;
 
+pub use covered::Covered;
 pub use hazard::Hazard;
 pub use learner::{Learner, Lesson};
 pub use plans::Planner;

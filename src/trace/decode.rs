@@ -1,4 +1,4 @@
-//! Reads the tracks that a kernel has recorded. `ptx/recording.rs` describes them.
+//! Reads the tracks that a kernel has recorded. `abi::track` describes them.
 
 use std::collections::HashMap;
 

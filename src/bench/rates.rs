@@ -1,0 +1,179 @@
+//! Checked launches and library calls a second, by the host's clock.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+
+use super::{Bench, require_pass};
+use crate::case::{Case, Conditions, Params, Site};
+use crate::hunt::workloads::gpu::IN_FLIGHT;
+use crate::protocol::Spent;
+use crate::recipe::Algorithm;
+use crate::search::{Material, Planner, Search};
+use crate::target::worker::{Mode, Outcome};
+use crate::verdict::Failure;
+use crate::workload::log_uniform;
+
+const KERNEL_US: f64 = 15.0;
+/// As is usual in a search.
+const BURST: u32 = 32;
+const LAUNCH_TIME: Duration = Duration::from_secs(1);
+const LIBRARY_TIME: Duration = Duration::from_secs(10);
+const SWEEP_SHAPES: usize = 10_000;
+const SWEEP_SIDES: [(&str, u32); 3] = [("m", 2048), ("n", 2048), ("k", 250_000)];
+
+struct Pumped {
+    seconds: f64,
+    trials: u64,
+    launches: u64,
+    wrong: u64,
+    spent: Spent,
+}
+
+impl Pumped {
+    fn rate(&self) -> f64 {
+        self.launches as f64 / self.seconds
+    }
+
+    fn profile(&self) -> String {
+        let Spent { loading_us, preparing_us, launching_us, waiting_us } = self.spent;
+        let [loading, preparing, launching, waiting] =
+            [loading_us, preparing_us, launching_us, waiting_us]
+                .map(|us| us as f64 / self.seconds / 1e4);
+        format!(
+            "{:.0} trials a second; the worker spent {loading:.0}% loading, {preparing:.0}% preparing, {launching:.0}% launching and {waiting:.0}% waiting for the GPU",
+            self.trials as f64 / self.seconds
+        )
+    }
+}
+
+impl Bench<'_> {
+    /// Keeps trials in flight as a search does. A library may refuse a call or get it wrong.
+    fn pump(&mut self, mut cases: impl Iterator<Item = Case>, time: Duration) -> Result<Pumped> {
+        self.executor.spent = Spent::default();
+        let (started, before) = (Instant::now(), (self.executor.trials, self.executor.launches));
+        let (cancel, mut in_flight, mut wrong) = (self.session.cancel.within(time), 0, 0);
+        loop {
+            while in_flight < IN_FLIGHT
+                && !cancel.is_due()
+                && let Some(case) = cases.next()
+            {
+                self.executor.submit(case, Mode::InPlace, &self.session.cancel)?;
+                in_flight += 1;
+            }
+            if in_flight == 0 {
+                break;
+            }
+            let trial = self.executor.next()?;
+            in_flight -= 1;
+            match (&trial.outcome, trial.case.workload == "cublaslt") {
+                (Outcome::NotRun(_), true) => {}
+                (Outcome::Failed(Failure::WrongResult(_)), true) => wrong += 1,
+                _ => drop(require_pass(trial)?),
+            }
+        }
+        self.go_on()?;
+        Ok(Pumped {
+            seconds: started.elapsed().as_secs_f64(),
+            trials: self.executor.trials - before.0,
+            launches: self.executor.launches - before.1,
+            wrong,
+            spent: self.executor.spent,
+        })
+    }
+
+    pub(super) fn sites(&self, case: &Case) -> Result<Vec<Arc<Site>>> {
+        let source = self.executor.recipe(case)?.source.context("there is no kernel to stall")?;
+        Ok(self
+            .executor
+            .compiler
+            .build(&source, &self.session.cancel)?
+            .stall_sites()
+            .cloned()
+            .collect())
+    }
+
+    /// `case` under the plans that a search would draw, without those that are empty.
+    pub(super) fn planned(
+        &self,
+        case: &Case,
+    ) -> Result<impl Iterator<Item = Case> + Clone + use<>> {
+        let (recipe, sites) = (self.executor.recipe(case)?, self.sites(case)?);
+        let (mut rng, (ctas, warps)) = (Rng::with_seed(self.selftest.seed), recipe.geometry());
+        let shortest_ns = self.executor.gpu.device.timing().shortest_stall_ns;
+        let mut planner = Planner::new(&sites, shortest_ns, &mut rng);
+        let plans = (0..64).map(|_| planner.next(case.conditions.burst, ctas, warps));
+        let cases =
+            plans.filter(|plan| !plan.stalls.is_empty()).map(|plan| Case { plan, ..case.clone() });
+        Ok(cases.collect::<Vec<_>>().into_iter().cycle())
+    }
+
+    pub(super) fn launch_rate(&mut self) -> Result<()> {
+        let gemm = |k: u32, burst| {
+            let params = Params::default().with("m", 512_u32).with("n", 512_u32).with("k", k);
+            let params = params.with("tile_m", 64_u32).with("tile_n", 64_u32).with("warps", 4_u32);
+            let conditions = Conditions { burst, ..Conditions::default() };
+            Case { conditions, ..Case::plain("gemm", params.with("k_bytes", 128_u32)) }
+        };
+        let (mut k, mut bare_us) = (1024, 0.0);
+        for round in 0..4 {
+            if round > 0 {
+                k = ((f64::from(k) * KERNEL_US / bare_us) as u32).clamp(64, 1 << 16);
+            }
+            bare_us = self.race(&[(&gemm(k, 256), true)])?[0];
+        }
+        let case = gemm(k, BURST);
+        self.pass(&case)?;
+        let checked = self.pump(std::iter::repeat(case.clone()), LAUNCH_TIME)?;
+        let stalled = self.pump(self.planned(&case)?, LAUNCH_TIME)?;
+        for (plan, pumped) in [("an empty plan", checked), ("stalls", stalled)] {
+            self.record(
+                format!("checked launches of a {bare_us:.1} µs kernel, with {plan}"),
+                pumped.rate(),
+                "a second",
+            )
+            .beside("a bare launch loop", 1e6 / bare_us)
+            .note(pumped.profile());
+        }
+        Ok(())
+    }
+
+    /// A blind sweep: fp16 in and fp32 out, log-uniform sides, and every heuristic's algorithm.
+    pub(super) fn library_rate(&mut self) -> Result<()> {
+        let (seed, device) = (self.selftest.seed, self.executor.gpu.device.clone());
+        let mut rng = Rng::with_seed(seed);
+        let call = Params::default()
+            .with("input", "fp16")
+            .with("output", "fp32")
+            .with("workspace", 32_u32 << 20);
+        let mut shape = || {
+            let sides =
+                SWEEP_SIDES.map(|(name, most)| (name, 8 * log_uniform(&mut rng, 1, most / 8)));
+            sides.into_iter().fold(call.clone(), |call, (name, side)| call.with(name, side))
+        };
+        let first = shape();
+        self.pass(&Case::plain("cublaslt", first.with("k", 64_u32)))?;
+        let shapes: Vec<Params> = (0..SWEEP_SHAPES).map(|_| shape()).collect();
+        let cases = |shapes: &[Params]| {
+            // The bursts are those that a search draws for these calls.
+            let bursts = |call: Params| {
+                let calls = (0..Algorithm::RANKS).map(|rank| call.clone().with("rank", rank));
+                let (seed, device) = (seed ^ call.int::<u64>("k").unwrap_or(0), device.clone());
+                let search = Search { seed, material: Material::Log(calls.collect()), device };
+                let cases = search.episode(0).map(|episode| episode.cases).unwrap_or_default();
+                cases.into_iter().map(|case| Case { data_seed: 1, ..case })
+            };
+            Vec::from(shapes).into_iter().flat_map(bursts)
+        };
+        let swept = self.pump(cases(&shapes), LIBRARY_TIME)?;
+        let singly = cases(&shapes).map(|case| Case { conditions: Conditions::default(), ..case });
+        let singly = self.pump(singly, LIBRARY_TIME / 4)?;
+        self.record("checked cuBLASLt calls", swept.rate(), "a second")
+            .beside("one call a trial, its kernels loaded", singly.rate())
+            .note(swept.profile())
+            .note(format!("{} of its {} trials had a wrong result", swept.wrong, swept.trials));
+        Ok(())
+    }
+}

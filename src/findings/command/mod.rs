@@ -1,0 +1,8 @@
+//! The findings of a user's command.
+
+pub mod investigate;
+pub mod met;
+pub mod replay;
+mod store;
+pub mod trust;
+pub mod unstalled;

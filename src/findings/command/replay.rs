@@ -1,0 +1,232 @@
+//! Runs a finding's command under the finding's plan, to see whether it still fails.
+
+use anyhow::{Result, bail};
+
+use super::store;
+use crate::case::Build;
+use crate::corpus::Stored;
+use crate::error::CannotRun;
+use crate::finding::Finding;
+use crate::findings::Replay;
+use crate::report::CONTROL;
+use crate::search::program::{RunPlan, Stalls};
+use crate::sync::lock;
+use crate::target::Budget;
+use crate::target::command::diagnose::{Cause, diagnose};
+use crate::target::command::first_controls::FirstControls;
+use crate::target::command::loaded::Loaded;
+use crate::target::command::run::Ending;
+use crate::target::command::runner::Runner;
+use crate::target::command::watch::Limit;
+use crate::verdict::{Excess, Failure, Rate, Signature};
+
+/// A [`CannotRun`] means that nothing was tested, which is never the same as fixed. A command that
+/// has no end has passed after the runner's limit, unless it was its own verdict that failed.
+pub fn replay(
+    stored: &Stored,
+    runs: u32,
+    stop_at_hits: u32,
+    runner: &mut Runner,
+) -> Result<Replay> {
+    let (session, finding, case) = (runner.session, &stored.finding, stored.finding.case());
+    case.plan.validate().and(case.conditions.validate()).map_err(|invalid| CannotRun(invalid.0))?;
+    let own_plan = store::plan_of(stored)?;
+    runner.announce(&format!("replaying {}", finding.id()));
+    let mut count = Count::new(finding, runner);
+    if !count.controls(runner)? {
+        count.replay.cut_short = Some("it fails with no stalls".into());
+        return Ok(count.replay);
+    }
+
+    let needs_stalls = finding.minimal.is_none() || !case.plan.stalls.is_empty();
+    let searches =
+        own_plan.as_ref().is_none_or(|plan| needs_stalls && has_changed(finding, plan, runner));
+    let builds = runner.program.builds.clone();
+    let (mut stored_fired, mut any_fired, mut any_stopped, mut any_sites) = Default::default();
+    while count.replay.rate.trials < runs
+        && (count.replay.rate.hits < stop_at_hits || count.is_flaky)
+        && count.budget.left > 0
+    {
+        let run = count.replay.rate.trials;
+        let own = (own_plan.clone())
+            .filter(|_| !searches || run.is_multiple_of(2) && (run == 0 || stored_fired));
+        let is_own = own.is_some();
+        let mut plan = own.unwrap_or_else(|| {
+            RunPlan::drawn(case.data_seed.into(), run.into(), true, runner.shortest_stall_ns())
+        });
+        plan.builds.usual = builds.usual;
+        let ran = runner.run(&plan, count.confirmed.as_ref(), &session.cancel)?;
+        let fired =
+            ran.loaded.iter().any(|kernel| kernel.stalled_launches > 0) || ran.hit().is_some();
+        (stored_fired, any_fired) = (stored_fired || fired && is_own, any_fired || fired);
+        any_sites = any_sites || ran.loaded.iter().any(Loaded::is_rewritten);
+        match ran.ending {
+            Ending::Failed(hit) => count.record(Some(hit.failure)),
+            _ if session.cancel.is_due() => break,
+            Ending::Cut(_) if count.needs_its_end || runner.baseline.is_some() => {
+                count.replay.cut_short = Some(format!(
+                    "a run had not ended in {:.0?}, so it never checked its result",
+                    ran.as_control.took
+                ));
+                break;
+            }
+            ending => {
+                any_stopped = any_stopped || matches!(ending, Ending::Cut(_));
+                count.record(None);
+            }
+        }
+        if count.is_flaky {
+            let control =
+                runner.control(&RunPlan::control(count.control_build), &session.cancel)?;
+            count.controls.record(control.hit().is_some());
+        }
+    }
+    let Count { mut replay, budget, is_flaky, controls, .. } = count;
+    if session.cancel.is_due() {
+        replay.cut_short = Some("it was interrupted".into());
+    } else if budget.left == 0 && replay.rate.trials < runs {
+        replay.cut_short = Some(format!("`{}` allows no more hits", budget.setting));
+    }
+    let failed = Rate { hits: replay.rate.hits + replay.other_failures, ..replay.rate };
+    if failed.hits == 0 {
+        let needs_sites = builds.usual != Build::Untouched && passing_build(finding).is_some();
+        if let Some(why) = &replay.cut_short {
+            bail!(CannotRun(format!("after {} runs, {why}", replay.rate.trials)));
+        } else if lock(&runner.kernels).all.is_empty() {
+            bail!(CannotRun("the command launched no kernel, so nothing was tested".into()));
+        } else if needs_stalls && !any_fired || needs_sites && !any_sites {
+            let lack = if needs_stalls { "no stall fired" } else { "no kernel had sites" };
+            bail!(CannotRun(format!(
+                "{lack}, so nothing was tested: was the program built with `stressd nvcc`?"
+            )));
+        }
+    } else if is_flaky && failed.excess_over(controls) < Excess::Likely {
+        bail!(CannotRun(format!(
+            "it failed in {failed} of its runs, but the command also fails by itself, in {controls}. \
+             The difference is too small to show the finding"
+        )));
+    }
+    replay.note = match (searches, own_plan.is_some(), stored_fired) {
+        (false, ..) if any_stopped => {
+            Some("The command did not end by itself, so only the start of each run was tested.")
+        }
+        (false, ..) => (finding.minimal.is_none()).then_some(
+            "It was never minimised, so each run had all the stalls of one that failed.",
+        ),
+        (_, false, _) => Some("It was never minimised, so each run had fresh plans."),
+        (_, _, true) => {
+            Some("The kernel has changed, so every other run searched it again with fresh plans.")
+        }
+        (_, _, false) => Some(
+            "The stored stall has no place in the kernel now, so the runs searched it again with fresh plans.",
+        ),
+    };
+    Ok(replay)
+}
+
+/// Of a failure of the command's own check that needs no stall, but a certain build.
+fn passing_build(finding: &Finding) -> Option<Build> {
+    let failing = finding.program.as_ref()?.builds.usual;
+    let others = finding.leads.as_ref()?.by_build.iter().filter(|(build, _)| **build != failing);
+    let (build, _) = others.rev().min_by(|a, b| a.1.estimate().total_cmp(&b.1.estimate()))?;
+    matches!(finding.failure(), Failure::Command(_)).then_some(*build)
+}
+
+/// If its one kernel is still there by its name, the others get no stalls from now on.
+fn has_changed(finding: &Finding, plan: &RunPlan, runner: &Runner) -> bool {
+    let kernels = &mut lock(&runner.kernels).all;
+    let stored = finding.program.as_ref().and_then(|program| program.kernel.as_ref());
+    if let Stalls::Recorded(recorded) = &plan.stalls {
+        return !recorded.fits(kernels.iter().map(|known| &*known.kernel));
+    }
+    let Some(stored) = stored else { return false };
+    if kernels.iter().any(|known| known.stored.symbol == stored.symbol) {
+        kernels
+            .iter_mut()
+            .for_each(|known| known.is_left_out = known.stored.symbol != stored.symbol);
+    }
+    !kernels
+        .iter()
+        .any(|known| (&known.stored.symbol, &known.stored.code) == (&stored.symbol, &stored.code))
+}
+
+struct Count<'a> {
+    finding: &'a Finding,
+    replay: Replay,
+    budget: Budget,
+    /// A hang is caught early only once it has been seen to stand here.
+    confirmed: Option<Failure>,
+    needs_its_end: bool,
+    control_build: Build,
+    /// The command fails now and then by itself, so controls take turns with the replays.
+    is_flaky: bool,
+    controls: Rate,
+}
+
+impl<'a> Count<'a> {
+    fn new(finding: &'a Finding, runner: &Runner) -> Count<'a> {
+        let needs_its_end = matches!(finding.failure(), Failure::Command(_));
+        let mut experiments = finding.experiments.iter();
+        Count {
+            finding,
+            replay: Replay::default(),
+            budget: Budget::for_failure(finding.failure(), &runner.session.config.minimize),
+            confirmed: None,
+            needs_its_end,
+            control_build: passing_build(finding).unwrap_or(runner.program.builds.usual),
+            is_flaky: needs_its_end
+                && experiments.any(|it| it.change == CONTROL && it.rate.hits > 0),
+            controls: Rate::default(),
+        }
+    }
+
+    /// Says whether none of them hung, faulted or printed the NaN of the finding.
+    fn controls(&mut self, runner: &mut Runner) -> Result<bool> {
+        let length = runner.session.config.run.length;
+        let whole = Limit::exactly(length);
+        runner.limit = if runner.program.same_output { whole } else { Limit::within(length) };
+        let mut first = FirstControls::new(Some(self.control_build), runner);
+        while let Some(failed) = first.go_on(runner)? {
+            if !matches!(failed.failure(), Some(Failure::Command(_))) {
+                self.record(failed.failure().cloned());
+                return Ok(false);
+            }
+            let diagnosis = diagnose(runner, &failed)?;
+            if let Some(worse) = runner.met_in_passing.take() {
+                self.record(worse.failure().cloned());
+                return Ok(false);
+            }
+            match diagnosis.cause {
+                Cause::Chance => self.is_flaky = true,
+                Cause::VaryingOutput => {}
+                Cause::Parts(_) => first = FirstControls::new(Some(self.control_build), runner),
+                _ => bail!(diagnosis.refusal(runner, &failed)),
+            }
+        }
+        if let Failure::Command(failure) = self.finding.failure()
+            && runner.judge.takes_for_usual(failure)
+        {
+            self.record(Some(self.finding.failure().clone()));
+            return Ok(false);
+        }
+        if first.stopped.is_some() && self.needs_its_end {
+            runner.limit = whole;
+        }
+        Ok(true)
+    }
+
+    fn record(&mut self, failure: Option<Failure>) {
+        let is_hit =
+            failure.as_ref().is_some_and(|failure| self.finding.failure().is_like(failure));
+        self.replay.rate.record(is_hit);
+        let Some(failure) = failure else { return };
+        self.budget.spend(failure.is_costly().into());
+        if !is_hit {
+            self.replay.other_failures += 1;
+            self.replay
+                .other
+                .get_or_insert_with(|| Signature::of(&self.finding.signature.family, &failure));
+        }
+        self.confirmed = Some(failure);
+    }
+}

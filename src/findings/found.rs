@@ -1,0 +1,109 @@
+//! A finding as a hunt's summary lists it.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::workload::ledger::Entry;
+use crate::corpus::Stored;
+use crate::known;
+use crate::verdict::Kind;
+
+#[derive(Debug, Serialize)]
+pub struct Found {
+    pub id: String,
+    pub kind: Kind,
+    pub title: String,
+    pub path: PathBuf,
+    /// In this run.
+    pub hits: u64,
+    /// Those that did not repeat, though the finding fails every time: they may be the card's.
+    pub stray_hits: u64,
+    pub new: bool,
+    pub minimised: bool,
+    /// No budget cut its shrinking short.
+    pub fully_minimised: bool,
+    pub reproducer_verified: bool,
+    pub muted: bool,
+    pub known_library_bug: bool,
+    /// For a user's program, in place of a reproducer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to_paste: Option<Vec<String>>,
+    /// What else the runs of a user's program have shown.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub leads: Vec<String>,
+}
+
+impl Found {
+    pub fn of(entry: &Entry) -> Found {
+        Found {
+            hits: entry.hits,
+            stray_hits: entry.strays,
+            // By this run's own library, whatever others the stored finding was seen with.
+            known_library_bug: known::library_bug_in(&entry.stored.finding, &entry.environment)
+                .is_some(),
+            ..Found::of_first_hit(&entry.stored, entry.new)
+        }
+    }
+
+    pub fn of_first_hit(Stored { folder, finding }: &Stored, new: bool) -> Found {
+        Found {
+            id: finding.id(),
+            kind: finding.signature.kind,
+            title: finding.title(),
+            path: folder.clone(),
+            hits: 1,
+            stray_hits: 0,
+            new,
+            fully_minimised: finding.minimal.as_ref().is_some_and(|minimal| minimal.complete),
+            minimised: finding.minimal.is_some(),
+            reproducer_verified: finding.is_verified(),
+            muted: finding.muted.is_some(),
+            known_library_bug: false,
+            to_paste: finding.program.as_ref().map(|_| crate::report::to_paste(finding)),
+            leads: crate::report::leads_in_brief(finding),
+        }
+    }
+
+    pub fn fails_the_run(&self, allow_known: bool) -> bool {
+        self.stray_hits > 0 || !(self.muted || allow_known && self.known_library_bug)
+    }
+}
+
+impl fmt::Display for Found {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let marks = [
+            Some(if self.new { "new" } else { "seen before" }),
+            Some(match (self.minimised, self.fully_minimised) {
+                (true, true) => "minimised",
+                (true, false) => "minimised as far as its budget went",
+                (false, _) => "not minimised",
+            }),
+            self.to_paste.is_none().then_some(if self.reproducer_verified {
+                "reproducer verified"
+            } else {
+                "reproducer not verified"
+            }),
+            (self.known_library_bug && self.stray_hits == 0)
+                .then_some("a known library bug, not the card's fault"),
+            (self.stray_hits > 0)
+                .then_some("SOME HITS DID NOT REPEAT, unlike this bug: suspect the card"),
+            self.muted.then_some("muted"),
+        ];
+        let marks: Vec<&str> = marks.into_iter().flatten().collect();
+        writeln!(
+            f,
+            "{}\n  hits: {}; {}\n  {}",
+            self.title,
+            self.hits,
+            marks.join("; "),
+            self.path.display()
+        )?;
+        self.to_paste
+            .iter()
+            .flatten()
+            .chain(&self.leads)
+            .try_for_each(|advice| writeln!(f, "  {advice}"))
+    }
+}

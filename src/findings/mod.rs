@@ -1,0 +1,23 @@
+//! The work on a failure: from its first hit to a bug report, and replaying it later.
+
+pub mod command;
+mod found;
+mod replay;
+pub mod reports;
+pub mod workload;
+
+use std::time::SystemTime;
+
+pub use found::Found;
+pub use replay::Replay;
+
+use crate::finding::{Environment, Sighting};
+
+pub const DUMP_FILE: &str = "dump.nvcudmp";
+pub const CUT_SHORT: &str =
+    "The run ended before all was measured; `stressd minimize` completes it";
+
+pub fn sighting(environment: Environment, hits: u64) -> Sighting {
+    let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    Sighting { environment, hits, first_seen: now.clone(), last_seen: now }
+}

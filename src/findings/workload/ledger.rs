@@ -1,0 +1,124 @@
+//! The findings that one GPU has hit in this run. Repeat hits are counted here and written to the
+//! corpus now and then, so a bug that fires all the time does not slow the search.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::case::Case;
+use crate::corpus::{self, Corpus, Stored};
+use crate::finding::{Environment, Finding, Observation};
+use crate::findings::{reports, sighting};
+use crate::target::Budget;
+use crate::target::worker::Executor;
+use crate::verdict::{Evidence, Signature};
+
+const FLUSH_PERIOD: Duration = Duration::from_secs(5);
+
+pub struct Entry {
+    pub stored: Stored,
+    /// The corpus did not have it before this run.
+    pub new: bool,
+    pub hits: u64,
+    /// Those of the hits that did not repeat, though the finding itself fails every time.
+    pub strays: u64,
+    pub budget: Budget,
+    /// The case of its first hit in this run, by which it is found again if its folder moves.
+    case: Case,
+    pub environment: Environment,
+    hits_written: u64,
+}
+
+pub struct Ledger {
+    pub corpus: Corpus,
+    pub entries: Vec<Entry>,
+    flushed: Instant,
+}
+
+impl Ledger {
+    pub fn new(corpus: Corpus) -> Ledger {
+        Ledger { corpus, entries: Vec::new(), flushed: Instant::now() }
+    }
+
+    pub fn entry(&mut self, signature: &Signature, case: &Case) -> Option<&mut Entry> {
+        self.entries.iter_mut().find(|entry| entry.stored.finding.explains(signature, case))
+    }
+
+    /// Looks on disk, where an earlier run or another GPU may have put it.
+    fn in_corpus(&self, signature: &Signature, case: &Case) -> Result<Option<Stored>> {
+        Ok(self
+            .corpus
+            .scan()?
+            .findings
+            .into_iter()
+            .find(|stored| stored.finding.explains(signature, case)))
+    }
+
+    /// Opens an entry for a finding's first hit in this run, and stores or counts that hit. Returns
+    /// the finding, and whether it is new.
+    pub fn open(
+        &mut self,
+        executor: &Executor,
+        hit: Observation,
+        evidence: &Evidence,
+        budget: Budget,
+    ) -> Result<(Stored, bool)> {
+        let (case, environment) = (hit.case.clone(), executor.environment(&hit.case));
+        let sighting = sighting(environment.clone(), 1);
+        let known = self.in_corpus(&Signature::of(&case.workload, &hit.failure), &case)?;
+        let new = known.is_none();
+        let stored = match known {
+            Some(known) => corpus::update(&known.folder, |finding| finding.count_hits(sighting))?,
+            None => {
+                let device = executor.gpu.device.clone();
+                let finding = Finding::new(hit, device, evidence.clone(), sighting);
+                let edited_sources = executor.compiler.sources.edited.clone();
+                self.corpus.add(&Finding { edited_sources, ..finding })?
+            }
+        };
+        self.entries.push(Entry {
+            stored: stored.clone(),
+            new,
+            hits: 1,
+            strays: 0,
+            budget,
+            case,
+            environment,
+            hits_written: 1,
+        });
+        Ok((stored, new))
+    }
+
+    /// Returns whether it was due.
+    pub fn flush_if_due(&mut self) -> Result<bool> {
+        let due = self.flushed.elapsed() >= FLUSH_PERIOD;
+        if due { self.flush().map(|()| true) } else { Ok(false) }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.flushed = Instant::now();
+        for index in 0..self.entries.len() {
+            let Entry { stored, case, .. } = &self.entries[index];
+            if !stored.folder.exists() {
+                // Another GPU has shrunk it and so renamed it, or somebody has deleted it.
+                let moved = self.in_corpus(&stored.finding.signature, case)?;
+                self.entries[index].stored =
+                    moved.map_or_else(|| self.corpus.add(&stored.finding), Ok)?;
+            }
+            let entry = &mut self.entries[index];
+            if entry.hits > entry.hits_written {
+                let sighting = sighting(entry.environment.clone(), entry.hits - entry.hits_written);
+                entry.stored =
+                    corpus::update(&entry.stored.folder, |finding| finding.count_hits(sighting))?;
+                entry.hits_written = entry.hits;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the last counts, and the reports that show them.
+    pub fn close(&mut self) -> Result<()> {
+        self.flush()?;
+        self.entries.iter().try_for_each(|entry| reports::write(&entry.stored).map(drop))
+    }
+}

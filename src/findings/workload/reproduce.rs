@@ -1,0 +1,224 @@
+//! Writes a finding's `repro.cu`, builds it with nvcc, and runs it in a fresh process. Only one
+//! that was seen to fail there is called verified.
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tempfile::TempDir;
+
+use crate::abi::slot::{Burst, Fuses};
+use crate::cancel::Cancel;
+use crate::case::{Case, Stall};
+use crate::corpus;
+use crate::finding::{Finding, Reproducer};
+use crate::findings::reports::without_paths;
+use crate::recipe::Recipe;
+use crate::report::{self, PtxFallback, Repro};
+use crate::target::Budget;
+use crate::target::worker::{Executor, number_stalls};
+use crate::toolkit::{Compiler, Tool, run_bounded, run_tool};
+use crate::verdict::Rate;
+
+/// The reproducer ends by itself well within this.
+const RUN_DEADLINE: Duration = Duration::from_secs(30);
+/// Source code schedules differently from rewritten PTX, so other stall lengths are tried in turn.
+const RETUNINGS: [(u32, u32); 4] = [(1, 1), (4, 1), (16, 1), (1, 4)];
+/// The hits after which a reproducer stops, where each is costly.
+pub const COSTLY_HITS: u32 = 3;
+/// A fuse in the reproducer's PTX forces after this, far above any stall.
+const FALLBACK_LIMIT: Duration = Duration::from_millis(50);
+
+pub struct Reproduction {
+    finding: Finding,
+    recipe: Recipe,
+    compiler: Arc<Compiler>,
+    cublaslt: Option<Tool>,
+    gpu: String,
+    cancel: Cancel,
+    first: Option<Result<Program>>,
+}
+
+/// A built reproducer.
+struct Program {
+    folder: TempDir,
+    source: String,
+    stall_ns: Vec<u32>,
+    ptx: Option<String>,
+}
+
+impl Reproduction {
+    pub fn new(finding: &Finding, executor: &Executor, cancel: &Cancel) -> Result<Reproduction> {
+        Ok(Reproduction {
+            recipe: executor.recipe(finding.case())?,
+            finding: finding.clone(),
+            compiler: executor.compiler.clone(),
+            cublaslt: executor.cublaslt.clone().ok(),
+            gpu: executor.gpu.uuid.clone(),
+            cancel: cancel.clone(),
+            first: None,
+        })
+    }
+
+    /// Builds the first candidate, which needs no GPU.
+    pub fn build_ahead(&mut self) {
+        self.first = Some(self.build(self.finding.case(), None));
+    }
+
+    /// Stores the best reproducer in `folder`. One that cannot be built or run is stored unverified.
+    pub fn verify(mut self, folder: &Path, budget: &mut Budget) -> Result<Reproducer> {
+        let (source, ptx, status) = match self.search(budget) {
+            Ok((rate, Program { source, stall_ns, ptx, .. })) => {
+                let from_ptx = ptx.is_some();
+                (Ok(source), ptx, Reproducer::Verified { rate, stall_ns, from_ptx })
+            }
+            Err(error) => {
+                let reason = without_paths(&format!("{error:#}"));
+                (
+                    self.print(self.finding.case(), None).map(|(source, _)| source),
+                    None,
+                    Reproducer::NotVerified { reason },
+                )
+            }
+        };
+        if let Ok(source) = source {
+            corpus::attach(folder, "repro.cu", source.as_bytes())?;
+        }
+        match ptx {
+            Some(ptx) => corpus::attach(folder, "repro.ptx", ptx.as_bytes())?,
+            // An earlier reproducer's, if there is one.
+            None => drop(std::fs::remove_file(folder.join("repro.ptx"))),
+        }
+        Ok(status)
+    }
+
+    fn search(&mut self, budget: &mut Budget) -> Result<(Rate, Program)> {
+        let case = self.finding.case().clone();
+        let good_enough =
+            0.9 * self.finding.minimal.as_ref().map_or(0.0, |minimal| minimal.rate.estimate());
+        let mut best: Option<(Rate, Program)> = None;
+        let (mut tried, mut missed) = (Vec::new(), 0);
+        for (times, over) in RETUNINGS {
+            let retuned =
+                retune(&case, times, over, self.finding.device.timing().shortest_stall_ns);
+            if tried.contains(&retuned.plan) {
+                continue;
+            }
+            let program = self.first.take().unwrap_or_else(|| self.build(&retuned, None));
+            let (rate, program) =
+                match program.and_then(|program| Ok((self.run(&program, budget)?, program))) {
+                    Err(_) if best.is_some() => break,
+                    result => result?,
+                };
+            tried.push(retuned.plan);
+            missed += rate.trials;
+            if rate.estimate() > best.as_ref().map_or(0.0, |(best, _)| best.estimate()) {
+                best = Some((rate, program));
+            }
+            if rate.hits > 0 && (rate.estimate() >= good_enough || budget.every_hit) {
+                break;
+            }
+        }
+        if best.is_none() && !case.plan.stalls.is_empty() {
+            let program = self.build(&case, Some(self.fallback(&case)?))?;
+            let rate = self.run(&program, budget)?;
+            missed += rate.trials;
+            best = (rate.hits > 0).then_some((rate, program));
+        }
+        best.with_context(|| format!("it builds, but failed in none of {missed} trials"))
+    }
+
+    fn fallback(&self, case: &Case) -> Result<(PtxFallback, String)> {
+        let build = self
+            .compiler
+            .build(self.recipe.source.as_ref().context("there is no kernel")?, &self.cancel)?;
+        let (stalls, launches) = (number_stalls(case, Some(&build))?, case.conditions.burst);
+        let burst = Burst {
+            stalls: &stalls,
+            launches,
+            ctas: self.recipe.ctas(),
+            fuses: Fuses::in_place(self.finding.device.timing()).forced_after(FALLBACK_LIMIT),
+            state: 0,
+            mailbox: 0,
+        };
+        let alike = case.plan.stalls.iter().all(|stall| stall.launches == crate::case::Pick::ALL);
+        let slot: Vec<u32> =
+            (0..if alike { 1 } else { launches }).flat_map(|launch| burst.slot(launch)).collect();
+        Ok((
+            PtxFallback { slot_words: burst.slot(0).len(), slot },
+            std::fs::read_to_string(&build.ptx)?,
+        ))
+    }
+
+    /// The source, and the arguments of its nvcc line.
+    fn print(&self, case: &Case, ptx: Option<&PtxFallback>) -> Result<(String, Vec<String>)> {
+        let finding = &self.finding;
+        let repro = Repro {
+            title: &finding.title(),
+            case,
+            kind: finding.signature.kind,
+            failure: finding.failure(),
+            rate: finding.minimal.as_ref().map(|minimal| minimal.rate).unwrap_or_default(),
+            recipe: &self.recipe,
+            sources: &self.compiler.sources,
+            device: &finding.device,
+            ptx,
+        };
+        Ok((report::reproducer(&repro)?, report::nvcc_arguments(&repro)))
+    }
+
+    fn build(&self, case: &Case, fallback: Option<(PtxFallback, String)>) -> Result<Program> {
+        let (slots, ptx) = fallback.unzip();
+        let (source, arguments) = self.print(case, slots.as_ref())?;
+        let folder = TempDir::new()?;
+        std::fs::write(folder.path().join("repro.cu"), &source)?;
+        if let Some(ptx) = &ptx {
+            std::fs::write(folder.path().join("repro.ptx"), ptx)?;
+        }
+        let mut nvcc = self.compiler.toolkit.nvcc_command()?;
+        nvcc.args(arguments).current_dir(folder.path()).env("TMPDIR", folder.path());
+        run_tool(nvcc, &self.cancel).context("it was not built")?;
+        Ok(Program {
+            folder,
+            source,
+            stall_ns: case.plan.stalls.iter().map(|stall| stall.ns).collect(),
+            ptx,
+        })
+    }
+
+    fn run(&self, program: &Program, budget: &mut Budget) -> Result<Rate> {
+        if budget.every_hit && budget.left < COSTLY_HITS {
+            bail!("it builds, but `{}` left no hits for running it", budget.setting);
+        }
+        let mut command = Command::new(program.folder.path().join("repro"));
+        command.current_dir(program.folder.path()).env("CUDA_VISIBLE_DEVICES", &self.gpu);
+        // It must fail with the very library that was tested, whichever one nvcc linked.
+        if let Some(library) = self.cublaslt.as_ref().filter(|_| self.recipe.calls_a_library()) {
+            command.env("LD_PRELOAD", &library.path);
+        }
+        let ran = run_bounded(command, RUN_DEADLINE, &|| self.cancel.is_due())?;
+        let Some(rate) =
+            ran.status.and(report::parse_hits(&ran.stdout)).filter(|rate| rate.trials > 0)
+        else {
+            let said = ran.stderr.lines().chain(ran.stdout.lines()).next().unwrap_or("nothing");
+            bail!(
+                ran.status.map_or("it builds, but its run was cut short".into(), |status| format!(
+                    "it builds, but ended with {status}: {said}"
+                ))
+            );
+        };
+        budget.spend(if budget.every_hit { rate.hits } else { 0 });
+        Ok(rate)
+    }
+}
+
+fn retune(case: &Case, times: u32, over: u32, shortest_ns: u32) -> Case {
+    let mut case = case.clone();
+    for stall in case.plan.stalls.iter_mut().filter(|_| times != over) {
+        let longest = (Stall::MAX_TOTAL_NS / u64::from(stall.visits.count.max(1))) as u32;
+        stall.ns = (stall.ns.saturating_mul(times) / over).max(shortest_ns).min(longest);
+    }
+    case
+}

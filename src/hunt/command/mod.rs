@@ -1,0 +1,362 @@
+//! The runs of `stressd exec`: controls, and then fresh plans until the time is up.
+
+mod summary;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use super::command::summary::ExecSummary;
+use crate::case::{Build, Site, short_name};
+use crate::error::CannotRun;
+use crate::findings::command::investigate::{Investigated, Investigation};
+use crate::findings::command::met::Findings;
+use crate::findings::command::unstalled;
+use crate::search::program::{RunPlan, Stalls};
+use crate::sync::lock;
+use crate::target::command::diagnose::{Cause, diagnose};
+use crate::target::command::first_controls::FirstControls;
+use crate::target::command::run::{Ending, Run};
+use crate::target::command::runner::Runner;
+use crate::verdict::{Excess, Failure, Rate};
+
+/// Failures that no site explains end the hunt after so many, since they cannot be avoided.
+const MAX_UNEXPLAINED: u32 = 3;
+/// A run that had waited this long for the GPU when it was cut may have hung.
+const UNRESOLVED: Duration = Duration::from_secs(4);
+/// Sites may hide a race that only some plain runs show, so the untouched kernels run again this often.
+const UNTOUCHED_EVERY: u64 = 6;
+/// About what minimising takes.
+const MINIMISING_RUNS: u32 = 30;
+
+pub struct Hunt<'a> {
+    runner: Runner<'a>,
+    seed: u64,
+    /// The most runs with fresh plans.
+    max_runs: u64,
+    /// It ends with its first finding.
+    wants_one: bool,
+    progress: Progress,
+    unexplained: u32,
+    /// The runs with fresh plans since the last one that was investigated.
+    since_hit: u32,
+}
+
+/// What the hunt has done so far.
+#[derive(Default)]
+pub struct Progress {
+    pub runs: u64,
+    /// The runs with fresh plans that came to their own end, or failed.
+    pub ended_runs: u64,
+    /// How those that failed did.
+    failures: Vec<Failure>,
+    /// The command has failed now and then with no stalls.
+    pub is_flaky: bool,
+    pub findings: Findings,
+    pub notes: Vec<String>,
+}
+
+/// What follows a failure.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Next {
+    GoOn,
+    /// The command is run in another way from now on, so the controls so far no longer hold.
+    NewControls,
+    Stop,
+}
+
+impl<'a> Hunt<'a> {
+    pub fn new(runner: Runner<'a>, seed: u64, max_runs: u64, wants_one: bool) -> Hunt<'a> {
+        let (progress, unexplained, since_hit) = Default::default();
+        Hunt { runner, seed, max_runs, wants_one, progress, unexplained, since_hit }
+    }
+
+    pub fn run(mut self) -> ExecSummary {
+        let started = Instant::now();
+        let ended = self.controls().and_then(|next| match next {
+            Next::Stop => Ok(()),
+            _ => self.search().and_then(|()| self.compare_rates()),
+        });
+        ExecSummary::of(&self.runner, self.seed, started.elapsed(), self.progress, ended)
+    }
+
+    fn controls(&mut self) -> Result<Next> {
+        self.runner.announce("running the controls, with no stalls");
+        let mut first = FirstControls::new(None, &mut self.runner);
+        while let Some(failed) = first.go_on(&mut self.runner)? {
+            match self.follow_up(&failed)? {
+                Next::GoOn => {}
+                Next::NewControls => first = FirstControls::new(None, &mut self.runner),
+                Next::Stop => return Ok(Next::Stop),
+            }
+        }
+        let cancel = &self.runner.session.cancel;
+        if let Some((took, waited)) = first.stopped {
+            refuse_if_unresolved(waited, cancel.was_signalled())?;
+            self.progress.notes.push(format!(
+                "a control had not ended after {took:.1?} and was stopped, so a wait must last longer \
+                 to count as a hang, and a wrong result shows only if the command prints it or ends with it"
+            ));
+        }
+        let Some(baseline) = self.runner.baseline else { return Ok(Next::GoOn) };
+        if lock(&self.runner.kernels).all.is_empty() {
+            bail!(CannotRun(
+                "the command launched no kernel that stressd saw, so nothing was tested; \
+                 it must load libcuda.so.1 by that name, and keep its environment"
+                    .into()
+            ));
+        }
+        self.runner.announce(&forecast(baseline.took, cancel.left()));
+        Ok(Next::GoOn)
+    }
+
+    /// A hang or a fault that is met on the way gets the same, whatever comes of the first failure.
+    fn follow_up(&mut self, run: &Run) -> Result<Next> {
+        let next = match run.failure() {
+            None => return Ok(Next::GoOn),
+            Some(_) if run.control.is_some() => self.explain(run),
+            Some(failure) => self.investigate(run, failure),
+        };
+        let Some(worse) = self.runner.met_in_passing.take() else { return next };
+        self.progress.failures.extend(worse.failure().cloned());
+        let after_it = self.follow_up(&worse)?;
+        Ok(next?.max(after_it))
+    }
+
+    fn explain(&mut self, control: &Run) -> Result<Next> {
+        let diagnosis = diagnose(&mut self.runner, control)?;
+        let Progress { findings, notes, is_flaky, .. } = &mut self.progress;
+        control.failure().into_iter().for_each(|failure| findings.retract(failure));
+        let is_own_check = matches!(control.failure(), Some(Failure::Command(_)));
+        match diagnosis.cause.clone() {
+            Cause::VaryingOutput => Ok(Next::GoOn),
+            Cause::Parts(parts) => {
+                notes.extend(parts.iter().map(|&part| diagnosis.note(part)));
+                Ok(Next::NewControls)
+            }
+            Cause::Shim => bail!(diagnosis.refusal(&self.runner, control)),
+            _ if !is_own_check => {
+                findings.add(unstalled::store(&self.runner, control, &diagnosis, &[])?);
+                Ok(Next::Stop)
+            }
+            Cause::Build { passing } => {
+                let kept_before = self.runner.program.builds.exceptions.len();
+                findings.add(unstalled::of_build(&mut self.runner, control, diagnosis, passing)?);
+                let is_avoided = self.runner.program.builds.exceptions.len() > kept_before;
+                let goes_on =
+                    is_avoided && !self.wants_one && lock(&self.runner.kernels).any_to_stall();
+                Ok(if goes_on { Next::NewControls } else { Next::Stop })
+            }
+            Cause::Unknown if *is_flaky => Ok(Next::GoOn),
+            Cause::Chance => {
+                if !std::mem::replace(is_flaky, true) {
+                    self.runner.announce("it fails now and then by itself, so rates are compared");
+                }
+                Ok(Next::GoOn)
+            }
+            Cause::Itself | Cause::Unknown => bail!(diagnosis.refusal(&self.runner, control)),
+        }
+    }
+
+    fn search(&mut self) -> Result<()> {
+        let cancel = &self.runner.session.cancel;
+        while self.progress.runs < self.max_runs && !cancel.is_due() {
+            if self.since_hit == 0 {
+                self.runner.announce("running the command under stalls");
+            }
+            let plan = self.next_plan();
+            let has_an_end = self.runner.baseline.is_some();
+            // A command whose end was not seen gets ever longer runs, in case it has one.
+            self.runner.limit = self.runner.limit.half_as_long_again();
+            let run = self.runner.run(&plan, None, cancel)?;
+            (self.progress.runs, self.since_hit) = (self.progress.runs + 1, self.since_hit + 1);
+            self.progress.ended_runs += u64::from(!matches!(run.ending, Ending::Cut(_)));
+            self.progress.failures.extend(run.failure().cloned());
+            let next = match &run.ending {
+                Ending::Failed(_) => self.follow_up(&run)?,
+                Ending::Cut(waited) if cancel.is_due() => {
+                    let usual = self.runner.baseline.map(|baseline| baseline.longest_wait);
+                    if usual.is_none_or(|usual| *waited > 2 * usual) {
+                        refuse_if_unresolved(*waited, cancel.was_signalled())?;
+                    }
+                    Next::GoOn
+                }
+                Ending::Cut(_) if has_an_end => bail!(CannotRun(format!(
+                    "a run under stalls was stopped after {:.0?}, far longer than its controls took. \
+                     It was not waiting for the GPU, so its host code may have hung",
+                    run.as_control.took
+                ))),
+                Ending::Cut(_) | Ending::Passed => Next::GoOn,
+            };
+            let next = if next == Next::GoOn { self.control_between()? } else { next };
+            if next == Next::Stop || next == Next::NewControls && self.controls()? == Next::Stop {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn next_plan(&self) -> RunPlan {
+        let (run, kernels) = (self.progress.runs, lock(&self.runner.kernels));
+        let shortest_ns = self.runner.shortest_stall_ns();
+        let mut plan = RunPlan::drawn(self.seed, run, kernels.any_to_stall(), shortest_ns);
+        if !self.runner.has_build(plan.builds.usual) {
+            plan.builds.usual = Build::AllSites;
+        }
+        if self.progress.findings.all.iter().any(|met| met.needs_gaps_alone) {
+            plan.gap_us = 0;
+        }
+        if let Stalls::Drawn { spares_failed, .. } = &mut plan.stalls {
+            *spares_failed = !run.is_multiple_of(3) && kernels.any_to_stall_with_no_finding();
+        }
+        plan
+    }
+
+    /// While a failure may be the command's own, controls take turns with the runs under stalls.
+    fn control_between(&mut self) -> Result<Next> {
+        let cancel = &self.runner.session.cancel;
+        let Progress { runs, is_flaky, ref findings, .. } = self.progress;
+        let builds = [Build::SyncSites, Build::Untouched].into_iter();
+        let builds: Vec<Build> = builds
+            .filter(|&build| self.runner.has_build(build))
+            .chain([Build::AllSites; 2])
+            .collect();
+        let build = match is_flaky || !findings.are_all_shown() {
+            _ if cancel.is_due() => return Ok(Next::GoOn),
+            true => builds[runs as usize % builds.len()],
+            false if runs.is_multiple_of(UNTOUCHED_EVERY) && builds.contains(&Build::Untouched) => {
+                Build::Untouched
+            }
+            false => return Ok(Next::GoOn),
+        };
+        let run = self.runner.control(&RunPlan::control(build), cancel)?;
+        self.follow_up(&run)
+    }
+
+    fn investigate(&mut self, run: &Run, failure: &Failure) -> Result<Next> {
+        let Progress { findings, failures, runs, .. } = &mut self.progress;
+        let hits = failures.iter().filter(|other| failure.is_like(other)).count() as u32;
+        let trials = hits.max(*runs as u32);
+        let mut investigation = Investigation::new(&mut self.runner, run, Rate { hits, trials })?;
+        let investigated = investigation.run(findings, self.since_hit);
+        let error = investigation.error.take();
+        if !matches!(investigated, Ok(Investigated::Dismissed)) {
+            self.since_hit = 0;
+        }
+        let next = match investigated? {
+            Investigated::New(met, site) => {
+                let at = findings.add(*met);
+                self.steer_around(at, site)
+            }
+            Investigated::Repeat(at, site) => self.steer_around(at, site),
+            Investigated::ControlFailed(control) => self.explain(&control)?,
+            Investigated::Dismissed => Next::GoOn,
+        };
+        error.map_or(Ok(next), Err)
+    }
+
+    /// One bug must not hide the others of its kernel, so only the stalls that bring it on are left out.
+    fn steer_around(&mut self, finding: usize, site: Option<Arc<Site>>) -> Next {
+        let (met, mut kernels) =
+            (&mut self.progress.findings.all[finding], lock(&self.runner.kernels));
+        site.iter().for_each(|site| kernels.avoid(site));
+        self.unexplained += u32::from(site.is_none() && !met.needs_gaps_alone);
+        let is_spent = met.failure.is_costly() && met.budget.left == 0;
+        if is_spent || site.is_none() && self.unexplained >= MAX_UNEXPLAINED {
+            let Some(symbol) = met.symbol.take() else { return Next::Stop };
+            let name = short_name(&symbol);
+            let namesakes =
+                kernels.all.iter_mut().filter(|it| short_name(&it.kernel.symbol) == name);
+            namesakes.for_each(|known| known.is_left_out = true);
+            let why = match is_spent {
+                true => format!("`{}` allows its finding no more hits", met.budget.setting),
+                false => "its finding could not be steered around".into(),
+            };
+            self.progress.notes.push(format!("{name} got no more stalls, since {why}"));
+        } else if met.symbol.is_none()
+            && !met.needs_gaps_alone
+            && (met.failure.is_costly() || met.found.minimised)
+        {
+            return Next::Stop;
+        }
+        let has_nothing_left =
+            !kernels.any_to_stall() && (met.found.minimised || site.is_some() || is_spent);
+        if self.wants_one || has_nothing_left { Next::Stop } else { Next::GoOn }
+    }
+
+    /// A command that fails by itself is clean only if stalls have made no sign of a difference.
+    fn compare_rates(&mut self) -> Result<()> {
+        if !self.progress.is_flaky {
+            return Ok(());
+        }
+        let Progress { failures, ended_runs, findings, notes, .. } = &mut self.progress;
+        let stalled = Rate { hits: failures.len() as u32, trials: *ended_runs as u32 };
+        let controls = self.runner.controls.failures();
+        let rates = format!(
+            "the command fails now and then by itself: in {controls} of the runs with no stalls, and in \
+             {stalled} of those under stalls"
+        );
+        let is_open =
+            stalled.hits == stalled.trials || stalled.excess_over(controls) >= Excess::Likely;
+        if is_open && findings.all.is_empty() {
+            bail!(CannotRun(format!(
+                "{rates}. That leaves it open whether stalls matter: give it more --minutes or --runs"
+            )));
+        }
+        notes.push(format!(
+            "{rates}. A race that fails less often than that can hide among its failures"
+        ));
+        Ok(())
+    }
+}
+
+fn forecast(a_run: Duration, left: Duration) -> String {
+    let spoken = |time: Duration| match time.as_secs_f64() {
+        seconds @ ..10.0 => format!("{seconds:.1} s"),
+        seconds @ ..120.0 => format!("{seconds:.0} s"),
+        seconds => format!("{:.0} minutes", seconds / 60.0),
+    };
+    let minimising = a_run * MINIMISING_RUNS;
+    let text = format!(
+        "a run takes {}, so minimising a failure will take about {}",
+        spoken(a_run),
+        spoken(minimising)
+    );
+    match minimising > left {
+        true => format!(
+            "{text}, and only {} are left: raise --minutes, or shorten the command",
+            spoken(left)
+        ),
+        false => text,
+    }
+}
+
+fn refuse_if_unresolved(waited: Duration, was_signalled: bool) -> Result<(), CannotRun> {
+    match waited >= UNRESOLVED && !was_signalled {
+        true => Err(CannotRun(format!(
+            "the time was up while the command had been waiting {waited:.0?} for the GPU, too short \
+             to tell a hang from a slow kernel: give it more --minutes, or a shorter --timeout"
+        ))),
+        false => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_command_is_told_that_minimising_will_not_fit() {
+        let [run, ten_minutes] = [39, 600].map(Duration::from_secs);
+        assert_eq!(
+            forecast(run, ten_minutes),
+            "a run takes 39 s, so minimising a failure will take about 20 minutes, and only 10 minutes \
+             are left: raise --minutes, or shorten the command"
+        );
+        assert!(
+            forecast(run / 100, ten_minutes)
+                .ends_with("0.4 s, so minimising a failure will take about 12 s")
+        );
+    }
+}

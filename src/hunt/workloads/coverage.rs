@@ -1,0 +1,135 @@
+//! Counts what the trials of one workload cover.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use crate::case::{Site, Stall};
+use crate::protocol::LIBRARY_ERROR;
+use crate::recipe::Problem;
+use crate::search::Covered;
+use crate::target::worker::{Outcome, Trial};
+use crate::toolkit::Build;
+use crate::verdict::Failure;
+
+/// Distinct shapes and variants are counted up to this many, so that memory stays flat.
+const MAX_COUNTED: usize = 200_000;
+const MAX_REASONS: usize = 16;
+
+#[derive(Default)]
+pub struct Coverage {
+    summary: Covered,
+    shapes: HashSet<[u32; 4]>,
+    variants: HashSet<std::path::PathBuf>,
+    sites: HashSet<Arc<Site>>,
+    stalled: HashMap<Arc<Site>, Stalled>,
+    /// By the sites' numbers, the lower first.
+    pairs: HashSet<[usize; 2]>,
+}
+
+struct Stalled {
+    number: usize,
+    /// For each class of lengths, the warps that have slept here alone.
+    warps: [u32; Stall::LENGTHS.len()],
+}
+
+impl Coverage {
+    pub fn add_variant(&mut self, build: &Build) {
+        if self.variants.len() < MAX_COUNTED && self.variants.insert(build.cubin.clone()) {
+            self.sites.extend(build.stall_sites().cloned());
+            self.summary
+                .notes
+                .extend(build.note.iter().map(|note| format!("In some variant {note}")));
+        }
+    }
+
+    pub fn stop_early(&mut self, note: String) {
+        self.summary.stopped_early = true;
+        self.note(note);
+    }
+
+    pub fn note(&mut self, note: String) {
+        self.summary.notes.insert(note);
+    }
+
+    pub fn add_trial(&mut self, trial: &Trial, problem: Option<&Problem>) {
+        let (summary, stalls) = (&mut self.summary, &trial.case.plan.stalls);
+        match &trial.outcome {
+            Outcome::Interrupted => return,
+            Outcome::NotRun(reason) => {
+                let listed = summary.not_run.len() < MAX_REASONS
+                    || summary.not_run.contains_key(reason)
+                    || reason.starts_with(LIBRARY_ERROR);
+                *summary
+                    .not_run
+                    .entry(if listed { reason.clone() } else { "other reasons".into() })
+                    .or_default() += 1;
+                return;
+            }
+            Outcome::Pass | Outcome::Failed(Failure::WrongResult(_)) => {
+                let burst = trial.case.conditions.burst;
+                let picks: HashSet<_> =
+                    trial.fired.iter().map(|&index| stalls[index].launches).collect();
+                let stalled =
+                    (0..burst).filter(|&launch| picks.iter().any(|pick| pick.contains(launch)));
+                summary.launches += u64::from(burst);
+                summary.stalled_launches += stalled.count() as u64;
+            }
+            Outcome::Failed(_) => {}
+        }
+        summary.trials += 1;
+        summary.stalls_planned += stalls.len() as u64;
+        summary.stalls_fired += trial.fired.len() as u64;
+        summary.close_waits.extend(trial.close_waits.iter().map(|site| site.to_string()));
+        self.add_stalls(trial);
+        if self.shapes.len() < MAX_COUNTED {
+            self.shapes
+                .extend(problem.map(|problem| [problem.m, problem.n, problem.k, problem.batch]));
+        }
+    }
+
+    fn add_stalls(&mut self, Trial { case, fired, .. }: &Trial) {
+        // Hashing a site is slow, and a plan names each one many times.
+        let mut by_site: HashMap<*const Site, Vec<usize>> = HashMap::new();
+        for &index in fired {
+            by_site.entry(Arc::as_ptr(&case.plan.stalls[index].site)).or_default().push(index);
+        }
+        let mut numbers = vec![None; case.plan.stalls.len()];
+        for indexes in by_site.into_values() {
+            let unseen = Stalled { number: self.stalled.len(), warps: Default::default() };
+            let site = case.plan.stalls[indexes[0]].site.clone();
+            let stalled = self.stalled.entry(site).or_insert(unseen);
+            for index in indexes {
+                let stall = &case.plan.stalls[index];
+                stalled.warps[stall.length_class()] |= stall.lone_warp();
+                numbers[index] = Some(stalled.number);
+            }
+        }
+        let pairs = case.plan.pairs().filter_map(|first| numbers[first].zip(numbers[first + 1]));
+        self.pairs.extend(pairs.map(|(one, other)| [one.min(other), one.max(other)]));
+    }
+
+    pub fn summary(&self, workload: &str) -> Covered {
+        let never_stalled = self.sites.iter().filter(|site| !self.stalled.contains_key(*site));
+        let mut never_stalled: Vec<String> = never_stalled.map(|site| site.to_string()).collect();
+        never_stalled.sort();
+        let masks = || self.stalled.values().map(|stalled| stalled.warps);
+        let reached = masks().map(|warps| warps.iter().fold(0, |all, warps| all | warps));
+        let errors =
+            self.summary.not_run.iter().filter(|(reason, _)| reason.starts_with(LIBRARY_ERROR));
+        let errors =
+            errors.map(|(reason, trials)| format!("NOT CHECKED: in {trials} trials {reason}"));
+        Covered {
+            workload: workload.into(),
+            notes: errors.chain(self.summary.notes.clone()).collect(),
+            shapes: self.shapes.len(),
+            variants: self.variants.len(),
+            sites: self.sites.len(),
+            sites_stalled: self.sites.len() - never_stalled.len(),
+            never_stalled,
+            cells: reached.map(u32::count_ones).sum::<u32>() * Stall::LENGTHS.len() as u32,
+            cells_stalled: masks().flatten().map(u32::count_ones).sum(),
+            pairs_stalled: self.pairs.len(),
+            ..self.summary.clone()
+        }
+    }
+}

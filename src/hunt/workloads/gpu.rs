@@ -1,0 +1,399 @@
+//! The search on one GPU: keeps trials in flight, and turns each failure into a finding or a count.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::coverage::Coverage;
+use super::feed::{Built, Feed, compile_threads};
+use crate::case::Case;
+use crate::corpus;
+use crate::finding::{Minimal, Observation};
+use crate::findings::workload::investigate::{CONFIRM_ATTEMPTS, Investigation, attach_dump};
+use crate::findings::workload::ledger::{self, Ledger};
+use crate::findings::workload::replay::was_interrupted;
+use crate::hunt::summary::Replayed;
+use crate::machine::{Event, Gpu, Session};
+use crate::search::{Hazard, Learner, Search};
+use crate::sync::lock;
+use crate::target::Budget;
+use crate::target::worker::prober::Prober;
+use crate::target::worker::{Executor, Mode, Outcome, Trial};
+use crate::verdict::{Failure, Kind, Signature};
+use crate::workload::cublaslt::{self, CublasLt};
+use crate::workload::{self, Workload};
+
+/// While the worker runs one, the next ones are already in its pipe.
+pub const IN_FLIGHT: usize = 4;
+/// After this many hits of known findings, the rest of an episode is given up for the next.
+const REPEATS_AN_EPISODE: u32 = 8;
+/// The passes in a row that show a hit to be unlike a finding that always fails.
+const STRAY_PASSES: u32 = 3;
+
+/// Why a case is being run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Search,
+    /// A logged call, with its logged algorithm.
+    Logged,
+    /// The same call, after this library refused that algorithm.
+    LoggedUnpinned,
+    /// A hit that was counted for the ledger's `entry`, which always fails. It should again.
+    Repeat {
+        entry: usize,
+        left: u32,
+    },
+}
+
+pub struct Hunt<'a> {
+    session: &'a Session,
+    pub executor: Executor,
+    pub ledger: Ledger,
+    pub coverage: BTreeMap<&'static str, Coverage>,
+    pub replayed: Replayed,
+    feed: Feed,
+    /// The workload of the latest episode.
+    turn: Option<&'static str>,
+    /// The episode of the library that was rehearsed last.
+    rehearsed: Option<u64>,
+    /// That of the latest variant with sites, and its workload.
+    learner: Option<(&'static str, Learner)>,
+    /// The signatures that some GPU is shrinking now.
+    investigated: &'a Mutex<HashSet<Signature>>,
+    cases: VecDeque<(Case, Purpose)>,
+    in_flight: VecDeque<Purpose>,
+    /// Trials that were in flight when an investigation needed the GPU.
+    backlog: VecDeque<(Trial, Purpose)>,
+    repeats: u32,
+    /// By the id of their finding.
+    hazards: BTreeMap<String, Hazard>,
+    length: Duration,
+    /// The search ends this long before the run must.
+    reserve: Duration,
+}
+
+impl<'a> Hunt<'a> {
+    /// Starts a worker on `gpu`, which shares the CPU with `gpus` in all.
+    pub fn new(
+        session: &'a Session,
+        gpu: &Gpu,
+        gpus: usize,
+        search: Search,
+        investigated: &'a Mutex<HashSet<Signature>>,
+    ) -> Result<Hunt<'a>> {
+        let executor = Executor::new(session, gpu)?;
+        let threads = compile_threads(session.config.run.compile_threads, gpus);
+        let feed =
+            Feed::new(search, 0..u64::MAX, executor.compiler.clone(), threads, &session.cancel);
+        let ledger = Ledger::new(corpus::Corpus::at(&session.config.corpus));
+        let (coverage, replayed, cases, in_flight, backlog) = Default::default();
+        Ok(Hunt {
+            session,
+            executor,
+            ledger,
+            coverage,
+            replayed,
+            feed,
+            turn: None,
+            rehearsed: None,
+            learner: None,
+            investigated,
+            cases,
+            in_flight,
+            backlog,
+            repeats: 0,
+            hazards: BTreeMap::new(),
+            length: session.cancel.left(),
+            reserve: Duration::ZERO,
+        })
+    }
+
+    /// Searches, and then stores the counts and stops the worker, however the search ended.
+    pub fn run(&mut self) -> Result<()> {
+        [self.search(), self.ledger.close(), self.executor.stop()].into_iter().collect()
+    }
+
+    /// Until the time is up or no workload is left. Trials in flight then are still judged.
+    fn search(&mut self) -> Result<()> {
+        self.executor.announce("searching".into());
+        loop {
+            self.top_up()?;
+            self.rehearse()?;
+            let Some((trial, purpose)) =
+                self.backlog.pop_front().map(Ok).or_else(|| self.next_in_flight()).transpose()?
+            else {
+                return Ok(());
+            };
+            self.judge(trial, purpose)?;
+            if self.ledger.flush_if_due()? {
+                let workloads: Vec<_> =
+                    self.coverage.iter().map(|(name, coverage)| coverage.summary(name)).collect();
+                (self.session.events)(Event::Covered { workloads: &workloads });
+            }
+        }
+    }
+
+    fn next_in_flight(&mut self) -> Option<Result<(Trial, Purpose)>> {
+        let purpose = self.in_flight.pop_front()?;
+        Some(self.executor.next().map(|trial| (trial, purpose)))
+    }
+
+    fn is_over(&self) -> bool {
+        self.session.cancel.is_due() || self.session.cancel.left() < self.reserve
+    }
+
+    fn top_up(&mut self) -> Result<()> {
+        let cancel = &self.session.cancel;
+        if self.is_over() {
+            self.take_back_unsent();
+        }
+        while self.backlog.is_empty() && self.in_flight.len() < IN_FLIGHT && !self.is_over() {
+            if let Some((case, purpose)) = self.cases.pop_front() {
+                let mode = self.mode_for(&case.workload);
+                self.executor.submit(case, mode, cancel)?;
+                self.in_flight.push_back(purpose);
+            } else if let Some(case) = self.follow_up() {
+                self.cases.push_back((case, Purpose::Search));
+            } else if !self.in_flight.is_empty() && !self.next_episode_is_ready() {
+                // Nobody would watch the trials in flight during a wait for the compiler.
+                break;
+            } else if let Some(built) = self.feed.next()? {
+                self.begin(built);
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_up(&mut self) -> Option<Case> {
+        let idle = !self.next_episode_is_ready();
+        self.learner.as_mut()?.1.follow_up(idle)
+    }
+
+    fn next_episode_is_ready(&self) -> bool {
+        let is_the_librarys =
+            || self.feed.coming().next().is_some_and(|(_, name)| name == CublasLt.name());
+        self.feed.is_ready() && !(self.executor.is_rehearsing() && is_the_librarys())
+    }
+
+    /// The library's next episode gets ready during those of the other workloads.
+    fn rehearse(&mut self) -> Result<()> {
+        let library = CublasLt.name();
+        if self.turn != Some(library)
+            && self.executor.can_rehearse()
+            && let Some((index, _)) = self.feed.coming().find(|(_, name)| *name == library)
+            && self.rehearsed.replace(index) != Some(index)
+        {
+            self.executor.rehearse(&self.feed.preview(index)?, self.mode_for(library));
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, Built { workload, index, mut episode, learner, build }: Built) {
+        for (id, hazard) in self.hazards.iter().filter(|_| !episode.first_replay) {
+            if hazard.avoid(&mut episode.cases) {
+                let note = format!(
+                    "Cases like those of {id} were left out, since each hit costs a worker"
+                );
+                self.coverage.entry(workload).or_default().note(note);
+            }
+        }
+        self.learner = learner.map(|learner| (workload, learner)).or(self.learner.take());
+        (self.session.events)(Event::Episode { index, cases: &episode.cases });
+        let coverage = self.coverage.entry(workload).or_default();
+        build.inspect(|build| coverage.add_variant(build));
+        let purpose = if episode.first_replay { Purpose::Logged } else { Purpose::Search };
+        self.cases.extend(episode.cases.into_iter().map(|case| (case, purpose)));
+        (self.turn, self.repeats) = (Some(workload), 0);
+    }
+
+    /// Once this run has watched a workload hang or fault, its further failures need no dump.
+    fn mode_for(&self, workload: &str) -> Mode {
+        let dumped = |signature: &Signature| {
+            signature.kind != Kind::WrongResult && signature.family == workload
+        };
+        let confirmed =
+            self.ledger.entries.iter().any(|entry| dumped(&entry.stored.finding.signature));
+        if confirmed { Mode::Forcing } else { Mode::InPlace }
+    }
+
+    fn take_back_unsent(&mut self) {
+        for case in self.executor.withdraw_unsent().into_iter().rev() {
+            self.cases.extend(self.in_flight.pop_back().map(|purpose| (case, purpose)));
+            self.cases.rotate_right(1);
+        }
+    }
+
+    fn clear_the_gpu(&mut self) -> Result<()> {
+        loop {
+            self.take_back_unsent();
+            let Some(trial) = self.next_in_flight() else { return Ok(()) };
+            self.backlog.push_back(trial?);
+        }
+    }
+
+    fn judge(&mut self, trial: Trial, purpose: Purpose) -> Result<()> {
+        let workload = workload::named(&trial.case.workload)?.name();
+        let recipe = self.executor.recipe(&trial.case).ok();
+        self.coverage
+            .entry(workload)
+            .or_default()
+            .add_trial(&trial, recipe.as_ref().map(|recipe| &recipe.problem));
+        if let (Some((_, learner)), Some(recipe)) = (&mut self.learner, &recipe) {
+            trial.teach(learner, recipe);
+        }
+        match (purpose, &trial.outcome) {
+            (Purpose::Search, _) | (_, Outcome::Interrupted) => {}
+            (Purpose::Repeat { entry, left: 1 }, Outcome::Pass) => {
+                let Case { params, conditions, .. } = &trial.case;
+                tracing::warn!(
+                    "a wrong result did not repeat, as with a faulty card: {workload} {params}; {conditions}"
+                );
+                self.ledger.entries[entry].strays += 1;
+            }
+            (Purpose::Repeat { entry, left }, Outcome::Pass) => {
+                self.cases
+                    .push_front((trial.case.clone(), Purpose::Repeat { entry, left: left - 1 }));
+            }
+            (Purpose::Repeat { .. }, _) => return Ok(()),
+            (Purpose::Logged, Outcome::NotRun(_)) => {
+                let unpinned =
+                    Case { params: cublaslt::unpinned(&trial.case.params), ..trial.case.clone() };
+                self.cases.push_front((unpinned, Purpose::LoggedUnpinned));
+            }
+            (Purpose::LoggedUnpinned, Outcome::NotRun(reason)) => {
+                *self.replayed.refused.entry(reason.clone()).or_default() += 1
+            }
+            (Purpose::Logged, _) => self.replayed.as_logged += 1,
+            (Purpose::LoggedUnpinned, _) => self.replayed.with_another_algorithm += 1,
+        }
+        let Outcome::Failed(failure) = &trial.outcome else { return Ok(()) };
+        let signature = Signature::of(workload, failure);
+        match self.ledger.entry(&signature, &trial.case) {
+            Some(entry) => {
+                entry.hits += 1;
+                entry.budget.spend(trial.costly.into());
+            }
+            None => self.first_hit(&signature, &trial)?,
+        }
+        self.steer_away(workload, &signature, &trial);
+        self.repeat_if_sure(&signature, trial.case);
+        Ok(())
+    }
+
+    /// A faulty card's errors have the signature of any wrong result, and must not pass for those
+    /// of a known bug. Unlike a bug that fails every time, they do not repeat.
+    fn repeat_if_sure(&mut self, signature: &Signature, case: Case) {
+        let sure = |entry: &ledger::Entry| {
+            let finding = &entry.stored.finding;
+            let always = |minimal: &Minimal| minimal.rate.hits == minimal.rate.trials;
+            finding.explains(signature, &case)
+                && signature.kind == Kind::WrongResult
+                && finding.case().plan.stalls.is_empty()
+                && finding.minimal.as_ref().is_some_and(always)
+        };
+        if let Some(entry) = self.ledger.entries.iter().position(sure) {
+            self.cases.push_front((case, Purpose::Repeat { entry, left: STRAY_PASSES }));
+        }
+    }
+
+    /// A known bug is no reason to stay, and one that costs device exceptions is a reason to leave.
+    fn steer_away(&mut self, workload: &'static str, signature: &Signature, trial: &Trial) {
+        let Some(entry) = self.ledger.entry(signature, &trial.case) else { return };
+        let (id, budget) = (entry.stored.finding.id(), entry.budget);
+        if trial.costly
+            && let Ok(workload) = workload::named(workload)
+        {
+            let hazard = || Hazard::of(entry.stored.finding.case(), workload.knobs());
+            self.hazards.entry(id.clone()).or_insert_with(hazard).widen(&trial.case);
+        }
+        self.repeats += 1;
+        if trial.costly || self.repeats >= REPEATS_AN_EPISODE {
+            self.take_back_unsent();
+            self.learner.take_if(|(its_workload, _)| *its_workload == workload);
+            self.cases
+                .retain(|(case, purpose)| case.workload != workload || *purpose != Purpose::Search);
+        }
+        if trial.costly && budget.left == 0 {
+            self.feed.retire(workload);
+            let note = format!("Its search stopped early: {id} has used up `{}`", budget.setting);
+            self.coverage.entry(workload).or_default().stop_early(note);
+        }
+    }
+
+    fn first_hit(&mut self, signature: &Signature, trial: &Trial) -> Result<()> {
+        let Outcome::Failed(failure) = &trial.outcome else { return Ok(()) };
+        let session = self.session;
+        let mut budget = Budget::for_failure(failure, &session.config.minimize);
+        budget.spend(trial.costly.into());
+        if trial.mode == Mode::Forcing && matches!(failure, Failure::Hang(hang) if hang.forced) {
+            // A blown fuse alone is no finding: the wait may only have been slow.
+            self.clear_the_gpu()?;
+            let mut prober =
+                Prober::new(&mut self.executor, signature.clone(), budget, session.cancel.clone());
+            let confirmed = prober.first_failure(&trial.case, CONFIRM_ATTEMPTS);
+            prober.check()?;
+            if confirmed.is_none() {
+                let note = format!(
+                    "A wait was slow enough to be forced, and was not seen to stand: {}",
+                    signature.symptom
+                );
+                self.coverage
+                    .entry(workload::named(&trial.case.workload)?.name())
+                    .or_default()
+                    .note(note);
+            }
+            self.backlog.extend(confirmed.map(|trial| (trial, Purpose::Search)));
+            return Ok(());
+        }
+        let hit = Observation { case: trial.case.clone(), failure: failure.clone() };
+        let (stored, new) =
+            self.ledger.open(&self.executor, hit, &trial.capture.evidence, budget)?;
+        (session.events)(Event::Found {
+            gpu: self.executor.gpu.index,
+            title: &stored.finding.title(),
+            signature,
+            new,
+        });
+        if new {
+            attach_dump(&stored.folder, &trial.capture)?;
+        }
+        let unfinished = was_interrupted(&stored) || stored.finding.minimal.is_none();
+        let ours = stored.finding.edited_sources == session.sources.edited
+            && self.executor.recipe(stored.finding.case()).is_ok();
+        if unfinished && ours && self.investigated().insert(signature.clone()) {
+            self.clear_the_gpu()?;
+            let started = Instant::now();
+            let investigated = Investigation::new(
+                &mut self.executor,
+                stored,
+                budget,
+                &session.config,
+                &session.cancel,
+            )
+            .run();
+            self.investigated().remove(signature);
+            // Where there was one new finding there may be another, and one that comes too late
+            // for a reproducer is worth little.
+            self.reserve = self.reserve.max(2 * started.elapsed()).min(self.length / 5);
+            let (stored, budget) = investigated?;
+            self.ledger
+                .entries
+                .last_mut()
+                .into_iter()
+                .for_each(|entry| (entry.stored, entry.budget) = (stored.clone(), budget));
+            self.executor.announce("searching".into());
+        }
+        if let Some(entry) = self.ledger.entries.last() {
+            (session.events)(Event::Settled { folder: &entry.stored.folder, new });
+        }
+        Ok(())
+    }
+
+    fn investigated(&self) -> std::sync::MutexGuard<'a, HashSet<Signature>> {
+        lock(self.investigated)
+    }
+}

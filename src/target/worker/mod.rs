@@ -1,0 +1,413 @@
+//! Case in, outcome out: builds a case's kernels, runs it under the supervisor, and turns site
+//! numbers back into sites.
+
+pub mod prober;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::runtime::Handle;
+
+use crate::abi::SiteId;
+use crate::abi::slot::Fuses;
+use crate::cancel::Cancel;
+use crate::case::{Case, Invalid, Site, Stall};
+use crate::error::{Cancelled, CannotRun};
+use crate::finding::Environment;
+use crate::machine::{Event, Events, Gpu, Session, harness_source};
+use crate::protocol::{Ending, Job, Pulse, Report, Spent};
+use crate::recipe::Recipe;
+use crate::search::{self, Learner, Lesson};
+use crate::supervisor::{Answer, Capture, Crew, Limits, Process, Settings, Task};
+use crate::telemetry::Monitor;
+use crate::toolkit::{Build, Compiler, Tool};
+use crate::verdict::{Failure, Hang, StuckWait};
+use crate::workload::{self, recipe_for};
+
+const NVML_PERIOD: Duration = Duration::from_millis(50);
+/// Under a display's watchdog, a fuse's last resort must come before the driver's.
+const WATCHDOG_LIMIT: Duration = Duration::from_millis(1500);
+
+/// What becomes of a fused wait that stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// It is watched, dumped and killed. Only this makes a finding.
+    InPlace,
+    /// It is forced through after a few milliseconds, and a fault need not be dumped: for repeats of
+    /// a confirmed failure.
+    Forcing,
+}
+
+pub enum Outcome {
+    Pass,
+    Failed(Failure),
+    /// The case is invalid here, or the library or the device refused it.
+    NotRun(String),
+    Interrupted,
+}
+
+pub struct Trial {
+    /// With the algorithm that a library chose written into it.
+    pub case: Case,
+    pub outcome: Outcome,
+    pub mode: Mode,
+    /// The indexes of the plan's stalls that some thread really slept at.
+    pub fired: Vec<usize>,
+    /// The waits that lasted a quarter of the time that blows a fuse.
+    pub close_waits: Vec<Arc<Site>>,
+    pub capture: Capture,
+    /// 0 if the burst did not come to its end.
+    pub burst_ns: u64,
+    /// It cost a device exception, or a hang that no fuse could end.
+    pub costly: bool,
+}
+
+struct Pending {
+    case: Case,
+    mode: Mode,
+    /// Or why the case was not sent.
+    build: Result<Option<Arc<Build>>, Outcome>,
+}
+
+pub struct Executor {
+    pub session: Session,
+    pub gpu: Gpu,
+    pub compiler: Arc<Compiler>,
+    pub cublaslt: Result<Tool, CannotRun>,
+    /// Variables for the workers of library calls, beside the recipe's own.
+    pub extra_env: BTreeMap<String, String>,
+    pub trials: u64,
+    /// Launches whose every output element was compared.
+    pub launches: u64,
+    pub spent: Spent,
+    /// Kernels are built as they are, with no sites and no fuses: a baseline for measurements.
+    pub untouched: bool,
+    environment: Environment,
+    crew: Crew,
+    /// The count of workers that was last announced.
+    workers: usize,
+    runtime: Handle,
+    pending: VecDeque<Pending>,
+    events: Events,
+}
+
+impl Executor {
+    pub fn new(session: &Session, gpu: &Gpu) -> Result<Executor> {
+        let Session { config, machine, sources, runtime, cancel, events } = session;
+        if gpu.device.capability < 80 {
+            Err(CannotRun(format!(
+                "stressd needs compute capability 8.0 or later, and {} is older",
+                gpu.device.name
+            )))?;
+        }
+        if gpu.watchdog || gpu.drives_display {
+            tracing::warn!(
+                gpu = gpu.index,
+                "this GPU drives a display, which may freeze for a second at each hang"
+            );
+        }
+        let monitor = Monitor::start(&gpu.uuid, NVML_PERIOD);
+        let compiler =
+            Arc::new(Compiler::new(machine.toolkit.clone(), sources.clone(), &gpu.device.arch())?);
+        let harness = compiler.build(&harness_source(), &cancel.without_deadline())?;
+        let settings = Settings {
+            command: machine.worker.clone(),
+            gpu: gpu.uuid.clone(),
+            limits: Limits::new(config.hang.deadline, gpu.watchdog),
+            health_check: Job::health_check(harness.cubin.clone()),
+        };
+        Ok(Executor {
+            session: session.clone(),
+            gpu: gpu.clone(),
+            compiler,
+            cublaslt: machine.cublaslt(config),
+            extra_env: BTreeMap::new(),
+            trials: 0,
+            launches: 0,
+            spent: Spent::default(),
+            untouched: false,
+            environment: machine.environment(gpu),
+            crew: Crew::new(settings, monitor, cancel.clone()),
+            workers: 0,
+            runtime: runtime.clone(),
+            pending: VecDeque::new(),
+            events: events.clone(),
+        })
+    }
+
+    pub fn recipe(&self, case: &Case) -> Result<Recipe, Invalid> {
+        let mut recipe = recipe_for(case, &self.gpu.device)?;
+        recipe.source.iter_mut().for_each(|source| source.rewrite &= !self.untouched);
+        Ok(recipe)
+    }
+
+    /// With the versions of what `case` is built from.
+    pub fn environment(&self, case: &Case) -> Environment {
+        let toolkit = &self.compiler.toolkit;
+        let tools = match self.recipe(case).is_ok_and(|recipe| recipe.calls_a_library()) {
+            true => vec![("cuBLASLt", self.cublaslt.as_ref().ok())],
+            false => vec![("NVRTC", toolkit.nvrtc().ok()), ("ptxas", toolkit.ptxas().ok())],
+        };
+        let libraries =
+            tools.into_iter().filter_map(|(name, tool)| Some((name.into(), tool?.version.clone())));
+        Environment { libraries: libraries.collect(), ..self.environment.clone() }
+    }
+
+    pub fn announce(&self, doing: String) {
+        (self.events)(Event::Activity { gpu: self.gpu.index, doing: &doing });
+    }
+
+    /// Queues a case behind those in flight. `cancel` bounds its compilation.
+    pub fn submit(&mut self, case: Case, mode: Mode, cancel: &Cancel) -> Result<()> {
+        (self.events)(Event::Submitted { case: &case });
+        let build = match self.task(&case, mode, cancel) {
+            Ok((task, build)) => self.crew.submit(task).map(|()| Ok(build))?,
+            Err(error) if error.is::<Cancelled>() => Err(Outcome::Interrupted),
+            Err(error) => Err(Outcome::NotRun(error.downcast::<Invalid>()?.0)),
+        };
+        self.pending.push_back(Pending { case, mode, build });
+        Ok(())
+    }
+
+    pub fn can_rehearse(&self) -> bool {
+        !self.gpu.exclusive
+            && self.gpu.device.memory_budget >= 2 * search::MOST_MEMORY
+            && self.crew.can_rehearse()
+    }
+
+    pub fn is_rehearsing(&self) -> bool {
+        self.crew.is_rehearsing()
+    }
+
+    /// Has a second worker get ready for these library calls, beside the trials of the first. A
+    /// case that cannot run is left out, and says why in its turn.
+    pub fn rehearse(&mut self, cases: &[Case], mode: Mode) {
+        let task = |case| Some(self.task(case, mode, &self.session.cancel).ok()?.0);
+        let tasks = cases.iter().filter_map(task).collect();
+        let _in_runtime = self.runtime.enter();
+        self.crew.rehearse(tasks);
+    }
+
+    /// What a worker would be sent for `case`.
+    pub fn job(&self, case: &Case, cancel: &Cancel) -> Result<Job> {
+        Ok(self.task(case, Mode::InPlace, cancel)?.0.job)
+    }
+
+    fn task(&self, case: &Case, mode: Mode, cancel: &Cancel) -> Result<(Task, Option<Arc<Build>>)> {
+        let recipe = self.recipe(case)?;
+        let build =
+            recipe.source.as_ref().map(|source| self.compiler.build(source, cancel)).transpose()?;
+        let timing = self.gpu.device.timing();
+        let fuses = match mode {
+            Mode::Forcing => Fuses::forcing(timing),
+            Mode::InPlace if self.gpu.watchdog => {
+                Fuses::in_place(timing).forced_after(WATCHDOG_LIMIT)
+            }
+            Mode::InPlace => Fuses::in_place(timing),
+        };
+        // Only a library asks the driver for the SM count; a generated kernel gets it by its recipe.
+        let (mut process, mut cublaslt) = (None, None);
+        if recipe.calls_a_library() {
+            let env = recipe.env.clone().into_iter().chain(self.extra_env.clone()).collect();
+            process = Some(Process { env, claimed_sms: case.conditions.claimed_sms });
+            cublaslt = Some(
+                self.cublaslt
+                    .as_ref()
+                    .map_err(|missing| Invalid(missing.to_string()))?
+                    .path
+                    .clone(),
+            );
+        }
+        // Asking each time keeps it in a cache that is being pruned.
+        let harness = self.compiler.build(&harness_source(), &cancel.without_deadline())?;
+        let job = Job {
+            stalls: number_stalls(case, build.as_deref())?,
+            conditions: case.conditions.clone(),
+            data_seed: case.data_seed,
+            fuses,
+            harness: harness.cubin.clone(),
+            cubin: build.as_ref().map(|build| build.cubin.clone()),
+            cublaslt,
+            rehearsal: false,
+            recipe,
+        };
+        Ok((Task { process, dump_faults: mode == Mode::InPlace, job }, build))
+    }
+
+    /// Takes back the cases that no worker has yet, the oldest first.
+    pub fn withdraw_unsent(&mut self) -> Vec<Case> {
+        let mut unsent = self.crew.withdraw_unsent();
+        let mut cases = Vec::new();
+        while unsent > 0
+            && let Some(pending) = self.pending.pop_back()
+        {
+            unsent -= usize::from(pending.build.is_ok());
+            cases.insert(0, pending.case);
+        }
+        cases
+    }
+
+    /// The oldest case in flight, once it has run.
+    pub fn next(&mut self) -> Result<Trial> {
+        let Pending { case, mode, build } =
+            self.pending.pop_front().context("no trial is in flight")?;
+        let (fired, close_waits, capture) = Default::default();
+        let mut trial = Trial {
+            case,
+            outcome: Outcome::Interrupted,
+            mode,
+            fired,
+            close_waits,
+            capture,
+            burst_ns: 0,
+            costly: false,
+        };
+        let build = match build {
+            Ok(build) => build,
+            Err(outcome) => return Ok(Trial { outcome, ..trial }),
+        };
+        let answer;
+        self.announce_workers();
+        let answered = self.runtime.block_on(self.crew.next());
+        for lost in self.crew.take_starts() {
+            (self.events)(Event::WorkerStarted { lost });
+        }
+        (answer, trial.capture) = answered?;
+        if let Answer::Reported(Report { spent, burst_ns, .. }) = &answer {
+            let (workload, burst) = (&trial.case.workload, trial.case.conditions.burst);
+            tracing::debug!(workload, burst, burst_us = burst_ns / 1000, ?spent, "trial");
+            self.spent += *spent;
+        }
+        trial.interpret(answer, build.as_deref())?;
+        let checked =
+            matches!(trial.outcome, Outcome::Pass | Outcome::Failed(Failure::WrongResult(_)));
+        if matches!(trial.outcome, Outcome::Pass | Outcome::Failed(_)) {
+            let launches = if checked { trial.case.conditions.burst } else { 0 };
+            (self.trials, self.launches) = (self.trials + 1, self.launches + u64::from(launches));
+            (self.events)(Event::Trial { launches });
+        }
+        Ok(trial)
+    }
+
+    /// One trial, with nothing else in flight.
+    pub fn run(&mut self, case: &Case, mode: Mode, cancel: &Cancel) -> Result<Trial> {
+        debug_assert!(self.pending.is_empty());
+        self.submit(case.clone(), mode, cancel)?;
+        self.next()
+    }
+
+    /// Starts a worker, which checks the GPU's health, and ends it.
+    pub fn check_health(&mut self) -> Result<()> {
+        self.runtime.block_on(self.crew.check_health())
+    }
+
+    /// Starts a worker unless there is one, so that the next trial's time is its own. It will not
+    /// dump a fault.
+    pub fn warm_up(&mut self) -> Result<()> {
+        self.runtime.block_on(self.crew.warm_up())
+    }
+
+    /// Ends the workers and forgets the cases in flight.
+    pub fn abandon(&mut self) -> Result<()> {
+        self.stop()?;
+        self.crew.withdraw_unsent();
+        self.pending.clear();
+        Ok(())
+    }
+
+    /// Ends the workers, which also makes them flush and close their files.
+    pub fn stop(&mut self) -> Result<()> {
+        let stopped = self.runtime.block_on(self.crew.stop());
+        self.announce_workers();
+        stopped
+    }
+
+    fn announce_workers(&mut self) {
+        let count = self.crew.workers();
+        if std::mem::replace(&mut self.workers, count) != count {
+            (self.events)(Event::Workers { count });
+        }
+    }
+}
+
+/// A stall whose site is gone would test nothing, so the case is not run.
+pub fn number_stalls(case: &Case, build: Option<&Build>) -> Result<Vec<Stall<SiteId>>, Invalid> {
+    let sites = build.map_or(&[][..], |build| &build.sites);
+    let mut numbers: HashMap<*const Site, Option<usize>> = HashMap::new();
+    let number = |stall: &Stall| {
+        let find = || {
+            stall
+                .site
+                .find_in(sites.iter().map(|info| &*info.site))
+                .filter(|&index| sites[index].copies > 0)
+        };
+        let index = *numbers.entry(Arc::as_ptr(&stall.site)).or_insert_with(find);
+        let index = index.ok_or_else(|| {
+            Invalid(format!("this build of the kernel has no site for {}", stall.site))
+        })?;
+        Ok(stall.at(index as SiteId + 1))
+    };
+    case.plan.stalls.iter().map(number).collect()
+}
+
+impl Trial {
+    /// Only a trial that passed is worth following up.
+    pub fn teach(&self, learner: &mut Learner, recipe: &Recipe) {
+        if let Trial { case, fired, close_waits, outcome: Outcome::Pass, .. } = self {
+            learner.learn(Lesson { case, ctas: recipe.geometry().0, fired, close_waits });
+        }
+    }
+
+    fn interpret(&mut self, answer: Answer, build: Option<&Build>) -> Result<()> {
+        let hang = |waits: Vec<StuckWait<SiteId>>, launch, forced| {
+            let named = waits.into_iter().filter_map(|wait| {
+                let info = build?.sites.get(usize::from(wait.site).checked_sub(1)?)?;
+                Some(wait.at(&info.site, info.has_parity))
+            });
+            Outcome::Failed(Failure::Hang(Hang { waits: named.collect(), launch, forced }))
+        };
+        if let Answer::Hung(Pulse { algorithm: Some(chosen), .. })
+        | Answer::Reported(Report { algorithm: Some(chosen), .. }) = &answer
+        {
+            self.case.params = workload::named(&self.case.workload)?.pin(&self.case.params, chosen);
+        }
+        let report = match answer {
+            Answer::Interrupted => return Ok(()),
+            Answer::Hung(last) => {
+                self.costly = last.standing.is_empty();
+                self.outcome = hang(last.standing, last.launch, false);
+                return Ok(());
+            }
+            Answer::Reported(report) => report,
+        };
+
+        self.fired =
+            report.fired.into_iter().filter(|&index| index < self.case.plan.stalls.len()).collect();
+        let site =
+            |id: &SiteId| Some(build?.sites.get(usize::from(*id).checked_sub(1)?)?.site.clone());
+        self.close_waits = report.close_waits.iter().filter_map(site).collect();
+        self.burst_ns = report.burst_ns;
+        self.costly =
+            matches!(report.ending, Ending::Fault(_) | Ending::Forced { context_lost: true, .. });
+        let missing = &mut self.capture.evidence.missing;
+        self.outcome = match report.ending {
+            Ending::Pass => Outcome::Pass,
+            Ending::Refused(reason) => Outcome::NotRun(reason),
+            Ending::Wrong(wrong) => Outcome::Failed(Failure::WrongResult(wrong)),
+            Ending::Forced { waits, .. } => {
+                if self.mode == Mode::InPlace {
+                    missing.push("No coredump and no NVML trace: the fuse's last resort ended the wait first".into());
+                }
+                hang(waits, None, true)
+            }
+            Ending::Fault(fault) if fault.error == "CUDA_ERROR_LAUNCH_TIMEOUT" => {
+                missing.push("The driver's watchdog ended the kernel, so the hang is suspected and was not watched".into());
+                hang(Vec::new(), fault.launch, false)
+            }
+            Ending::Fault(fault) => Outcome::Failed(Failure::Fault(fault)),
+        };
+        Ok(())
+    }
+}
