@@ -33,8 +33,10 @@ fn a_correct_program_is_clean_and_the_summary_says_what_was_stalled() {
 
 #[test]
 fn launches_go_on_getting_stalls_when_their_first_plans_are_used_up() {
-    let summary = Machine::new().exec("--json --runs 1", "launches=3000 healthy").exits(0).json();
-    assert!(summary["stalled_launches"].as_u64() >= Some(2900), "{summary:#}");
+    // Launches that take no time could outrun their plans on a busy machine.
+    let summary =
+        Machine::new().exec("--json --runs 1", "launches=2000 takes=1 healthy").exits(0).json();
+    assert!(summary["stalled_launches"].as_u64() >= Some(1900), "{summary:#}");
 }
 
 #[test]

@@ -9,7 +9,6 @@ use std::thread;
 use super::{BUILT, Ledger, ledgers, machine};
 use crate::common::Ran;
 
-const ILLEGAL_ADDRESS: u32 = 700;
 /// The bytes of an introduction before the kernel's name.
 const BEFORE_NAME: usize = 44;
 
@@ -34,7 +33,7 @@ impl Heard {
     }
 }
 
-/// Runs a scenario of one process, and gives each kernel that `enum timing` and no plans.
+/// Runs a scenario of one process, and gives each kernel that `enum launch_timing` and no plans.
 pub fn listen(scenario: &str, timing: u32) -> (Heard, Ledger) {
     let machine = machine();
     let front = machine.path("front");
@@ -56,18 +55,18 @@ fn attend(mut line: UnixStream, timing: u32) -> Heard {
         let mut payload = vec![0; word(&header, 2) as usize];
         line.read_exact(&mut payload).unwrap();
         let kernel = word(&header, 1) as usize;
-        let mut answer = |words: [u32; 7]| {
-            let all = [4 * words.len() as u32].into_iter().chain(words);
+        let mut answer = |words: &[u32]| {
+            let all = [4 * words.len() as u32].into_iter().chain(words.iter().copied());
             line.write_all(&all.flat_map(u32::to_ne_bytes).collect::<Vec<u8>>()).unwrap();
         };
         match word(&header, 0) {
-            1 => answer([0, 20_000, 48 << 10, 4096, 1024, 256, ILLEGAL_ADDRESS]),
+            1 => answer(&[0]),
             2 => {
                 assert_eq!(kernel, heard.kernels.len());
                 let name = std::ffi::CStr::from_bytes_until_nul(&payload[BEFORE_NAME..]).unwrap();
                 let name = name.to_str().unwrap().into();
                 heard.kernels.push(Kernel { name, ..Kernel::default() });
-                answer([0, u32::MAX, 0, 0, timing, 0, 0]);
+                answer(&[0, u32::MAX, 0, 0, timing, 0, 0]);
             }
             4 if word(&payload, 0) == 0 => heard.kernels[kernel].queued = word(&payload, 3),
             6 => heard.faults.push(word(&payload, 0)),
