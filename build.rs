@@ -1,5 +1,5 @@
 //! Lists the files that are compiled in, so that a new kernel or known bug needs no entry in the
-//! code, and builds the libraries of `standin/`.
+//! code, and builds the libraries of `shim/`.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     list("kernels", "**/*.cu*", &out.join("kernels.rs"))?;
     list("corpus", "cublaslt-*/finding.json", &out.join("known.rs"))?;
-    build_stand_in(&out)
+    build_shim(&out)
 }
 
 /// Writes a slice of the path below `folder` and the text of each file that matches.
@@ -24,11 +24,11 @@ fn list(folder: &str, pattern: &str, out: &Path) -> Result<(), Box<dyn Error>> {
     Ok(fs::write(out, format!("&[\n{entries}]"))?)
 }
 
-/// The stand-in is linked against an empty library, which only lends it the name to depend on.
-fn build_stand_in(out: &Path) -> Result<(), Box<dyn Error>> {
+/// The shim is linked against an empty library, which only lends it the name to depend on.
+fn build_shim(out: &Path) -> Result<(), Box<dyn Error>> {
     const DRIVER: &str = "libstressd-real-cuda.so";
-    println!("cargo::rerun-if-changed=standin");
-    println!("cargo::rustc-env=STAND_IN_DRIVER={DRIVER}");
+    println!("cargo::rerun-if-changed=shim");
+    println!("cargo::rustc-env=SHIM_DRIVER={DRIVER}");
     let compiler = cc::Build::new().opt_level(2).debug(false).pic(true).try_get_compiler()?;
     let link = |soname: &str, args: &[&str]| -> Result<(), Box<dyn Error>> {
         let mut command = compiler.to_command();
@@ -39,24 +39,24 @@ fn build_stand_in(out: &Path) -> Result<(), Box<dyn Error>> {
     link(DRIVER, &["-x", "c", "/dev/null"])?;
     // Whatever CFLAGS say, its `dlsym` must end in a jump.
     let tail_calls = ["-O2", "-foptimize-sibling-calls"];
-    let sources = ["standin/nvrtc.c", "-fvisibility=hidden", "-pthread", "-Wl,-Bsymbolic", "-ldl"];
+    let sources = ["shim/nvrtc.c", "-fvisibility=hidden", "-pthread", "-Wl,-Bsymbolic", "-ldl"];
     link("libstressd-nvrtc.so", &[&tail_calls[..], &sources].concat())?;
     link(
         "libcuda.so.1",
         &[
-            "standin/libcuda.c",
-            "standin/contexts.c",
-            "standin/graphs.c",
-            "standin/handles.c",
-            "standin/kernels.c",
-            "standin/launches.c",
-            "standin/mail.c",
-            "standin/measure.c",
-            "standin/modules.c",
-            "standin/spares.c",
-            "standin/timing.c",
-            "standin/traces.c",
-            "standin/supervisor.c",
+            "shim/libcuda.c",
+            "shim/contexts.c",
+            "shim/graphs.c",
+            "shim/handles.c",
+            "shim/kernels.c",
+            "shim/launches.c",
+            "shim/mail.c",
+            "shim/measure.c",
+            "shim/modules.c",
+            "shim/spares.c",
+            "shim/timing.c",
+            "shim/traces.c",
+            "shim/supervisor.c",
             "-fvisibility=hidden",
             "-pthread",
             &format!("-DDRIVER=\"{DRIVER}\""),

@@ -3,7 +3,7 @@
 //!
 //! `FOLDER/bugs` has one bug for each GPU, with commas between them. It is read for each job, so a
 //! test can fix or break a GPU under a running stressd. `FOLDER/events` gets a line for each `start`,
-//! `fault`, `hang`, `rehearsal` and `dump`, and `busy` once a worker has answered 40 jobs. A dump that has begun
+//! `fault`, `hang`, `warm-up` and `dump`, and `busy` once a worker has answered 40 jobs. A dump that has begun
 //! (`dumping`) lasts while `FOLDER/hold-dump` exists.
 //!
 //! `FOLDER/timer-step` holds the step of the timer, which is also the least that a sleep takes: 32 ns
@@ -173,10 +173,10 @@ impl Gpu {
         let gpu = self.clone();
         thread::spawn(move || pipe.read_exact(&mut [0]).map(|()| gpu.dump()));
         self.note("hang");
-        // The supervisor counts time in pulses, so quick ones make a hang quick to confirm.
-        let pulse = json!({ "phase": "waiting", "steps": 1, "launch": 0, "standing": waits });
+        // The supervisor counts time in heartbeats, so quick ones make a hang quick to confirm.
+        let heartbeat = json!({ "phase": "waiting", "steps": 1, "launch": 0, "standing": waits });
         loop {
-            println!("{}", json!({ "pulse": pulse }));
+            println!("{}", json!({ "heartbeat": heartbeat }));
             thread::sleep(Duration::from_millis(2));
         }
     }
@@ -200,9 +200,9 @@ impl Gpu {
         };
         thread::sleep(TRIAL_TIME);
         let refuse = |reason: &str| done(json!({ "refused": reason }), &[], &Value::Null);
-        if job["rehearsal"] == true {
-            self.note("rehearsal");
-            return refuse("it was only rehearsed");
+        if job["is_warm_up"] == true {
+            self.note("warm-up");
+            return refuse("it was only a warm-up");
         }
         let Some(algorithm) = step.get("LtMatmul").map_or(Some(Value::Null), algorithm_of) else {
             return refuse("cuBLASLt offers no such algorithm for this call");

@@ -1,8 +1,8 @@
 // Times a user's kernel between two marks in its stream, and takes SMs and bandwidth beside it.
-// standin/measure.c launches these. Each measurement has a number, counted from 1.
+// shim/measure.c launches these. Each measurement has a number, counted from 1.
 #include "ptx.cuh"
 
-// No kernel here outlasts its host's patience.
+// No kernel here outlasts its host's timeout.
 constexpr long long CO_RUNNER_NS = 5'000'000'000, RESIDENT_NS = 500'000'000, QUEUED_NS = 20'000'000;
 constexpr long long SETTLE_NS = 50'000;
 constexpr int LOADS = 8, ROUNDS = 8, WARP_BYTES = LOADS * ROUNDS * 32 * sizeof(uint4);

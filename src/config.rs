@@ -20,19 +20,19 @@ pub struct Config {
     version: u32,
     #[serde(deserialize_with = "required_path")]
     pub corpus: PathBuf,
-    pub run: Run,
-    pub gpu: Gpu,
-    pub hang: Hang,
-    pub minimize: Minimize,
-    pub daemon: Daemon,
-    pub quota: Quota,
-    pub tools: Tools,
-    pub log: Log,
+    pub run: RunConfig,
+    pub gpu: GpuConfig,
+    pub hang: HangConfig,
+    pub minimize: MinimizeConfig,
+    pub daemon: DaemonConfig,
+    pub quota: QuotaConfig,
+    pub tools: ToolsConfig,
+    pub log: LogConfig,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Run {
+pub struct RunConfig {
     #[serde(rename = "minutes", deserialize_with = "in_minutes")]
     pub length: Duration,
     pub workloads: Vec<WorkloadName>,
@@ -43,7 +43,7 @@ pub struct Run {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Gpu {
+pub struct GpuConfig {
     #[serde(deserialize_with = "between::<_, 1024, 1_048_576>")]
     pub memory_mib: u32,
     #[serde(deserialize_with = "required_path")]
@@ -52,14 +52,14 @@ pub struct Gpu {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Hang {
+pub struct HangConfig {
     #[serde(rename = "deadline_seconds", deserialize_with = "in_seconds")]
     pub deadline: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Minimize {
+pub struct MinimizeConfig {
     #[serde(rename = "seconds", deserialize_with = "in_seconds")]
     pub time: Duration,
     #[serde(deserialize_with = "between::<_, 1, 100_000>")]
@@ -70,7 +70,7 @@ pub struct Minimize {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Daemon {
+pub struct DaemonConfig {
     pub listen: SocketAddr,
     #[serde(deserialize_with = "required_path")]
     pub state: PathBuf,
@@ -89,14 +89,14 @@ pub struct Daemon {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Quota {
+pub struct QuotaConfig {
     pub corpus_mib: u32,
     pub cache_mib: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Tools {
+pub struct ToolsConfig {
     #[serde(deserialize_with = "optional_path")]
     pub cuda: Option<PathBuf>,
     #[serde(deserialize_with = "optional_path")]
@@ -108,7 +108,7 @@ pub struct Tools {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Log {
+pub struct LogConfig {
     pub format: LogFormat,
     #[serde(deserialize_with = "level")]
     pub level: tracing::Level,

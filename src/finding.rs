@@ -37,7 +37,7 @@ pub struct Finding {
     pub sightings: Vec<Sighting>,
     /// The minimal case with one thing changed at a time.
     #[serde(default)]
-    pub experiments: Vec<Experiment>,
+    pub experiments: Vec<Variation>,
     /// The minimal case with its stall moved and resized.
     #[serde(default)]
     pub stall_sweep: Vec<SweepCell>,
@@ -123,7 +123,7 @@ pub struct Environment {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Experiment {
+pub struct Variation {
     /// Such as "no stall" or "stages=3, not 2".
     pub change: String,
     /// With no trials, the budget did not reach it.

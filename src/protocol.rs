@@ -16,7 +16,7 @@ use crate::recipe::{AlgoConfig, Dtype, Layout, Order, Problem, Recipe};
 use crate::verdict::{Fault, StuckWait, WrongResult};
 
 /// How often a worker reports while it has a job.
-pub const PULSE: Duration = Duration::from_millis(50);
+pub const HEARTBEAT: Duration = Duration::from_millis(50);
 
 /// How a refusal starts that is none: the library failed to run an algorithm that it had offered.
 pub const LIBRARY_ERROR: &str = "an algorithm that the library offered returned an error: ";
@@ -25,7 +25,7 @@ pub const OUT_OF_MEMORY: &str = "the GPU is out of memory";
 
 /// What `worker list` prints: the GPUs that CUDA sees, in its order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Listing {
+pub struct GpuList {
     /// The CUDA version that the driver supports, such as 13000.
     pub cuda: u32,
     pub gpus: Vec<ListedGpu>,
@@ -56,20 +56,20 @@ pub struct Job {
     pub cubin: Option<PathBuf>,
     pub cublaslt: Option<PathBuf>,
     /// The worker loads and allocates what the trial needs, launches nothing, and refuses it.
-    pub rehearsal: bool,
+    pub is_warm_up: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reply {
-    Pulse(Pulse),
+    Heartbeat(Heartbeat),
     Done(Box<Report>),
     /// The worker cannot go on, through no fault of the kernel under test.
     Broken(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pulse {
+pub struct Heartbeat {
     pub phase: Phase,
     /// Changes whenever the host has queued something.
     pub steps: u64,
@@ -96,7 +96,7 @@ pub enum Phase {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
-    pub ending: Ending,
+    pub ending: JobEnding,
     /// The indexes of the stalls that some thread really slept at.
     pub fired: Vec<usize>,
     /// The waits that lasted a quarter of a fuse's beat.
@@ -133,7 +133,7 @@ impl AddAssign for Spent {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Ending {
+pub enum JobEnding {
     /// Every element of every launch was compared, and was right.
     Pass,
     /// The library or the device would not run it.
@@ -166,13 +166,13 @@ impl Job {
             harness,
             cubin: None,
             cublaslt: None,
-            rehearsal: false,
+            is_warm_up: false,
         }
     }
 }
 
 impl Report {
-    pub fn of(ending: Ending) -> Report {
+    pub fn of(ending: JobEnding) -> Report {
         let (fired, close_waits, spent) = Default::default();
         Report { ending, fired, close_waits, algorithm: None, burst_ns: 0, spent }
     }

@@ -1,4 +1,4 @@
-//! `stressd fetch-cuda` on a machine with no conda client. Stand-ins play cargo and the clients.
+//! `stressd fetch-cuda` on a machine with no conda client. Fakes play cargo and the clients.
 
 mod common;
 
@@ -9,7 +9,7 @@ use std::process::Command;
 use common::{Ran, Sandbox, names_in};
 
 /// It acts as the program that it is named after, and fails if `$HOME/NAME-fails` exists.
-const STAND_IN: &str = r#"#!/bin/sh
+const FAKE: &str = r#"#!/bin/sh
 name=${0##*/}
 [ "$2 $3" = 'pip --version' ] && exit
 printf '%s ' "$name" >>"$HOME/calls"
@@ -34,7 +34,7 @@ struct Machine(Sandbox);
 impl Machine {
     fn with(clients: &[&str]) -> Machine {
         let sandbox = Sandbox::new();
-        let script = sandbox.write("bin/stand-in", STAND_IN);
+        let script = sandbox.write("bin/fake", FAKE);
         for name in "bash cat chmod cp flock ln ls mkdir mv realpath rm touch uname".split(' ') {
             symlink(which::which(name).unwrap(), sandbox.path("bin").join(name)).unwrap();
         }

@@ -1,11 +1,13 @@
 //! Holds the layers of docs/architecture.md: what a module may import, and what it may touch.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use petgraph::algo::tarjan_scc;
 use petgraph::graphmap::DiGraphMap;
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
+use regex::Regex;
 
 /// A module imports only from its own layer and those before it. The first layer is pure.
 const LAYERS: [&str; 4] = [
@@ -199,4 +201,18 @@ fn breaches_are_seen_however_they_are_written() {
     ] {
         assert_eq!(breaches(module, &Mentions::of(source)).len(), expected, "{source}");
     }
+}
+
+#[test]
+fn one_name_of_a_public_type_means_one_type() {
+    let declaration = Regex::new(r"(?m)^pub (?:struct|enum|trait|type) (\w+)").unwrap();
+    let mut homes: BTreeMap<String, Vec<_>> = BTreeMap::new();
+    for file in glob::glob("src/**/*.rs").unwrap().map(Result::unwrap) {
+        for found in declaration.captures_iter(&fs::read_to_string(&file).unwrap()) {
+            homes.entry(found[1].into()).or_default().push(file.clone());
+        }
+    }
+    assert!(homes.contains_key("Finding"));
+    homes.retain(|_, files| files.len() > 1);
+    assert!(homes.is_empty(), "{homes:#?}");
 }

@@ -257,7 +257,7 @@ fn a_cutlass_gemm_keeps_its_sites_its_registers_and_its_wgmma() {
 
 fn cc(sandbox: &Sandbox, fixture: &str, arguments: &str) {
     let mut cc = sandbox.program("cc");
-    cc.arg(repository("tests/fixtures/standin").join(fixture));
+    cc.arg(repository("tests/fixtures/loading").join(fixture));
     Ran::of(cc.arg("-fPIC").args(arguments.split(' '))).exits(0);
 }
 

@@ -153,8 +153,8 @@ fn one_lost_worker_is_replaced() {
 }
 
 #[test]
-fn a_second_worker_rehearses_the_librarys_calls_where_there_is_room_for_it() {
-    for (bug, memory_mib, rehearses) in
+fn a_second_worker_warms_up_the_librarys_calls_where_there_is_room_for_it() {
+    for (bug, memory_mib, warms_up) in
         [("none", 2048, true), ("none", 2047, false), ("exclusive", 2048, false)]
     {
         let sandbox = Sandbox::with_gpus(bug);
@@ -163,10 +163,10 @@ fn a_second_worker_rehearses_the_librarys_calls_where_there_is_room_for_it() {
         running.wait_for("another worker", |_| sandbox.worker_events("busy").len() > 2);
         let summary = running.stop(Signal::SIGTERM).exits(0).json();
         let first = sandbox.worker_events("start")[0];
-        let rehearsals = sandbox.worker_events("rehearsal");
-        assert!(rehearsals.is_empty() != rehearses && !rehearsals.contains(&first));
+        let warm_ups = sandbox.worker_events("warm-up");
+        assert!(warm_ups.is_empty() != warms_up && !warm_ups.contains(&first));
         let covered = items(&summary["gpus"][0]["workloads"]);
-        assert!(covered.len() == 2 && !summary.to_string().contains("rehearsed"), "{summary:#}");
+        assert!(covered.len() == 2 && !summary.to_string().contains("warmed_up"), "{summary:#}");
         assert_nothing_is_left(&sandbox);
     }
 }

@@ -1,4 +1,4 @@
-//! Makes `standin/abi.h`. It is kept in the repository, so that the shim can be read and linted as it
+//! Makes `shim/abi.h`. It is kept in the repository, so that the shim can be read and linted as it
 //! is, and the test here renews it.
 
 use std::fs;
@@ -77,7 +77,7 @@ fn header() -> String {
         ("StateBytes", mailbox::STATE_BYTES as u32),
         ("MailboxBytes", mailbox::PROGRAM_MAILBOX_BYTES as u32),
         ("MailPieceBytes", wire::MAIL_PIECE_BYTES as u32),
-        ("PulseUs", wire::PULSE.as_micros() as u32),
+        ("HeartbeatUs", wire::HEARTBEAT.as_micros() as u32),
     ];
     let faults = Vec::from_iter(super::fault::ERRORS.map(|(code, ..)| code.to_string())).join(", ");
     let parts = [
@@ -87,7 +87,7 @@ fn header() -> String {
         c_enum("Size", &memory),
         wire::MessageKind::define(),
         wire::LaunchTiming::define(),
-        wire::CoRunner::define(),
+        wire::CoRunnerKind::define(),
         table::TableHead::define(),
         table::TableRest::define(),
         slot::SlotAddresses::define(),
@@ -105,9 +105,9 @@ fn header() -> String {
 
 #[test]
 fn the_shims_header_is_the_one_that_these_types_give() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/standin/abi.h");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/shim/abi.h");
     if fs::read_to_string(path).ok() != Some(header()) {
         fs::write(path, header()).unwrap();
-        panic!("standin/abi.h was out of date, and has been written anew");
+        panic!("shim/abi.h was out of date, and has been written anew");
     }
 }

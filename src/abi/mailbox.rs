@@ -41,7 +41,7 @@ pub const MAILBOX_FORCED: usize = offset_of!(MailboxHead, forced);
 /// The records of blown fuses, one for each hashed warp.
 pub const MAILBOX_RECORDS: usize = 64;
 pub const RECORDS: usize = 2048;
-pub const RECORD_BYTES: usize = size_of::<Record>();
+pub const RECORD_BYTES: usize = size_of::<FuseRecord>();
 pub const MAILBOX_BYTES: usize = MAILBOX_RECORDS + RECORD_BYTES * RECORDS;
 
 const _: () =
@@ -85,9 +85,9 @@ impl<S> StuckWait<S> {
 /// `site | warp << 16 | parity << 21 | launch << 22`, the CTA, the address, and the time; or in
 /// a user's program, the beats that it has waited.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Record(pub [u32; 4]);
+pub struct FuseRecord(pub [u32; 4]);
 
-impl Record {
+impl FuseRecord {
     pub fn wait(self) -> Option<StuckWait<SiteId>> {
         let [who, cta, address, _] = self.0;
         let (site, warp, parity) = (who as SiteId, who >> 16 & 31, Some(who >> 21 & 1));
@@ -95,7 +95,7 @@ impl Record {
     }
 
     /// The waits that were renewed between two looks at the mailbox, and so stand now.
-    pub fn renewed(before: &[Record], now: &[Record]) -> Vec<StuckWait<SiteId>> {
+    pub fn renewed(before: &[FuseRecord], now: &[FuseRecord]) -> Vec<StuckWait<SiteId>> {
         before
             .iter()
             .zip(now)
@@ -106,15 +106,15 @@ impl Record {
 
     /// The waits that stood when one was forced. Records stop there, so an older one is of a wait
     /// that was only slow.
-    pub fn standing_when_forced(records: &[Record], fuses: Fuses) -> Vec<StuckWait<SiteId>> {
+    pub fn standing_when_forced(records: &[FuseRecord], fuses: Fuses) -> Vec<StuckWait<SiteId>> {
         let written = || records.iter().filter(|record| record.wait().is_some());
         // The clock wraps, so times are compared by their difference.
-        let age = |record: &Record, at: u32| at.wrapping_sub(record.0[3]).cast_signed();
+        let age = |record: &FuseRecord, at: u32| at.wrapping_sub(record.0[3]).cast_signed();
         let newest = written()
             .reduce(|a, b| if age(a, b.0[3]) > 0 { b } else { a })
             .map_or(0, |last| last.0[3]);
         let recent =
-            |record: &&Record| age(record, newest).cast_unsigned() <= fuses.beat_ns / 2 * 3;
+            |record: &&FuseRecord| age(record, newest).cast_unsigned() <= fuses.beat_ns / 2 * 3;
         written().filter(recent).filter_map(|record| record.wait()).collect()
     }
 }
@@ -127,22 +127,22 @@ mod tests {
     #[test]
     fn a_wait_that_was_only_slow_is_left_out() {
         let record =
-            |site: u32, time: u32| Record([site | 3 << 16 | 1 << 21 | 2 << 22, 40, 1024, time]);
+            |site: u32, time: u32| FuseRecord([site | 3 << 16 | 1 << 21 | 2 << 22, 40, 1024, time]);
         let records = [
             record(1, u32::MAX - 2_000_000),
-            Record::default(),
+            FuseRecord::default(),
             record(2, 100),
             record(3, u32::MAX - 9),
         ];
         let sites =
             |waits: Vec<StuckWait<SiteId>>| waits.iter().map(|wait| wait.site).collect::<Vec<_>>();
         assert_eq!(
-            sites(Record::standing_when_forced(&records, Fuses::forcing(Timing::ASSUMED))),
+            sites(FuseRecord::standing_when_forced(&records, Fuses::forcing(Timing::ASSUMED))),
             [2, 3]
         );
         let later = [records[0], records[1], record(2, 900), records[3]];
         let expected =
             StuckWait { site: 2, launch: 2, cta: 40, warp: 3, address: 1024, parity: Some(1) };
-        assert_eq!(Record::renewed(&records, &later), [expected]);
+        assert_eq!(FuseRecord::renewed(&records, &later), [expected]);
     }
 }

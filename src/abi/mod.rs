@@ -1,5 +1,5 @@
 //! What rewritten kernels, the shim and stressd share: memory layouts, messages and error codes. Each
-//! is written here once. The rewriter takes its offsets from these types, and `standin/abi.h` is made
+//! is written here once. The rewriter takes its offsets from these types, and `shim/abi.h` is made
 //! from them.
 //!
 //! Built programs outlive releases, so what a kernel reads or writes changes only with the version of

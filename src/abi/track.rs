@@ -15,11 +15,11 @@ pub const ENTRY_EVENTS: usize = 1024;
 pub const FUNC_EVENTS: usize = 256;
 pub const HEAD_CELLS: usize = 2;
 pub const TRACK_BYTES: usize = 16 * (HEAD_CELLS + ENTRY_EVENTS + FUNC_EVENTS);
-pub const KINDS: [Kind; 3] = [Kind::Wait, Kind::Arrival, Kind::Stall];
+pub const KINDS: [EventKind; 3] = [EventKind::Wait, EventKind::Arrival, EventKind::Stall];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Kind {
+pub enum EventKind {
     Wait,
     Arrival,
     Stall,

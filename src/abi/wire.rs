@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use super::shared::{shared_enum, shared_struct};
 
-pub const PULSE: Duration = Duration::from_millis(20);
+pub const HEARTBEAT: Duration = Duration::from_millis(20);
 /// The slots that are renewed at a time.
 pub const BANK: u32 = 256;
 /// A mailbox is sent in pieces of this size, as they change. A kernel that is not rewritten has one.
@@ -22,7 +22,7 @@ shared_enum! {
         Kernel = 2,
         Refill = 3,
         Mail = 4,
-        Pulse = 5,
+        Heartbeat = 5,
         Fault = 6,
         Unarmed = 7,
         Trace = 8,
@@ -73,7 +73,7 @@ shared_enum! {
 }
 
 shared_enum! {
-    CoRunner {
+    CoRunnerKind {
         NoCoRunner = 0,
         TakesSms = 1,
         TakesDram = 2,
@@ -91,7 +91,7 @@ shared_struct! {
         trace_bytes: u32,
         /// A [`LaunchTiming`].
         timing: u32,
-        /// A [`CoRunner`].
+        /// A [`CoRunnerKind`].
         co_runner: u32,
         co_runner_warps: u32,
     }
@@ -132,7 +132,7 @@ pub enum Message {
         offset: usize,
         words: Box<[u32; MAIL_PIECE_BYTES / 4]>,
     },
-    Pulse(Activity),
+    Heartbeat(Activity),
     /// The driver's error.
     Fault(u32),
     /// The driver's error when the kernel was given its slots.
@@ -185,7 +185,7 @@ pub fn receive(socket: &mut impl Read) -> Result<Option<Message>> {
             let offset = read::<u32>(rest)? as usize / 4;
             Message::Mail { kernel, offset, words: Box::new(read(rest)?) }
         }
-        MessageKind::Pulse => Message::Pulse(read(rest)?),
+        MessageKind::Heartbeat => Message::Heartbeat(read(rest)?),
         MessageKind::Fault => Message::Fault(read(rest)?),
         MessageKind::Unarmed => Message::Unarmed { kernel, error: read(rest)? },
         MessageKind::Trace => Message::Trace { kernel, tracks: payload },

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::Bench;
-use super::sanitizer::{self, Check, Tally};
+use super::sanitizer::{self, SanitizerTally, SanitizerTool};
 use crate::case::{Case, Conditions, Params, Plan};
 use crate::error::Exit;
 use crate::protocol::Job;
@@ -39,7 +39,7 @@ impl Bench<'_> {
             notes.push(format!("{}; plain: {result} {} launches", row.trim_end(), plain.launches));
         }
         self.executor.stop()?;
-        let sanitized = Check::BOTH.map(|check| (check, self.sanitize(check, rows)));
+        let sanitized = SanitizerTool::BOTH.map(|check| (check, self.sanitize(check, rows)));
         self.go_on()?;
 
         let found = rows.iter().filter(|row| row.found).count();
@@ -47,7 +47,7 @@ impl Bench<'_> {
         figure.beside("plain repetition", plainly.into());
         for (check, tally) in sanitized {
             match tally {
-                Ok(Tally { flagged, undecided }) => {
+                Ok(SanitizerTally { flagged, undecided }) => {
                     let (specimens, twins): (Vec<_>, Vec<_>) = flagged
                         .into_iter()
                         .partition(|name| rows.iter().any(|row| row.name == *name));
@@ -77,7 +77,7 @@ impl Bench<'_> {
 
     /// Each specimen and its twin get one launch of the shape on which stressd found it, with no
     /// stalls.
-    fn sanitize(&self, check: Check, rows: &[Row]) -> Result<Tally> {
+    fn sanitize(&self, check: SanitizerTool, rows: &[Row]) -> Result<SanitizerTally> {
         self.executor.announce(format!("running the specimens under {check}"));
         let (machine, gpu, cancel) =
             (&self.session.machine, &self.executor.gpu, &self.session.cancel);

@@ -51,23 +51,23 @@ pub struct Measured {
     pub gpu: String,
     pub seed: u64,
     pub interrupted: bool,
-    pub figures: Vec<Figure>,
+    pub figures: Vec<BenchFigure>,
     pub not_measured: Vec<NotMeasured>,
     #[serde(skip)]
     pub exit: Exit,
 }
 
 #[derive(Serialize)]
-pub struct Figure {
+pub struct BenchFigure {
     pub group: Group,
     #[serde(flatten)]
-    pub measured: Value,
-    pub baselines: Vec<Value>,
+    pub measured: BenchValue,
+    pub baselines: Vec<BenchValue>,
     pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Value {
+pub struct BenchValue {
     pub name: String,
     pub value: f64,
     pub unit: &'static str,
@@ -134,10 +134,20 @@ impl Bench<'_> {
         if self.session.cancel.is_due() { Err(Cancelled.into()) } else { Ok(()) }
     }
 
-    fn record(&mut self, name: impl Into<String>, value: f64, unit: &'static str) -> &mut Figure {
-        let (group, measured) = (self.group, Value { name: name.into(), value, unit });
+    fn record(
+        &mut self,
+        name: impl Into<String>,
+        value: f64,
+        unit: &'static str,
+    ) -> &mut BenchFigure {
+        let (group, measured) = (self.group, BenchValue { name: name.into(), value, unit });
         let index = self.measured.figures.len();
-        self.measured.figures.push(Figure { group, measured, baselines: vec![], notes: vec![] });
+        self.measured.figures.push(BenchFigure {
+            group,
+            measured,
+            baselines: vec![],
+            notes: vec![],
+        });
         &mut self.measured.figures[index]
     }
 
@@ -160,14 +170,14 @@ fn require_pass(trial: Trial) -> Result<Trial> {
     }
 }
 
-impl Figure {
+impl BenchFigure {
     /// The baseline is in the figure's own unit.
-    fn beside(&mut self, name: impl Into<String>, value: f64) -> &mut Figure {
-        self.baselines.push(Value { name: name.into(), value, unit: self.measured.unit });
+    fn beside(&mut self, name: impl Into<String>, value: f64) -> &mut BenchFigure {
+        self.baselines.push(BenchValue { name: name.into(), value, unit: self.measured.unit });
         self
     }
 
-    fn note(&mut self, note: impl Into<String>) -> &mut Figure {
+    fn note(&mut self, note: impl Into<String>) -> &mut BenchFigure {
         self.notes.push(note.into());
         self
     }
@@ -179,9 +189,9 @@ impl fmt::Display for Group {
     }
 }
 
-impl fmt::Display for Value {
+impl fmt::Display for BenchValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Value { name, value, unit } = self;
+        let BenchValue { name, value, unit } = self;
         let digits = if value.fract() == 0.0 || *value >= 100.0 { 0 } else { 2 };
         write!(f, "{name}: {value:.digits$} {unit}")
     }
@@ -190,7 +200,7 @@ impl fmt::Display for Value {
 impl fmt::Display for Measured {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}, seed {}", self.gpu, self.seed)?;
-        for Figure { measured, baselines, notes, .. } in &self.figures {
+        for BenchFigure { measured, baselines, notes, .. } in &self.figures {
             writeln!(f, "{measured}")?;
             for baseline in baselines {
                 write!(f, "  beside {baseline}")?;

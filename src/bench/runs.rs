@@ -11,7 +11,7 @@ use super::kernels::{cube, large_ring};
 use super::{Bench, require_pass};
 use crate::cancel::Cancel;
 use crate::error::{CannotRun, Exit};
-use crate::hunt::workloads::gpu::Hunt;
+use crate::hunt::workloads::gpu::WorkloadHunt;
 use crate::machine::{Event, Gpu, Session};
 use crate::search::{self, Covered, Material, Search};
 use crate::target::worker::{Executor, Mode};
@@ -60,7 +60,7 @@ fn hunt(
     let search =
         Search { seed, material: Material::Workloads(workloads), device: gpu.device.clone() };
     let investigated = Mutex::default();
-    let mut hunt = Hunt::new(session, gpu, 1, search, &investigated)?;
+    let mut hunt = WorkloadHunt::new(session, gpu, 1, search, &investigated)?;
     hunt.run()?;
     let entries = &hunt.ledger.entries;
     let findings = entries.iter().map(|entry| &entry.stored.finding);

@@ -30,26 +30,26 @@ const DEADLOCK_MS: &str = "1000";
 const FORCED_AFTER: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy)]
-pub enum Check {
+pub enum SanitizerTool {
     Races,
     Syncs,
 }
 
-impl Check {
-    pub const BOTH: [Check; 2] = [Check::Races, Check::Syncs];
+impl SanitizerTool {
+    pub const BOTH: [SanitizerTool; 2] = [SanitizerTool::Races, SanitizerTool::Syncs];
 }
 
-impl fmt::Display for Check {
+impl fmt::Display for SanitizerTool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Check::Races => "racecheck",
-            Check::Syncs => "synccheck",
+            SanitizerTool::Races => "racecheck",
+            SanitizerTool::Syncs => "synccheck",
         })
     }
 }
 
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct SanitizerTally {
     pub flagged: BTreeSet<&'static str>,
     /// The jobs that were neither flagged nor seen to end, and why.
     pub undecided: BTreeMap<&'static str, String>,
@@ -59,7 +59,7 @@ pub struct Tally {
 pub fn tally<J: Sync>(
     jobs: &[(&'static str, J)],
     flags: impl Fn(&J) -> Result<bool> + Sync,
-) -> Result<Tally> {
+) -> Result<SanitizerTally> {
     let (taken, (judged, verdicts)) = (AtomicUsize::new(0), mpsc::channel());
     thread::scope(|scope| {
         for _ in 0..AT_ONCE {
@@ -76,7 +76,7 @@ pub fn tally<J: Sync>(
     {
         bail!("{why:#}");
     }
-    let mut tally = Tally::default();
+    let mut tally = SanitizerTally::default();
     for (name, job, verdict) in verdicts {
         // It may only have been slow for sharing the GPU, so it gets a turn alone.
         match verdict.or_else(|_| flags(job)) {
@@ -90,7 +90,7 @@ pub fn tally<J: Sync>(
 /// Whether the tool itself reports something. The kernel keeps its fuses, so that a hang ends.
 pub fn flags(
     tool: &Path,
-    check: Check,
+    check: SanitizerTool,
     worker: &[OsString],
     gpu: &str,
     job: &Job,
@@ -102,7 +102,7 @@ pub fn flags(
     file.write_all(&serde_json::to_vec(&Job { fuses, ..job.clone() })?)?;
     let mut command = Command::new(tool);
     command.args(["--tool", &check.to_string()]).env("CUDA_VISIBLE_DEVICES", gpu);
-    if let Check::Races = check {
+    if let SanitizerTool::Races = check {
         command.args(["--racecheck-deadlock-timeout", DEADLOCK_MS]);
     }
     command.args(worker).arg("once").arg(file.path()).arg(JOB_LIMIT);
@@ -132,7 +132,7 @@ mod tests {
         let flags = |job: &Option<bool>| job.ok_or_else(|| anyhow::anyhow!("it hangs"));
         let jobs =
             [("a", None), ("b", Some(true)), ("c", Some(false)), ("d", None), ("e", Some(true))];
-        let Tally { flagged, undecided } = tally(&jobs, flags).unwrap();
+        let SanitizerTally { flagged, undecided } = tally(&jobs, flags).unwrap();
         assert_eq!(flagged, ["b", "e"].into());
         assert_eq!(undecided, ["a", "d"].map(|name| (name, "it hangs".into())).into());
         assert_eq!(tally(&jobs[..1], flags).unwrap_err().to_string(), "it hangs");
@@ -151,7 +151,7 @@ mod tests {
     #[test]
     fn the_worker_is_told_when_to_give_up() {
         let (job, cancel) = (Job::health_check("harness".into()), Cancel::default());
-        let echoed = flags(Path::new("echo"), Check::Syncs, &[], "GPU-none", &job, &cancel);
+        let echoed = flags(Path::new("echo"), SanitizerTool::Syncs, &[], "GPU-none", &job, &cancel);
         assert!(echoed.unwrap_err().to_string().ends_with(" 9s"));
     }
 

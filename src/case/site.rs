@@ -114,11 +114,12 @@ impl Site {
             && self.as_compiled().has_chain_of(&other.as_compiled(), false)
     }
 
-    fn has_chain_of(&self, other: &Site, count_twins: bool) -> bool {
+    fn has_chain_of(&self, other: &Site, tells_repeats_apart: bool) -> bool {
         other.frames.len() == self.frames.len()
             && other.ordinal == self.ordinal
-            && (self.frames.iter().zip(&other.frames))
-                .all(|(a, b)| a.is_same_line(b) && (!count_twins || a.library || a.nth == b.nth))
+            && (self.frames.iter().zip(&other.frames)).all(|(a, b)| {
+                a.is_same_line(b) && (!tells_repeats_apart || a.library || a.nth == b.nth)
+            })
     }
 
     /// A fused wait that is not on an mbarrier polls memory.
@@ -225,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn a_site_is_found_after_its_twin_is_deleted() {
+    fn a_site_is_found_after_a_line_like_its_own_is_deleted() {
         assert_eq!(barrier(30, 1).find_in([barrier(29, 0)].iter()), Some(0));
     }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand, value_parser};
 
-use super::bench::Bench;
-use super::exec::{Exec, Rerun};
-use super::selftest::Selftest;
+use super::bench::BenchArgs;
+use super::exec::{ExecArgs, Rerun};
+use super::selftest::SelftestArgs;
 use crate::config::{self, Config, LogFormat, WorkloadName};
 use crate::device::Device;
 use crate::error::BadInput;
@@ -55,13 +55,13 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Hunt for failures, and minimise and store each one
-    Run(Run),
+    Run(RunArgs),
     /// Hunt in your own program: run it again and again, with its kernels stalled
-    Exec(Exec),
+    Exec(ExecArgs),
     /// Hunt until stopped, as a service with a status page and metrics
-    Daemon(super::daemon::Daemon),
+    Daemon(super::daemon::DaemonArgs),
     /// Show what the daemon is doing
-    Status(super::daemon::Status),
+    Status(super::daemon::StatusArgs),
     /// Run a finding's case again and measure how often it fails
     Replay {
         /// An id, the start of one, or a finding's folder
@@ -96,7 +96,7 @@ pub enum Command {
     },
     /// List, check, merge, mute and prune stored findings
     #[command(subcommand)]
-    Corpus(Corpus),
+    Corpus(CorpusCommand),
     /// Build a program as nvcc would, with kernels that `exec` can stall (needs no GPU)
     Nvcc {
         /// nvcc's own arguments. The first may be the path of the nvcc to use
@@ -104,30 +104,30 @@ pub enum Command {
         arguments: Vec<std::ffi::OsString>,
     },
     /// List the stall sites and fuses of a .cu or .ptx file (needs no GPU)
-    Sites(Sites),
+    Sites(SitesArgs),
     /// Show where a kernel's warps wait, or whether it is bound by bandwidth
-    Trace(super::trace::Trace),
+    Trace(super::trace::TraceArgs),
     /// Explain a device coredump (needs no GPU)
     Triage { core: PathBuf },
     /// Watch other processes' use of the GPUs for hangs. It launches nothing
-    Watch(super::watch::Watch),
+    Watch(super::watch::WatchArgs),
     /// Prove on this GPU that stressd finds each kind of bug that it claims to
-    Selftest(Selftest),
+    Selftest(SelftestArgs),
     /// Measure stressd's speed and overheads, each beside its baseline
-    Bench(Bench),
+    Bench(BenchArgs),
     /// Say what this machine has, and what is missing
     Doctor,
     /// Download the CUDA tools that this machine lacks, or that another will need
-    FetchCuda(super::fetch::Fetch),
+    FetchCuda(super::fetch::FetchArgs),
     /// Write the man pages and shell completions, for a package
     #[command(hide = true)]
     Manual { folder: PathBuf },
     #[command(subcommand, hide = true)]
-    Worker(Worker),
+    Worker(WorkerCommand),
 }
 
 #[derive(Args)]
-pub struct Run {
+pub struct RunArgs {
     /// How long to run, minimising included; it may be a fraction [default: 10]
     #[arg(long, value_name = "M", value_parser = minutes, allow_negative_numbers = true)]
     minutes: Option<Duration>,
@@ -174,7 +174,7 @@ pub struct Hardware {
 }
 
 #[derive(Subcommand)]
-pub enum Corpus {
+pub enum CorpusCommand {
     /// One line for each finding
     List,
     /// Explain one finding
@@ -216,7 +216,7 @@ pub enum Corpus {
 }
 
 #[derive(Args)]
-pub struct Sites {
+pub struct SitesArgs {
     pub file: PathBuf,
     /// Write the rewritten PTX. With no plan it runs as the original does
     #[arg(long, value_name = "OUT.ptx")]
@@ -239,7 +239,7 @@ pub struct Sites {
 }
 
 #[derive(Subcommand)]
-pub enum Worker {
+pub enum WorkerCommand {
     List,
     Calibrate { cubin: PathBuf },
     Serve,
@@ -300,13 +300,13 @@ impl Arguments {
         if let Command::Daemon(daemon) = &self.command {
             daemon.apply(&mut config);
         }
-        if let Command::Run(Run { hardware, .. })
-        | Command::Daemon(super::daemon::Daemon { hardware, .. })
+        if let Command::Run(RunArgs { hardware, .. })
+        | Command::Daemon(super::daemon::DaemonArgs { hardware, .. })
         | Command::Replay { hardware, .. }
         | Command::Minimize { hardware, .. }
-        | Command::Selftest(Selftest { hardware, .. })
-        | Command::Bench(Bench { selftest: Selftest { hardware, .. }, .. })
-        | Command::Corpus(Corpus::Check { hardware, .. }) = &self.command
+        | Command::Selftest(SelftestArgs { hardware, .. })
+        | Command::Bench(BenchArgs { selftest: SelftestArgs { hardware, .. }, .. })
+        | Command::Corpus(CorpusCommand::Check { hardware, .. }) = &self.command
         {
             config.minimize.max_faults = hardware.max_faults.unwrap_or(config.minimize.max_faults);
             config.tools.cublaslt = hardware.cublaslt_lib.clone().or(config.tools.cublaslt);

@@ -7,10 +7,10 @@ use anyhow::{Context, Result, bail};
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use super::arguments::{Corpus as Command, Hardware};
+use super::arguments::{CorpusCommand as Command, Hardware};
 use super::exec::{self, Rerun};
 use super::{App, finding};
-use crate::corpus::{self, Scan, Skipped, Stored};
+use crate::corpus::{self, Scan, SkippedFolder, Stored};
 use crate::error::{CannotRun, Exit};
 use crate::files::{self, Pruned};
 use crate::finding::Finding;
@@ -58,8 +58,8 @@ pub fn execute(app: &App, command: Command) -> Result<Exit> {
     Ok(Exit::Clean)
 }
 
-pub fn warn_of(skipped: &[Skipped]) {
-    for Skipped { folder, reason } in skipped {
+pub fn warn_of(skipped: &[SkippedFolder]) {
+    for SkippedFolder { folder, reason } in skipped {
         tracing::warn!("skipped {}: {reason}", folder.display());
     }
 }
@@ -192,7 +192,7 @@ fn check(app: &App, junit: Option<&Path>, hardware: &Hardware, rerun: &Rerun) ->
         }
         Ok(()) => Exit::Clean,
     };
-    checks.extend(skipped.iter().map(|Skipped { folder, reason }| {
+    checks.extend(skipped.iter().map(|SkippedFolder { folder, reason }| {
         let id = folder.file_name().unwrap_or_default().display().to_string();
         Check {
             id,

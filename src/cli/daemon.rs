@@ -12,7 +12,7 @@ use crate::daemon;
 use crate::error::Exit;
 
 #[derive(clap::Args)]
-pub struct Daemon {
+pub struct DaemonArgs {
     /// Workloads or specimens [default: gemm,splitk,tma,cublaslt]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = WorkloadName::parse)]
     workload: Vec<WorkloadName>,
@@ -30,13 +30,13 @@ pub struct Daemon {
 }
 
 #[derive(clap::Args)]
-pub struct Status {
+pub struct StatusArgs {
     /// Where the daemon listens [default: 127.0.0.1:9477]
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
 }
 
-impl Daemon {
+impl DaemonArgs {
     pub fn apply(&self, config: &mut Config) {
         if !self.workload.is_empty() {
             config.run.workloads.clone_from(&self.workload);
@@ -64,7 +64,7 @@ pub fn serve(app: &App, arguments: &Arguments) -> Result<Exit> {
     Ok(status.exit())
 }
 
-pub fn status(app: &App, options: &Status) -> Result<Exit> {
+pub fn status(app: &App, options: &StatusArgs) -> Result<Exit> {
     let status = daemon::fetch_status(options.listen.unwrap_or(app.config.daemon.listen))?;
     app.terminal.print(&status, &status)?;
     Ok(status.exit())

@@ -16,13 +16,13 @@ use crate::finding::Finding;
 use crate::findings;
 use crate::findings::Replay;
 use crate::findings::command::trust;
-use crate::hunt::command::Hunt;
+use crate::hunt::command::CommandHunt;
 use crate::hunt::fresh_seed;
 use crate::target::command::{Limit, Runner};
 use crate::verdict::TOLERANCE;
 
 #[derive(Args)]
-pub struct Exec {
+pub struct ExecArgs {
     /// How long to hunt, minimising included; it may be a fraction [default: 10]
     #[arg(long, value_name = "M", value_parser = minutes, allow_negative_numbers = true)]
     pub minutes: Option<Duration>,
@@ -108,8 +108,8 @@ pub fn program_here(command: &[String]) -> Result<Program> {
     Ok(Program { command: command.into(), folder: here()?, ..Program::default() })
 }
 
-pub fn hunt(app: &App, options: &Exec) -> Result<Exit> {
-    let Exec { same_output, tolerance, force_waits, timeout, .. } = *options;
+pub fn hunt(app: &App, options: &ExecArgs) -> Result<Exit> {
+    let ExecArgs { same_output, tolerance, force_waits, timeout, .. } = *options;
     let fail_on = options.fail_on.clone();
     let program = Program {
         same_output,
@@ -126,7 +126,7 @@ pub fn hunt(app: &App, options: &Exec) -> Result<Exit> {
     runner.limit = options.control_seconds.map_or(Limit::within(length), Limit::exactly);
     runner.keeps_cublaslt_log = options.keep_cublaslt_log;
     let seed = options.seed.unwrap_or_else(fresh_seed);
-    let summary = Hunt::new(runner, seed, options.runs.unwrap_or(u64::MAX), false).run();
+    let summary = CommandHunt::new(runner, seed, options.runs.unwrap_or(u64::MAX), false).run();
     app.terminal.print(&summary, &summary)?;
     Ok(summary.exit())
 }
@@ -185,7 +185,7 @@ pub fn minimize(
     let wanted = stalled.map(|kernel| Regex::new(&format!("^{}$", regex::escape(&kernel.symbol))));
     let session = app.session(app.cancel.clone())?;
     let runner = Runner::new(&session, program, &hardware.gpu, wanted.transpose()?)?;
-    let summary = Hunt::new(runner, fresh_seed(), runs.into(), true).run();
+    let summary = CommandHunt::new(runner, fresh_seed(), runs.into(), true).run();
     app.terminal.print(&summary, &summary)?;
     Ok(summary.exit())
 }

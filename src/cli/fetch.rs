@@ -12,7 +12,7 @@ use crate::error::{BadInput, CannotRun, Exit};
 const SCRIPT: &str = include_str!("../../scripts/fetch-cuda");
 
 #[derive(clap::Args)]
-pub struct Fetch {
+pub struct FetchArgs {
     /// CUDA's major version [default: the newest that this machine's driver runs]
     #[arg(value_parser = ["12", "13"])]
     major: Option<String>,
@@ -21,7 +21,7 @@ pub struct Fetch {
     into: Option<PathBuf>,
 }
 
-pub fn fetch(app: &App, Fetch { major, into }: &Fetch) -> Result<Exit> {
+pub fn fetch(app: &App, FetchArgs { major, into }: &FetchArgs) -> Result<Exit> {
     let mut script = Command::new("bash");
     script.args(["-c", SCRIPT, "fetch-cuda"]);
     if let Some(folder) = into {

@@ -27,7 +27,7 @@ use clap::Parser;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
-use arguments::{Arguments, Command, Worker};
+use arguments::{Arguments, Command, WorkerCommand};
 use terminal::Terminal;
 
 use crate::cancel::Cancel;
@@ -71,12 +71,12 @@ pub fn main() -> ExitCode {
 fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
     if let Command::Worker(role) = &arguments.command {
         let ended = match role {
-            Worker::List => worker::list(),
-            Worker::Calibrate { cubin } => worker::calibrate(cubin),
-            Worker::Serve => worker::serve(),
-            Worker::Once { job, limit } => worker::once(job, limit.map(Into::into)),
-            Worker::Nvrtc { job } => worker::compile(job),
-            Worker::Keep { command } => crate::target::command::keep(command),
+            WorkerCommand::List => worker::list(),
+            WorkerCommand::Calibrate { cubin } => worker::calibrate(cubin),
+            WorkerCommand::Serve => worker::serve(),
+            WorkerCommand::Once { job, limit } => worker::once(job, limit.map(Into::into)),
+            WorkerCommand::Nvrtc { job } => worker::compile(job),
+            WorkerCommand::Keep { command } => crate::target::command::keep(command),
         };
         return ended.map(|()| Exit::Clean);
     }

@@ -27,8 +27,8 @@ pub fn main() -> Option<ExitCode> {
     let words: Vec<OsString> = env::args_os().collect();
     let (program, rest) = words.split_first()?;
     let called = Path::new(program).file_name()?.to_string_lossy();
-    let ended = nvcc::stand_in(&called, rest)
-        .or_else(|| compilers::stand_in(Path::new(program), rest))
+    let ended = nvcc::run_as_wrapper(&called, rest)
+        .or_else(|| compilers::run_as_wrapper(Path::new(program), rest))
         .or_else(|| split(&words).map(|(own, of_nvcc)| build(&own, of_nvcc)))?;
     Some(ExitCode::from(match ended {
         Ok(status) => status.code().or(status.signal().map(|signal| 128 + signal))? as u8,

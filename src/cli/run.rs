@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
 use super::App;
-use super::arguments::Run;
+use super::arguments::RunArgs;
 use crate::device::Device;
 use crate::error::{BadInput, Cancelled, Exit};
 use crate::hunt::workloads::dry_run::DryRun;
@@ -27,7 +27,7 @@ struct DrySummary {
     dry_run: Option<DryRun>,
 }
 
-pub fn run(app: &App, options: &Run) -> Result<Exit> {
+pub fn run(app: &App, options: &RunArgs) -> Result<Exit> {
     let config = &app.config;
     let cancel = app.cancel.within(config.run.length);
     let (material, log) = match &options.cublaslt_log {
@@ -57,7 +57,12 @@ pub fn run(app: &App, options: &Run) -> Result<Exit> {
     Ok(summary.exit())
 }
 
-fn dry_run(app: &App, options: &Run, campaign: &Campaign, log: Option<LogSummary>) -> Result<Exit> {
+fn dry_run(
+    app: &App,
+    options: &RunArgs,
+    campaign: &Campaign,
+    log: Option<LogSummary>,
+) -> Result<Exit> {
     let device = options
         .arch
         .clone()

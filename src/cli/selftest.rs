@@ -9,7 +9,7 @@ use crate::hunt::fresh_seed;
 use crate::{selftest, workload};
 
 #[derive(clap::Args)]
-pub struct Selftest {
+pub struct SelftestArgs {
     /// Also run the specimens that raise a device exception; each logs an Xid
     #[arg(long)]
     faults: bool,
@@ -31,14 +31,14 @@ fn specimen(name: &str) -> Result<&'static str, String> {
         .ok_or_else(|| format!("expected one of {}", names().collect::<Vec<_>>().join(", ")))
 }
 
-impl Selftest {
+impl SelftestArgs {
     pub fn asked_for(&self) -> selftest::Selftest {
         let seed = self.seed.unwrap_or_else(fresh_seed);
         selftest::Selftest { seed, faults: self.faults, only: self.specimen.clone() }
     }
 }
 
-pub fn prove(app: &App, options: &Selftest) -> Result<Exit> {
+pub fn prove(app: &App, options: &SelftestArgs) -> Result<Exit> {
     let proof = app.on_one_gpu(&options.hardware.gpu, |executor, session| {
         options.asked_for().run(session, executor)
     })?;

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::App;
-use super::arguments::Sites;
+use super::arguments::SitesArgs;
 use crate::abi::table::{Density, Fuse, SiteInfo};
 use crate::case::distinct_names;
 use crate::error::{BadInput, Exit};
@@ -17,7 +17,7 @@ use crate::ptx::{self, Delivery, Options, PtxError, Rewritten};
 use crate::toolkit::{Compiler, MAX_SOURCE_BYTES, Rejected, run_tool, user_source};
 use crate::workload::Sources;
 
-pub fn list(app: &App, options: &Sites) -> Result<Exit> {
+pub fn list(app: &App, options: &SitesArgs) -> Result<Exit> {
     let file = &options.file;
     let extension = file.extension().unwrap_or_default().to_ascii_lowercase();
     let original = match extension.to_str() {
@@ -50,7 +50,7 @@ pub fn list(app: &App, options: &Sites) -> Result<Exit> {
 }
 
 /// nvcc and not NVRTC, since a user's file has host code too.
-fn compile(app: &App, options: &Sites) -> Result<String> {
+fn compile(app: &App, options: &SitesArgs) -> Result<String> {
     files::read_source(&options.file, MAX_SOURCE_BYTES)?;
     // nvcc hands its arguments to a shell, so it sees the user's paths only through plain links.
     let scratch = tempfile::tempdir()?;

@@ -10,7 +10,7 @@ use anyhow::Result;
 use indicatif::{HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 
-use crate::config::{Log, LogFormat};
+use crate::config::{LogConfig, LogFormat};
 use crate::error::Exit;
 use crate::machine::{Event, Events};
 use crate::sync::lock;
@@ -35,7 +35,7 @@ impl Terminal {
         Terminal { json, bar: ProgressBar::hidden() }
     }
 
-    pub fn start_logging(&self, log: &Log) {
+    pub fn start_logging(&self, log: &LogConfig) {
         let terminal = self.clone();
         let logs = tracing_subscriber::fmt()
             .with_max_level(log.level)

@@ -23,7 +23,7 @@ use crate::search::program::{Experiment, RunPlan, Stalls};
 use crate::target::command::{Limit, Measurer, Runner, Traced};
 use crate::target::traced::{self, Form};
 use crate::target::worker::Executor;
-use crate::trace::{Kind, Overhead, Waits, perfetto};
+use crate::trace::{EventKind, Overhead, Waits, perfetto};
 use crate::verdict::{self, Signature};
 use crate::{bench, files, report};
 
@@ -34,7 +34,7 @@ const NAMED: usize = 8;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("subject").required(true).multiple(true).args(["finding", "workload", "command"]))]
-pub struct Trace {
+pub struct TraceArgs {
     /// A finding to trace under its stalls: an id, the start of one, or its folder
     finding: Option<String>,
     /// A workload or specimen to trace: gemm and tma at 4096³, and the others as seed 1 draws them
@@ -109,13 +109,13 @@ fn stall(text: &str) -> Result<(String, Stall<u32>), &'static str> {
     }
 }
 
-impl Trace {
+impl TraceArgs {
     fn stalls(&self) -> bool {
         self.finding.is_some() || self.stall.is_some()
     }
 }
 
-pub fn trace(app: &App, options: &Trace) -> Result<Exit> {
+pub fn trace(app: &App, options: &TraceArgs) -> Result<Exit> {
     if let Some(out) = &options.out {
         ensure!(!out.is_dir(), BadInput(format!("cannot write {}: it is a folder", out.display())));
         let folder = std::path::absolute(out)?.with_file_name("");
@@ -143,7 +143,7 @@ pub fn trace(app: &App, options: &Trace) -> Result<Exit> {
 
 fn of_workload(
     app: &App,
-    options: &Trace,
+    options: &TraceArgs,
     finding: Option<&Finding>,
     executor: &Executor,
 ) -> Result<Exit> {
@@ -183,7 +183,7 @@ fn of_workload(
 
 fn measure(
     app: &App,
-    options: &Trace,
+    options: &TraceArgs,
     finding: Option<&Finding>,
     runner: &mut Runner,
     original: Option<Vec<String>>,
@@ -225,7 +225,8 @@ fn measure(
     measurer.runner.announce("recording");
     let traced = measurer.traces(&plan)?;
     let tracks = || traced.traces.iter().flat_map(|trace| &trace.tracks);
-    let has_stalled = tracks().flat_map(|track| &track.events).any(|it| it.kind == Kind::Stall);
+    let has_stalled =
+        tracks().flat_map(|track| &track.events).any(|it| it.kind == EventKind::Stall);
     let is_whole = tracks().next().is_some() && tracks().all(|track| track.dropped == 0);
     if is_whole && !has_stalled && !matches!(plan.stalls, Stalls::None) {
         tracing::warn!("no traced warp was stalled: none that the stall picks came to its site");
@@ -247,7 +248,7 @@ fn print(
         failure.as_ref().map(|it| format!("The traced run failed: {}, {}", it.kind, it.symptom));
     if traces.is_empty() {
         let why = match &failure {
-            Some(Signature { kind: verdict::Kind::Fault, symptom, .. }) => {
+            Some(Signature { kind: verdict::FailureKind::Fault, symptom, .. }) => {
                 format!("the traced run ended in a fault ({symptom}), after which no trace can be read")
             }
             _ =>

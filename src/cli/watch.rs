@@ -11,10 +11,10 @@ use super::App;
 use super::arguments::minutes;
 use crate::error::{BadInput, Exit};
 use crate::files;
-use crate::watch::{self, Confidence, Settings};
+use crate::watch::{self, Confidence, WatchSettings};
 
 #[derive(clap::Args)]
-pub struct Watch {
+pub struct WatchArgs {
     /// Indexes as nvidia-smi shows them, or UUIDs, or `all`
     #[arg(long, value_name = "ID", default_value = "all")]
     gpu: String,
@@ -46,7 +46,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds from 1 to 86400")
 }
 
-pub fn watch(app: &App, options: &Watch) -> Result<Exit> {
+pub fn watch(app: &App, options: &WatchArgs) -> Result<Exit> {
     let folder = &options.out;
     if folder.to_str().is_none() {
         bail!(BadInput(format!("the path of --out must be UTF-8: {folder:?}")));
@@ -67,7 +67,7 @@ pub fn watch(app: &App, options: &Watch) -> Result<Exit> {
         }
         tracing::info!("a program can be dumped if it starts after:\n{}", exports.trim_end());
     }
-    let settings = Settings {
+    let settings = WatchSettings {
         sustain: options.after,
         confidence: options.confidence,
         folder: folder.clone(),

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::listing::Listing;
+use super::listing::Disassembly;
 use crate::verdict::{SourceLine, Triage, WarpGroup, WarpId};
 
 const WARPS_NAMED: usize = 8;
@@ -96,7 +96,7 @@ impl Transcript {
             .collect()
     }
 
-    pub fn explain(&self, listing: &Listing) -> Triage {
+    pub fn explain(&self, listing: &Disassembly) -> Triage {
         let kernel = self.kernels.values().min_by_key(|kernel| !kernel.in_focus);
         let mut groups = self.groups(listing);
         let mut missing = Vec::new();
@@ -136,7 +136,7 @@ impl Transcript {
         }
     }
 
-    fn groups(&self, listing: &Listing) -> Vec<WarpGroup> {
+    fn groups(&self, listing: &Disassembly) -> Vec<WarpGroup> {
         let mut by_pc = BTreeMap::<u64, Vec<WarpId>>::new();
         for warp in &self.warps {
             by_pc.entry(warp.pc).or_default().push(self.id_of(warp));

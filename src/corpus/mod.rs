@@ -34,7 +34,7 @@ pub struct Stored {
 
 /// A folder that holds a damaged finding, or one of a newer format. Nothing ever writes to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Skipped {
+pub struct SkippedFolder {
     #[serde(serialize_with = "path_as_text")]
     pub folder: PathBuf,
     pub reason: String,
@@ -44,7 +44,7 @@ pub struct Skipped {
 #[derive(Clone, Debug, Default)]
 pub struct Scan {
     pub findings: Vec<Stored>,
-    pub skipped: Vec<Skipped>,
+    pub skipped: Vec<SkippedFolder>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -53,7 +53,7 @@ pub struct Merged {
     pub added: Vec<String>,
     /// The ids that both corpora had.
     pub joined: Vec<String>,
-    pub skipped: Vec<Skipped>,
+    pub skipped: Vec<SkippedFolder>,
 }
 
 impl Corpus {
@@ -93,7 +93,9 @@ impl Corpus {
                 Ok(finding) => scan.findings.push(Stored { folder, finding }),
                 // A writer has just moved it.
                 Err(_) if !folder.exists() => {}
-                Err(error) => scan.skipped.push(Skipped { folder, reason: format!("{error:#}") }),
+                Err(error) => {
+                    scan.skipped.push(SkippedFolder { folder, reason: format!("{error:#}") })
+                }
             }
         }
         Ok(scan)
@@ -124,7 +126,9 @@ impl Corpus {
         let damaged = skipped.iter().find(|skip| folder_name(&skip.folder).starts_with(&wanted));
         let problem = match (exact, matches.as_slice(), damaged) {
             (Some(stored), ..) | (_, &[stored], _) => return Ok(stored.clone()),
-            (_, [], Some(Skipped { folder, reason })) => format!("{}: {reason}", folder.display()),
+            (_, [], Some(SkippedFolder { folder, reason })) => {
+                format!("{}: {reason}", folder.display())
+            }
             (_, [], None) => format!(
                 "`{name}` is no finding of the corpus {}, and no finding's folder",
                 self.root.display()

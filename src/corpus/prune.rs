@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::format::{ATTACHMENTS, FINDING_FILE};
 use super::writer::Writer;
-use super::{Corpus, Scan, Skipped, Stored};
+use super::{Corpus, Scan, SkippedFolder, Stored};
 use crate::files::Pruned;
 
 /// What may go, in this order. What was read from a dump stays in `finding.json`, and the report
@@ -17,7 +17,7 @@ impl Corpus {
     /// Deletes the oldest expendable files until the findings take at most `limit` bytes, or only
     /// their cases and reproducers are left. A user's own files are neither counted nor touched,
     /// and nor are the folders that it returns as skipped.
-    pub fn prune(&self, limit: u64) -> Result<(Pruned, Vec<Skipped>)> {
+    pub fn prune(&self, limit: u64) -> Result<(Pruned, Vec<SkippedFolder>)> {
         let mut pruned = Pruned::to(limit);
         if !self.root.exists() {
             return Ok((pruned, Vec::new()));

@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::status::{FindingStatus, GpuStatus, State, Status};
 use super::{Setup, journal, quarantine};
 use crate::config::Config;
-use crate::corpus::{Corpus, FINDING_FILE, Skipped, Stored};
+use crate::corpus::{Corpus, FINDING_FILE, SkippedFolder, Stored};
 use crate::known;
 use crate::sync::lock;
 
@@ -110,7 +110,7 @@ impl Board {
             findings.sort_by(|a, b| b.last_seen.cmp(&a.last_seen));
             // It would drop out of the counts, as if it had been fixed.
             let damaged = scan.skipped.iter().filter(|it| it.folder.join(FINDING_FILE).exists());
-            let problem = |Skipped { folder, reason }: &Skipped| {
+            let problem = |SkippedFolder { folder, reason }: &SkippedFolder| {
                 format!("the finding in {} cannot be read: {reason}", folder.display())
             };
             (findings, damaged.map(problem).collect())

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::board::Board;
 use super::quarantine::Quarantine;
 use super::status::{PLOT_POINTS, PLOT_STEP, Utilisation};
-use super::tenancy::{Advice, Reading, Tenancy};
+use super::tenancy::{Advice, Tenancy, TenancyReading};
 use crate::config;
 use crate::machine::Gpu;
 use crate::supervisor::OutOfUse;
@@ -14,12 +14,12 @@ use crate::telemetry::{Monitor, Trouble, View};
 
 const PERIOD: Duration = Duration::from_millis(250);
 /// NVML can be held up for a moment while a context is dumped or torn down.
-const PATIENCE: Duration = Duration::from_secs(5);
+const NVML_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Gauges<'a> {
     gpu: usize,
     board: &'a Board,
-    settings: &'a config::Daemon,
+    settings: &'a config::DaemonConfig,
     monitor: Monitor,
     tenancy: Tenancy,
     quarantine: Quarantine,
@@ -29,7 +29,7 @@ pub struct Gauges<'a> {
 }
 
 impl<'a> Gauges<'a> {
-    pub fn start(gpu: &Gpu, board: &'a Board, settings: &'a config::Daemon) -> Gauges<'a> {
+    pub fn start(gpu: &Gpu, board: &'a Board, settings: &'a config::DaemonConfig) -> Gauges<'a> {
         let mut earlier_xids = BTreeMap::new();
         board.edit_gpu(gpu.index, |entry| earlier_xids.clone_from(&entry.status.xids));
         Gauges {
@@ -50,7 +50,7 @@ impl<'a> Gauges<'a> {
         if let Some(why) = self.quarantine.check(&view) {
             return Err(OutOfUse(why));
         }
-        let reading = Reading {
+        let reading = TenancyReading {
             compute_processes: view.status.compute.as_ref().map(Vec::len),
             temperature_c: view.status.temperature_c,
         };
@@ -93,5 +93,6 @@ impl<'a> Gauges<'a> {
 }
 
 fn is_sick(view: &View) -> bool {
-    matches!(view.trouble, Some(Trouble::Silent(_) | Trouble::Failing(_))) && view.age >= PATIENCE
+    matches!(view.trouble, Some(Trouble::Silent(_) | Trouble::Failing(_)))
+        && view.age >= NVML_TIMEOUT
 }

@@ -9,8 +9,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::status::{Coverage, FindingStatus, GpuStatus, State, Status};
-use crate::verdict::Kind;
+use super::status::{CoverageStatus, FindingStatus, GpuStatus, State, Status};
+use crate::verdict::FailureKind;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -60,7 +60,7 @@ fn of_daemon(metrics: &mut Metrics, status: &Status) {
     let failures = [(Labels::new(), status.hook_failures)];
     metrics.counter("hook_failures", "Runs of daemon.on_finding that failed", failures);
     let by_kind = |value: fn(&FindingStatus) -> u64| {
-        [Kind::Hang, Kind::Fault, Kind::WrongResult].map(|kind| {
+        [FailureKind::Hang, FailureKind::Fault, FailureKind::WrongResult].map(|kind| {
             let findings = status.findings.iter().filter(|finding| finding.kind == kind);
             (vec![("kind", kind.to_string())], findings.map(|each| value(each) as f64).sum())
         })
@@ -111,7 +111,7 @@ fn of_gpus(metrics: &mut Metrics, gpus: &[GpuStatus]) {
     let busy = read(|gpu| Some(f64::from((*gpu.utilisation.back()?)?.gpu) / 100.0));
     metrics.gauge("gpu_utilisation_ratio", "As NVML reads it", busy);
 
-    let covered = |value: fn(&Coverage) -> usize| {
+    let covered = |value: fn(&CoverageStatus) -> usize| {
         gpus.iter().flat_map(move |gpu| {
             gpu.coverage.iter().map(move |covered| {
                 (labels(gpu, Some(("workload", covered.workload.clone()))), value(covered) as f64)

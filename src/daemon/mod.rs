@@ -30,7 +30,7 @@ use tokio::runtime::Handle;
 use board::Board;
 use hook::Outbox;
 pub use http::fetch_status;
-use status::Phase;
+use status::DaemonPhase;
 use status::Status;
 use steward::Steward;
 
@@ -114,7 +114,7 @@ impl Daemon<'_> {
             for gpu in &setup.gpus {
                 scope.spawn(move || Steward::new(setup, gpu, board, outbox).run());
             }
-            notify::enter(board, Phase::Running);
+            notify::enter(board, DaemonPhase::Running);
             let (mut scanned, mut pruned) = (Instant::now(), None::<Instant>);
             while !self.stop.was_signalled() {
                 if self.reload.swap(false, Ordering::Relaxed)
@@ -132,13 +132,13 @@ impl Daemon<'_> {
                 }
                 thread::sleep(TICK);
             }
-            notify::enter(board, Phase::Stopping);
+            notify::enter(board, DaemonPhase::Stopping);
             None
         })
     }
 
     fn try_reload(&self, old: &Config, board: &Board) -> Option<Setup> {
-        notify::enter(board, Phase::Reloading);
+        notify::enter(board, DaemonPhase::Reloading);
         let prepared = (self.read_config)().and_then(|new| {
             let fixed = |config: &Config| {
                 (config.daemon.listen, config.daemon.state.clone(), config.log.clone())
@@ -157,7 +157,7 @@ impl Daemon<'_> {
             Err(error) => {
                 tracing::error!("the reload was refused, and the old config stays: {error:#}");
                 board.edit(|status| status.reload_error = Some(format!("{error:#}")));
-                notify::enter(board, Phase::Running);
+                notify::enter(board, DaemonPhase::Running);
                 None
             }
         }

@@ -7,7 +7,7 @@ use sd_notify::NotifyState;
 
 use super::TICK;
 use super::board::Board;
-use super::status::Phase;
+use super::status::DaemonPhase;
 use crate::cancel::Cancel;
 
 const STATUS_PERIOD: Duration = Duration::from_secs(2);
@@ -18,15 +18,15 @@ fn send(states: &[NotifyState]) {
     }
 }
 
-pub fn enter(board: &Board, phase: Phase) {
+pub fn enter(board: &Board, phase: DaemonPhase) {
     board.edit(|status| status.phase = phase);
     let mut states = match phase {
-        Phase::Starting => Vec::new(),
-        Phase::Running => vec![NotifyState::Ready],
-        Phase::Reloading => {
+        DaemonPhase::Starting => Vec::new(),
+        DaemonPhase::Running => vec![NotifyState::Ready],
+        DaemonPhase::Reloading => {
             [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect()
         }
-        Phase::Stopping => vec![NotifyState::Stopping],
+        DaemonPhase::Stopping => vec![NotifyState::Stopping],
     };
     let headline = board.status().headline();
     states.push(NotifyState::Status(&headline));

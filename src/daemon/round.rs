@@ -11,7 +11,7 @@ use super::Setup;
 use super::board::Board;
 use super::hook::Outbox;
 use super::journal::Journal;
-use super::status::{Coverage, State};
+use super::status::{CoverageStatus, State};
 use crate::cancel::Cancel;
 use crate::corpus::{Corpus, Stored};
 use crate::error::CannotRun;
@@ -139,7 +139,7 @@ impl Observer {
                 }
                 Event::WorkerStarted { lost, .. } => status.restarts += u64::from(lost),
                 Event::Covered { workloads, .. } => {
-                    let each = workloads.iter().map(|covered| Coverage {
+                    let each = workloads.iter().map(|covered| CoverageStatus {
                         workload: covered.workload.clone(),
                         trials: covered.trials,
                         shapes: covered.shapes,

@@ -7,12 +7,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Exit;
-use crate::verdict::Kind;
+use crate::verdict::FailureKind;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub stressd: String,
-    pub phase: Phase,
+    pub phase: DaemonPhase,
     pub uptime_seconds: u64,
     /// Why `/healthz` fails. Each goes when its cause does.
     pub problems: Vec<String>,
@@ -27,7 +27,7 @@ pub struct Status {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Phase {
+pub enum DaemonPhase {
     #[default]
     Starting,
     Running,
@@ -65,7 +65,7 @@ pub struct GpuStatus {
     /// The oldest first, [`PLOT_STEP`] apart. `None` where NVML gave no reading.
     pub utilisation: VecDeque<Option<Utilisation>>,
     /// Of the round under way.
-    pub coverage: Vec<Coverage>,
+    pub coverage: Vec<CoverageStatus>,
     /// The workloads that the last round left out, and why.
     pub skipped: BTreeMap<String, String>,
 }
@@ -98,7 +98,7 @@ pub enum State {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Coverage {
+pub struct CoverageStatus {
     pub workload: String,
     pub trials: u64,
     pub shapes: usize,
@@ -110,7 +110,7 @@ pub struct Coverage {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FindingStatus {
     pub id: String,
-    pub kind: Kind,
+    pub kind: FailureKind,
     pub title: String,
     pub path: String,
     pub hits: u64,
@@ -168,7 +168,8 @@ impl Status {
             0 => format!("GPU {index} has not ended a trial yet: {detail}"),
             _ => format!("GPU {index} has not ended a trial since it last failed: {detail}"),
         });
-        let unready = (self.phase == Phase::Starting).then(|| "still looking for GPUs".into());
+        let unready =
+            (self.phase == DaemonPhase::Starting).then(|| "still looking for GPUs".into());
         self.problems.iter().cloned().chain(untested).chain(unready).collect()
     }
 
@@ -193,10 +194,10 @@ impl Status {
         let states: Vec<String> = State::ALL.into_iter().filter_map(count).collect();
         let trials: u64 = self.gpus.iter().map(|gpu| gpu.trials).sum();
         let phase = match self.phase {
-            Phase::Starting => return "Looking for GPUs".into(),
-            Phase::Running => "",
-            Phase::Reloading => "Reloading. ",
-            Phase::Stopping => "Stopping. ",
+            DaemonPhase::Starting => return "Looking for GPUs".into(),
+            DaemonPhase::Running => "",
+            DaemonPhase::Reloading => "Reloading. ",
+            DaemonPhase::Stopping => "Stopping. ",
         };
         let refused =
             if self.reload_error.is_some() { "; the last reload was refused" } else { "" };
@@ -226,7 +227,8 @@ impl fmt::Display for GpuStatus {
         if !readings.is_empty() {
             writeln!(f, "  {}", readings.join(", "))?;
         }
-        for Coverage { workload, trials, shapes, sites, sites_stalled, .. } in &self.coverage {
+        for CoverageStatus { workload, trials, shapes, sites, sites_stalled, .. } in &self.coverage
+        {
             let stalled = match sites {
                 0 => "not rewritten".into(),
                 _ => format!("{sites_stalled} of {sites} sites stalled"),

@@ -13,7 +13,7 @@ const LINGER: Duration = Duration::from_secs(2);
 const COOLING_C: u32 = 10;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Reading {
+pub struct TenancyReading {
     pub compute_processes: Option<usize>,
     pub temperature_c: Option<u32>,
 }
@@ -37,9 +37,9 @@ impl Tenancy {
     pub fn advise(
         &mut self,
         now: Instant,
-        reading: Reading,
+        reading: TenancyReading,
         own_processes: usize,
-        settings: &config::Daemon,
+        settings: &config::DaemonConfig,
     ) -> Advice {
         let crowded = settings.pause_for_others && reading.compute_processes > Some(own_processes);
         self.crowded_since = crowded.then(|| self.crowded_since.unwrap_or(now));
@@ -71,7 +71,7 @@ mod tests {
         let settings = Config::parse(&format!("[daemon]\n{settings}")).unwrap().daemon;
         let (start, mut tenancy) = (Instant::now(), Tenancy::default());
         for (second, &(compute_processes, degrees, own, expected)) in (0..).zip(steps) {
-            let reading = Reading { compute_processes, temperature_c: Some(degrees) };
+            let reading = TenancyReading { compute_processes, temperature_c: Some(degrees) };
             let now = start + Duration::from_secs(second);
             let advice = match tenancy.advise(now, reading, own, &settings) {
                 Advice::Use => 'u',

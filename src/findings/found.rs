@@ -8,12 +8,12 @@ use serde::Serialize;
 use super::workload::ledger::Entry;
 use crate::corpus::Stored;
 use crate::known;
-use crate::verdict::Kind;
+use crate::verdict::FailureKind;
 
 #[derive(Debug, Serialize)]
 pub struct Found {
     pub id: String,
-    pub kind: Kind,
+    pub kind: FailureKind,
     pub title: String,
     pub path: PathBuf,
     /// In this run.

@@ -40,7 +40,7 @@ pub struct GpuSummary {
     pub trials: u64,
     pub launches: u64,
     pub workloads: Vec<Covered>,
-    pub skipped: Vec<Skipped>,
+    pub skipped: Vec<SkippedWorkload>,
     pub replayed: Option<Replayed>,
     #[serde(skip)]
     pub exit: Exit,
@@ -60,7 +60,7 @@ pub enum Verdict {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Skipped {
+pub struct SkippedWorkload {
     pub workload: &'static str,
     pub reason: String,
 }
@@ -235,7 +235,7 @@ impl GpuSummary {
             }
             notes.iter().try_for_each(|note| writeln!(f, "    {note}."))?;
         }
-        self.skipped.iter().try_for_each(|Skipped { workload, reason }| {
+        self.skipped.iter().try_for_each(|SkippedWorkload { workload, reason }| {
             writeln!(f, "  {workload} was not tested: {reason}")
         })?;
         if let Some(Replayed { as_logged, with_another_algorithm, refused, .. }) = &self.replayed {

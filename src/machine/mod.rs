@@ -21,7 +21,7 @@ use crate::config::Config;
 use crate::device::Device;
 use crate::error::{BadInput, Cancelled, CannotRun, Exit};
 use crate::finding::Environment;
-use crate::protocol::{ListedGpu, Listing};
+use crate::protocol::{GpuList, ListedGpu};
 use crate::telemetry;
 use crate::toolkit::{Tool, Toolkit, run_bounded};
 use crate::workload::Sources;
@@ -152,7 +152,7 @@ impl Machine {
     }
 }
 
-fn list(worker: &[OsString], cancel: &Cancel) -> Result<Listing> {
+fn list(worker: &[OsString], cancel: &Cancel) -> Result<GpuList> {
     let mut command = Command::new(&worker[0]);
     command.args(&worker[1..]).arg("list");
     let listed = run_bounded(command, LIST_DEADLINE, &|| cancel.was_signalled())?;

@@ -6,10 +6,10 @@ use super::candidates::{
     FEW_STALLS, edited, fitted, set_length, with_burst, with_param, with_stall, with_stalls,
 };
 use super::statistics::trials_to_see;
-use super::trials::{Run, Trials};
+use super::trials::{Series, Trials};
 use super::{Effort, Oracle};
 use crate::case::{Case, CoRunner, Conditions, Need, Site, Stall, Value};
-use crate::finding::{Experiment, SweepCell};
+use crate::finding::{SweepCell, Variation};
 use crate::verdict::Rate;
 use crate::workload::{Domain, Knob};
 
@@ -42,7 +42,7 @@ pub fn what_matters(
     knobs: &[Knob],
     effort: Effort,
     oracle: &mut dyn Oracle,
-) -> Vec<Experiment> {
+) -> Vec<Variation> {
     let mut changes: Vec<Change> = Vec::new();
     for (turn, change, case) in
         [stall_changes(minimal), condition_changes(minimal), knob_changes(minimal, knobs)].concat()
@@ -67,7 +67,7 @@ pub fn what_matters(
             0 => change,
             others => format!("{change} ({others} of these trials failed in another way)"),
         };
-        (!run.invalid).then_some(Experiment { change, rate: run.rate })
+        (!run.invalid).then_some(Variation { change, rate: run.rate })
     };
     changes.into_iter().filter_map(run).collect()
 }
@@ -196,7 +196,7 @@ pub fn sweep_stall(minimal: &Case, sites: &[Site], oracle: &mut dyn Oracle) -> V
                 set_length(stall, ns);
             });
             // Another signature may cost a fault each time, so one is enough.
-            let done = |run: &Run| run.rate.trials >= max_trials || run.others > 0;
+            let done = |run: &Series| run.rate.trials >= max_trials || run.others > 0;
             let rate = trials.run_until(&case, done).rate;
             cells.extend((rate.trials > 0).then(|| SweepCell { site: site.clone(), ns, rate }));
         }

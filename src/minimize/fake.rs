@@ -1,4 +1,4 @@
-//! A seeded stand-in for a GPU with a flaky bug, which keeps the accounts of what it was asked.
+//! A seeded fake GPU with a flaky bug, which keeps the accounts of what it was asked.
 
 use std::collections::HashSet;
 use std::sync::Arc;

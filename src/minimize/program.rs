@@ -76,7 +76,7 @@ struct Shrinker<'a> {
     best: RunPlan,
     failure: Failure,
     /// The runs without a hit after which a part counts as clean.
-    patience: u32,
+    tries: u32,
     /// The hits in a row that are asked for on top, of a command that also fails by itself.
     extra_hits: u32,
     is_known: &'a dyn Fn(&Kernel, &Failure) -> bool,
@@ -91,8 +91,8 @@ pub fn shrink_run(
     let (best, failure) = (failed.plan.clone(), failed.failure.clone());
     let in_a_row = (BY_CHANCE.ln() / failed.by_itself.min(0.99).ln()).ceil();
     let extra_hits = (in_a_row - 1.0).clamp(0.0, MAX_EXTRA_HITS) as u32;
-    let (patience, all) = ((2 + failed.runs).min(12), failed.experiments.clone());
-    let mut shrinker = Shrinker { run, best, failure, patience, extra_hits, is_known };
+    let (tries, all) = ((2 + failed.runs).min(12), failed.experiments.clone());
+    let mut shrinker = Shrinker { run, best, failure, tries, extra_hits, is_known };
     let complete = shrinker.shrink(failed).is_ok();
     let Shrinker { best: plan, failure, .. } = shrinker;
     let suspects = match &plan.stalls {
@@ -114,7 +114,7 @@ impl Shrinker<'_> {
             self.stop_if_known()?;
             self.simplify()?;
         } else {
-            for _ in 0..self.patience {
+            for _ in 0..self.tries {
                 if self.take(self.with(Stalls::None), 1)? {
                     break;
                 }
@@ -249,7 +249,7 @@ impl Shrinker<'_> {
             };
             let parts: Vec<Arc<[Experiment]>> =
                 keys.chunks(keys.len().div_ceil(ways)).map(part_of).collect();
-            for part in parts.iter().cycle().take(parts.len() * self.patience as usize) {
+            for part in parts.iter().cycle().take(parts.len() * self.tries as usize) {
                 if self.take(self.with(Stalls::Among(part.clone())), 1)? {
                     *all = part.to_vec();
                     continue 'narrowing;
@@ -341,7 +341,7 @@ fn every_visit(stall: &mut Stall<usize>, ns: u32) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::search::program::Coverage;
+    use crate::search::program::PairCoverage;
     use crate::verdict::{CommandFailure, Fault};
 
     const LAUNCHES: u32 = 20;
@@ -361,7 +361,7 @@ mod tests {
     fn shrunk(bug: Bug, failure: &Failure, seed: u64) -> (Stall<usize>, Range<u32>, u32, u32) {
         let kernels = [Kernel::example("first", 9), Kernel::example("second", 30)];
         let fails = |plan: &RunPlan| {
-            let dealer = plan.dealer(&kernels[1], 128, 8, &Coverage::default());
+            let dealer = plan.dealer(&kernels[1], 128, 8, &PairCoverage::default());
             (0..LAUNCHES).filter(|launch| plan.launches.contains(launch)).any(|launch| {
                 let dealt = dealer.deal(launch);
                 bug(launch, &|cta| {
@@ -379,7 +379,7 @@ mod tests {
         let experiments = kernels
             .iter()
             .flat_map(|kernel| {
-                plan.dealer(kernel, 128, 8, &Coverage::default()).experiments(LAUNCHES)
+                plan.dealer(kernel, 128, 8, &PairCoverage::default()).experiments(LAUNCHES)
             })
             .collect();
         let launches = vec![("second".into(), LAUNCHES)];

@@ -2,7 +2,7 @@
 //! first, and then make sure that the result is reliable.
 
 use super::candidates::{SHORT_BURST, fitted, lengthened, set_length, with_burst, with_stall};
-use super::search::{LONGEST_RUN, Search, is_sure, pooled};
+use super::search::{CaseShrinker, LONGEST_RUN, is_sure, pooled};
 use super::trials::Halt;
 use super::{Effort, Oracle, Shrunk};
 use crate::case::{Case, Conditions, Need, Stall};
@@ -29,7 +29,7 @@ pub fn shrink(
     effort: Effort,
     oracle: &mut dyn Oracle,
 ) -> Shrunk {
-    let mut search = Search::new(first, knobs, effort, oracle);
+    let mut search = CaseShrinker::new(first, knobs, effort, oracle);
     let complete = match effort.hits {
         None => search.with_cheap_hits(),
         Some(hits) => search.with_costly_hits(hits),
@@ -37,7 +37,7 @@ pub fn shrink(
     search.finish(complete == Ok(true))
 }
 
-impl Search<'_> {
+impl CaseShrinker<'_> {
     fn with_cheap_hits(&mut self) -> Result<bool, Halt> {
         if !self.start_short(SURE_AT_FIRST)? {
             let run = self.survey(&self.case(), SURE_AT_FIRST)?;
@@ -219,10 +219,10 @@ impl Search<'_> {
             return Ok(());
         }
 
-        let patience = self.patience();
+        let tries = self.tries();
         // One is kept for a stronger case.
         let hits = self.trials.hits_left.unwrap_or(0).saturating_sub(1).clamp(1, LAST_HITS);
-        let run = self.trials.run_at_most(&case, patience * (hits + 1), hits);
+        let run = self.trials.run_at_most(&case, tries * (hits + 1), hits);
         self.best.rate = pooled(self.best.rate, run.rate);
         let run = run.unless_halted()?;
         if run.misses() == 0 {
@@ -233,7 +233,7 @@ impl Search<'_> {
         let longest = |case: &Case| lengthened(case, Conditions::MAX_BURST, self.trials.oracle);
         let earlier = earlier.map(|case| longest(case).unwrap_or_else(|| case.clone()));
         for case in longest(&case).into_iter().chain(earlier).collect::<Vec<Case>>() {
-            let run = self.trials.run_at_most(&case, patience, 1).unless_halted()?;
+            let run = self.trials.run_at_most(&case, tries, 1).unless_halted()?;
             if self.anchor(&case, run) {
                 break;
             }

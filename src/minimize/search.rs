@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::candidates::{fitted, lengthened, stronger};
 use super::statistics::{Test, trials_to_see};
-use super::trials::{Halt, Run, Trials};
+use super::trials::{Halt, Series, Trials};
 use super::{Effort, Oracle, Shrunk};
 use crate::case::{Case, Need};
 use crate::finding::Observation;
@@ -27,7 +27,7 @@ pub struct Best {
     pub rate: Rate,
 }
 
-pub struct Search<'a> {
+pub struct CaseShrinker<'a> {
     pub trials: Trials<'a>,
     pub knobs: &'a [Knob],
     pub best: Best,
@@ -46,15 +46,15 @@ pub struct Search<'a> {
     rejected: Vec<Case>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> CaseShrinker<'a> {
     pub fn new(
         first: &Observation,
         knobs: &'a [Knob],
         effort: Effort,
         oracle: &'a mut dyn Oracle,
-    ) -> Search<'a> {
+    ) -> CaseShrinker<'a> {
         let Observation { case, failure } = first.clone();
-        Search {
+        CaseShrinker {
             trials: Trials::new(oracle, effort),
             knobs,
             best: Best { case, failure, rate: Rate::default() },
@@ -102,7 +102,7 @@ impl<'a> Search<'a> {
     }
 
     /// The trials that a candidate without the failure costs.
-    pub fn patience(&self) -> u32 {
+    pub fn tries(&self) -> u32 {
         match self.hits_are_costly() {
             true => trials_to_see(self.modest_rate(), 0.03).min(LONGEST_RUN),
             false => Test::keeps_roughly(self.reference).misses_to_reject(),
@@ -116,7 +116,7 @@ impl<'a> Search<'a> {
             return Ok(None);
         };
         let held = if self.hits_are_costly() {
-            let run = self.trials.run_at_most(&case, self.patience(), 1).unless_halted()?;
+            let run = self.trials.run_at_most(&case, self.tries(), 1).unless_halted()?;
             seen_failing(&case, run)
         } else if self.tentative {
             self.passes(&case, Test::keeps_roughly(self.reference))?
@@ -189,8 +189,8 @@ impl<'a> Search<'a> {
     }
 
     /// Measures a case on fresh trials: `sure_after` hits with no miss, or else enough for a rate.
-    pub fn survey(&mut self, case: &Case, sure_after: u32) -> Result<Run, Halt> {
-        let enough = |&Run { rate: Rate { hits, trials }, .. }: &Run| match hits == trials {
+    pub fn survey(&mut self, case: &Case, sure_after: u32) -> Result<Series, Halt> {
+        let enough = |&Series { rate: Rate { hits, trials }, .. }: &Series| match hits == trials {
             true => hits >= sure_after,
             false => trials >= LONGEST_RUN || (hits >= 16 && trials >= sure_after.max(60)),
         };
@@ -202,7 +202,7 @@ impl<'a> Search<'a> {
     }
 
     /// Makes a measured case the best one and its rate the reference, if it was seen to fail.
-    pub fn anchor(&mut self, case: &Case, run: Run) -> bool {
+    pub fn anchor(&mut self, case: &Case, run: Series) -> bool {
         let Some(best) = seen_failing(case, run) else { return false };
         self.reference = best.rate;
         self.best = best;
@@ -244,7 +244,7 @@ impl<'a> Search<'a> {
     }
 
     fn passes(&mut self, case: &Case, test: Test) -> Result<Option<Best>, Halt> {
-        let decided = |run: &Run| {
+        let decided = |run: &Series| {
             let longest = LONGEST_RUN * (1 + run.rate.hits.min(3));
             run.others > 0 || test.verdict(run.rate).is_some() || run.rate.trials >= longest
         };
@@ -253,7 +253,7 @@ impl<'a> Search<'a> {
     }
 }
 
-fn seen_failing(case: &Case, run: Run) -> Option<Best> {
+fn seen_failing(case: &Case, run: Series) -> Option<Best> {
     let sound = run.is_sound();
     let failure = run.failure.filter(|_| sound)?;
     Some(Best { case: case.clone(), failure, rate: run.rate })

@@ -1,16 +1,16 @@
 //! The steps that shrink parameters and conditions.
 
 use super::candidates::{edited, fitted, ladder, lengthened, with_param, with_stalls};
-use super::search::{LONGEST_RUN, Search};
+use super::search::{CaseShrinker, LONGEST_RUN};
 use super::statistics::trials_to_see;
 use super::trials::Halt;
 use crate::case::{Case, Conditions, Need, Value};
 use crate::workload::{Domain, Knob};
 
 /// Past this many trials for each rejection, only the likeliest candidates are worth their time.
-const AFFORDABLE_PATIENCE: u32 = 24;
+const AFFORDABLE_TRIES: u32 = 24;
 
-impl Search<'_> {
+impl CaseShrinker<'_> {
     pub fn simplify_everything(&mut self) -> Result<(), Halt> {
         let bare = with_stalls(&plain(&self.best.case), Vec::new());
         self.take_first([simplest(&bare, self.knobs), bare]).map(drop)
@@ -141,7 +141,7 @@ impl Search<'_> {
         if value <= min {
             return Ok(());
         }
-        let rungs = match (self.patience() <= AFFORDABLE_PATIENCE, self.hits_are_costly()) {
+        let rungs = match (self.tries() <= AFFORDABLE_TRIES, self.hits_are_costly()) {
             (true, true) => ladder(min, value, 8),
             (true, false) => ladder(min, value, 2),
             (false, true) => ladder(min, value, 1),
@@ -170,7 +170,7 @@ impl Search<'_> {
         mut value: i64,
         with: impl Fn(&Case, i64) -> Case,
     ) -> Result<(), Halt> {
-        let factors: &[i64] = if self.patience() <= AFFORDABLE_PATIENCE { &[3, 2] } else { &[2] };
+        let factors: &[i64] = if self.tries() <= AFFORDABLE_TRIES { &[3, 2] } else { &[2] };
         let steps = (0..40).rev().flat_map(|bit| factors.iter().map(move |factor| factor << bit));
         // Strict tests are long, and follow a rough pass that found no sharp edge to look for.
         let finest = if self.is_tentative() || self.hits_are_costly() { 1 } else { value / 8 };

@@ -7,7 +7,7 @@ use super::candidates::{
     FEW_STALLS, alone, cover_visits, focused, set_length, suspects, warp_mask, with_stall,
     with_stalls,
 };
-use super::search::Search;
+use super::search::CaseShrinker;
 use super::trials::Halt;
 use crate::case::{Case, Pick, Stall, Visits};
 
@@ -17,7 +17,7 @@ const LENGTHS: [u32; 11] = [125, 250, 500, 1000, 2000, 4000, 8000, 16_000, 32_00
 /// The trials that may go to trying stalls one by one.
 const SCAN_TRIALS: u32 = 4000;
 
-impl Search<'_> {
+impl CaseShrinker<'_> {
     pub fn drop_stalls(&mut self) -> Result<(), Halt> {
         let case = self.case();
         if self.take(with_stalls(&case, Vec::new()))? || case.plan.stalls.len() < 2 {
@@ -80,7 +80,7 @@ impl Search<'_> {
         });
         let variants = (0..3).flat_map(|variant| order.iter().map(move |&at| (at, variant)));
         let cases = variants.map(|(at, variant)| alone(&case, at)[variant].clone());
-        self.take_first(cases.take((SCAN_TRIALS / self.patience()) as usize))
+        self.take_first(cases.take((SCAN_TRIALS / self.tries()) as usize))
     }
 
     pub fn simplify_picks(&mut self) -> Result<(), Halt> {

@@ -11,7 +11,7 @@ use crate::verdict::{Failure, Rate};
 pub struct Halt;
 
 #[derive(Clone, Debug, Default)]
-pub struct Run {
+pub struct Series {
     /// A failure of another signature is a trial and no hit.
     pub rate: Rate,
     pub others: u32,
@@ -21,7 +21,7 @@ pub struct Run {
     pub failure: Option<Failure>,
 }
 
-impl Run {
+impl Series {
     pub fn misses(&self) -> u32 {
         self.rate.trials - self.rate.hits
     }
@@ -31,7 +31,7 @@ impl Run {
         self.others == 0 && !self.invalid
     }
 
-    pub fn unless_halted(self) -> Result<Run, Halt> {
+    pub fn unless_halted(self) -> Result<Series, Halt> {
         if self.halted { Err(Halt) } else { Ok(self) }
     }
 }
@@ -64,8 +64,8 @@ impl<'a> Trials<'a> {
         }
     }
 
-    pub fn run_until(&mut self, case: &Case, done: impl Fn(&Run) -> bool) -> Run {
-        let mut run = Run::default();
+    pub fn run_until(&mut self, case: &Case, done: impl Fn(&Series) -> bool) -> Series {
+        let mut run = Series::default();
         while !(run.invalid || run.halted || done(&run)) {
             match self.trial(case) {
                 Probe::Hit(failure) => {
@@ -86,7 +86,7 @@ impl<'a> Trials<'a> {
     }
 
     /// Failures of another signature count towards `max_hits`, since they may cost as much.
-    pub fn run_at_most(&mut self, case: &Case, max_trials: u32, max_hits: u32) -> Run {
+    pub fn run_at_most(&mut self, case: &Case, max_trials: u32, max_hits: u32) -> Series {
         self.run_until(case, |run| {
             run.rate.trials >= max_trials || run.rate.hits + run.others >= max_hits
         })

@@ -7,7 +7,7 @@ use std::ops::Range;
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::instruction::Instruction;
-use super::statement::{Kind, Statement};
+use super::statement::{Statement, StatementKind};
 
 pub struct Block {
     /// Indexes into the body.
@@ -46,12 +46,12 @@ impl<'a> Flow<'a> {
         let mut starts = vec![0, 0];
         for (index, statement) in body.iter().enumerate() {
             match statement.kind {
-                Kind::Open => {
+                StatementKind::Open => {
                     flow.parent_scope.push(Some(scope));
                     scope = flow.parent_scope.len() - 1;
                 }
-                Kind::Close => scope = flow.parent_scope[scope].unwrap_or(0),
-                Kind::Label => {
+                StatementKind::Close => scope = flow.parent_scope[scope].unwrap_or(0),
+                StatementKind::Label => {
                     flow.labels.insert((scope, statement.text), index);
                     starts.push(index);
                 }
@@ -108,7 +108,7 @@ impl<'a> Flow<'a> {
 
     pub fn instruction(&self, index: usize) -> Option<Instruction<'a>> {
         let statement = &self.body[index];
-        (statement.kind == Kind::Instruction).then(|| Instruction::parse(statement.text))
+        (statement.kind == StatementKind::Instruction).then(|| Instruction::parse(statement.text))
     }
 
     pub fn instructions(&self, block: usize) -> impl Iterator<Item = (usize, Instruction<'a>)> {

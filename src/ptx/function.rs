@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::flow::Flow;
-use super::instruction::{Instruction, Role};
-use super::lines::{Chain, Lines, Place};
+use super::instruction::{Instruction, InstructionRole};
+use super::lines::{Chain, LineTable, SourcePlace};
 use super::recording::{Recorder, holds, is_first_try};
 use super::snippets::{self, SlotFrom};
 use super::statement::{Statement, is_name_byte};
@@ -12,23 +12,23 @@ use super::waits::{self, Escape, Poll, Wait};
 use crate::abi::SiteId;
 use crate::abi::table::{Density, Fuse, SiteInfo};
 use crate::case::Site;
-use crate::trace::Kind;
+use crate::trace::EventKind;
 
 /// Text to put into the PTX at a byte offset.
 pub type Insertion = (usize, String);
 
 /// The lines and opcodes that have had a site since the last synchronisation.
-type Covered = HashSet<(Option<Place>, String)>;
+type Covered = HashSet<(Option<SourcePlace>, String)>;
 
 pub struct Instrumenter<'a, 'b> {
     name: &'a str,
     flow: Flow<'a>,
     slot: SlotFrom<'b>,
     density: Density,
-    lines: &'b mut Lines<'a>,
+    lines: &'b mut LineTable<'a>,
     /// The module's sites; site `id` is at `id - 1`.
     sites: &'b mut Vec<SiteInfo>,
-    ids: HashMap<(Place, String), SiteId>,
+    ids: HashMap<(SourcePlace, String), SiteId>,
     ordinals: HashMap<(Option<Chain>, String), u32>,
     /// Registers that inline assembly declared without a `%`.
     bare_registers: HashSet<&'a str>,
@@ -42,7 +42,7 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
         body: &'a [Statement<'a>],
         slot: SlotFrom<'b>,
         density: Density,
-        lines: &'b mut Lines<'a>,
+        lines: &'b mut LineTable<'a>,
         sites: &'b mut Vec<SiteInfo>,
     ) -> Self {
         let declarations = body.iter().filter_map(|statement| statement.text.strip_prefix(".reg"));
@@ -130,14 +130,14 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
     ) -> Option<SiteId> {
         let place = (self.lines.place(), instruction.short_opcode());
         let wanted = match instruction.role() {
-            Some(Role::Sync) if instruction.is_thread_copy() => {
+            Some(InstructionRole::Sync) if instruction.is_thread_copy() => {
                 self.density != Density::FusesOnly && covered.insert(place)
             }
-            Some(Role::Sync) => {
+            Some(InstructionRole::Sync) => {
                 covered.clear();
                 self.density != Density::FusesOnly
             }
-            Some(Role::Access) => self.density == Density::Full && covered.insert(place),
+            Some(InstructionRole::Access) => self.density == Density::Full && covered.insert(place),
             None => false,
         };
         let id = wanted.then(|| self.site_of(index, instruction))??;
@@ -152,14 +152,15 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
         instruction: Instruction,
         stalled: Option<SiteId>,
     ) -> Option<SiteId> {
-        let is_wanted = |&kind: &Kind| kind == Kind::Wait || self.density != Density::FusesOnly;
+        let is_wanted =
+            |&kind: &EventKind| kind == EventKind::Wait || self.density != Density::FusesOnly;
         let recorded = self.recorder.zip(instruction.recorded_as().filter(is_wanted));
         let Some((recorder, kind)) = recorded else { return stalled };
         let id = stalled.or_else(|| self.site_of(index, instruction))?;
         let is_run = Vec::from_iter(instruction.guard.map(holds));
         let describe = self.describe(instruction);
         self.insert_before(index, recorder.reach(id, kind, describe.as_deref(), &is_run));
-        if kind == Kind::Wait {
+        if kind == EventKind::Wait {
             self.insertions.push((self.flow.body[index].span.end, recorder.leave(&is_run)));
         }
         Some(id)
@@ -265,12 +266,14 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             let is_run = instruction.guard.map(holds);
             let begins = Vec::from_iter(is_run.clone().into_iter().chain([is_first_try()]));
             let ends = Vec::from_iter(is_run.into_iter().chain(succeeded.as_deref().map(holds)));
-            self.insertions
-                .push((span.start, recorder.reach(site, Kind::Wait, Some(&describe), &begins)));
+            self.insertions.push((
+                span.start,
+                recorder.reach(site, EventKind::Wait, Some(&describe), &begins),
+            ));
             self.insertions.push((span.end, recorder.leave(&ends)));
         }
         let skip_if = not_run.into_iter().chain(succeeded).collect();
-        let fuse = snippets::Fuse {
+        let fuse = snippets::FuseCode {
             site,
             slot: self.slot,
             uniform: wait.uniform,

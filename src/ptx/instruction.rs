@@ -1,7 +1,7 @@
 //! The parts of one instruction, and what it means to the rewriter.
 
 use super::statement::{is_name_byte, significant};
-use crate::trace::Kind;
+use crate::trace::EventKind;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Instruction<'a> {
@@ -14,7 +14,7 @@ pub struct Instruction<'a> {
 
 /// Why an instruction gets a site.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum InstructionRole {
     /// It orders threads or starts an asynchronous copy.
     Sync,
     /// It reads or writes memory that another thread may touch.
@@ -226,38 +226,40 @@ impl<'a> Instruction<'a> {
         !(bookkeeping || decides || self.polls() || self.is_collective())
     }
 
-    pub fn role(&self) -> Option<Role> {
+    pub fn role(&self) -> Option<InstructionRole> {
         let ordered = || self.has_any(&["volatile", "acquire", "release", "relaxed", "async"]);
         match self.name() {
             "bar" | "barrier" | "fence" | "membar" | "atom" | "red" | "griddepcontrol" => {
-                Some(Role::Sync)
+                Some(InstructionRole::Sync)
             }
-            "mbarrier" => (!self.has("pending_count")).then_some(Role::Sync),
+            "mbarrier" => (!self.has("pending_count")).then_some(InstructionRole::Sync),
             // A site before any other wgmma instruction makes ptxas serialise them all.
-            "wgmma" => self.has("fence").then_some(Role::Sync),
+            "wgmma" => self.has("fence").then_some(InstructionRole::Sync),
             "cp" if self.has_any(&["commit_group", "prefetch"]) => None,
-            "cp" if self.has_any(&["ca", "cg"]) => Some(Role::Access),
-            "cp" => Some(Role::Sync),
+            "cp" if self.has_any(&["ca", "cg"]) => Some(InstructionRole::Access),
+            "cp" => Some(InstructionRole::Sync),
             "ld" | "st" if self.has_any(&["param", "const", "local", "nc"]) => None,
-            "ld" | "st" if ordered() => Some(Role::Sync),
-            "ld" | "st" | "ldmatrix" | "stmatrix" | "multimem" => Some(Role::Access),
-            "wmma" => self.has_any(&["load", "store"]).then_some(Role::Access),
-            "tcgen05" => self.has_any(&["mma", "ld", "st", "cp", "commit"]).then_some(Role::Access),
+            "ld" | "st" if ordered() => Some(InstructionRole::Sync),
+            "ld" | "st" | "ldmatrix" | "stmatrix" | "multimem" => Some(InstructionRole::Access),
+            "wmma" => self.has_any(&["load", "store"]).then_some(InstructionRole::Access),
+            "tcgen05" => self
+                .has_any(&["mma", "ld", "st", "cp", "commit"])
+                .then_some(InstructionRole::Access),
             _ => None,
         }
     }
 
     /// What a trace makes of it, unless it is the poll of a fused wait.
-    pub fn recorded_as(&self) -> Option<Kind> {
+    pub fn recorded_as(&self) -> Option<EventKind> {
         let arrives = self.has_any(&["arrive", "arrive_drop"]);
         match self.name() {
             "bar" | "barrier" if self.has("warp") => None,
-            "bar" | "barrier" | "mbarrier" | "cp" if arrives => Some(Kind::Arrival),
-            "bar" | "barrier" => Some(Kind::Wait),
+            "bar" | "barrier" | "mbarrier" | "cp" if arrives => Some(EventKind::Arrival),
+            "bar" | "barrier" => Some(EventKind::Wait),
             "cp" | "griddepcontrol" if self.has_any(&["wait", "wait_group", "wait_all"]) => {
-                Some(Kind::Wait)
+                Some(EventKind::Wait)
             }
-            _ => self.is_mbarrier_wait().then_some(Kind::Wait),
+            _ => self.is_mbarrier_wait().then_some(EventKind::Wait),
         }
     }
 
@@ -281,7 +283,7 @@ mod tests {
 
     #[test]
     fn instructions_get_their_role_and_short_opcode() {
-        let (sync, access) = (Some(Role::Sync), Some(Role::Access));
+        let (sync, access) = (Some(InstructionRole::Sync), Some(InstructionRole::Access));
         for (text, role, short) in [
             ("@!%p1 bar.sync \t0", sync, "bar.sync"),
             ("mbarrier.try_wait.parity.shared::cta.b64 p, [a], 1", sync, "mbarrier.try_wait"),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::asm_source;
-use super::statement::{Kind, Statement};
+use super::statement::{Statement, StatementKind};
 use crate::case::Frame;
 
 /// PTX is ASCII, so a `.file` has the other bytes of its path in octal.
@@ -32,7 +32,7 @@ pub struct Chain(usize);
 
 /// Where an instruction comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct SourcePlace {
     pub chain: Chain,
     /// By every `.loc`. Newer Tritons put some inside inline assembly, which count its lines on from
     /// the Python line, and do not set the line back after it.
@@ -54,7 +54,7 @@ struct File {
     /// Each line's trimmed text.
     lines: Vec<String>,
     /// For each line, how many earlier ones have the same text.
-    twins: Vec<u32>,
+    repeats: Vec<u32>,
 }
 
 #[derive(Default)]
@@ -71,7 +71,7 @@ struct Cursor {
     current: Option<Chain>,
 }
 
-pub struct Lines<'a> {
+pub struct LineTable<'a> {
     lookup: &'a dyn Fn(&str) -> SourceFile,
     paths: HashMap<u32, &'a str>,
     files: HashMap<u32, File>,
@@ -80,15 +80,16 @@ pub struct Lines<'a> {
     as_compiled: Cursor,
 }
 
-impl<'a> Lines<'a> {
-    pub fn new(module: &[Statement<'a>], lookup: &'a dyn Fn(&str) -> SourceFile) -> Lines<'a> {
-        let directives = module.iter().filter(|statement| statement.kind == Kind::Directive);
+impl<'a> LineTable<'a> {
+    pub fn new(module: &[Statement<'a>], lookup: &'a dyn Fn(&str) -> SourceFile) -> LineTable<'a> {
+        let directives =
+            module.iter().filter(|statement| statement.kind == StatementKind::Directive);
         let paths = directives.filter_map(|directive| {
             let mut parts = directive.text.strip_prefix(".file")?.split('"');
             Some((parts.next()?.trim().parse().ok()?, parts.next()?))
         });
         let (files, chains, outside_asm, as_compiled) = Default::default();
-        Lines { lookup, paths: paths.collect(), files, chains, outside_asm, as_compiled }
+        LineTable { lookup, paths: paths.collect(), files, chains, outside_asm, as_compiled }
     }
 
     pub fn begin_function(&mut self) {
@@ -105,9 +106,9 @@ impl<'a> Lines<'a> {
         }
     }
 
-    pub fn place(&self) -> Option<Place> {
+    pub fn place(&self) -> Option<SourcePlace> {
         let as_compiled = self.as_compiled.current;
-        Some(Place { chain: self.outside_asm.current.or(as_compiled)?, as_compiled })
+        Some(SourcePlace { chain: self.outside_asm.current.or(as_compiled)?, as_compiled })
     }
 
     /// The chain of an instruction here, innermost first; and if the compiler names another, that one.
@@ -135,7 +136,7 @@ impl<'a> Lines<'a> {
             file: file.source.name.clone(),
             line: link.line,
             text: file.lines.get(index).cloned().unwrap_or_default(),
-            nth: file.twins.get(index).copied().unwrap_or_default(),
+            nth: file.repeats.get(index).copied().unwrap_or_default(),
             library: file.source.library,
         }
     }
@@ -146,10 +147,10 @@ impl File {
         let text = source.text.as_deref().unwrap_or_default();
         let lines: Vec<String> = text.lines().map(|line| line.trim().into()).collect();
         let mut seen: HashMap<&str, u32> = HashMap::new();
-        let twins = (lines.iter())
+        let repeats = (lines.iter())
             .map(|line| *seen.entry(line).and_modify(|count| *count += 1).or_insert(0))
             .collect();
-        File { source, lines, twins }
+        File { source, lines, repeats }
     }
 }
 

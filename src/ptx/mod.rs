@@ -19,10 +19,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use function::{Insertion, Instrumenter};
 use instruction::Instruction;
-use lines::Lines;
+use lines::LineTable;
 pub use lines::SourceFile;
 use snippets::{SLOT_PARAMETER, SlotFrom};
-use statement::{Kind, Statement, is_name_byte, significant};
+use statement::{Statement, StatementKind, is_name_byte, significant};
 
 use crate::abi::SiteId;
 use crate::abi::table::{Density, SiteInfo};
@@ -107,7 +107,7 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
         .ok_or_else(|| {
             PtxError("it has no `.address_size 64`, and only 64-bit PTX is rewritten".into())
         })?;
-    let mut lines = Lines::new(&module, options.source);
+    let mut lines = LineTable::new(&module, options.source);
     let (mut sites, mut insertions) = (Vec::new(), Vec::new());
     let functions = functions(&module);
     let declarations = match options.delivery {
@@ -143,7 +143,7 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
 fn by_parameter<'a>(
     functions: &'a [Function<'a>],
     options: &Options,
-    lines: &mut Lines<'a>,
+    lines: &mut LineTable<'a>,
     sites: &mut Vec<SiteInfo>,
     insertions: &mut Vec<Insertion>,
 ) -> String {
@@ -189,16 +189,18 @@ fn functions<'a>(module: &'a [Statement<'a>]) -> Vec<Function<'a>> {
     let (mut depth, mut opened) = (0, 0);
     for (index, statement) in module.iter().enumerate() {
         match statement.kind {
-            Kind::Open if depth == 0 => (depth, opened) = (1, index),
-            Kind::Open => depth += 1,
-            Kind::Close => depth -= 1,
+            StatementKind::Open if depth == 0 => (depth, opened) = (1, index),
+            StatementKind::Open => depth += 1,
+            StatementKind::Close => depth -= 1,
             _ => {}
         }
         let header = opened
             .checked_sub(1)
             .map(|before| &module[before])
-            .filter(|found| found.kind == Kind::Header);
-        if let Some(header) = header.filter(|_| statement.kind == Kind::Close && depth == 0) {
+            .filter(|found| found.kind == StatementKind::Header);
+        if let Some(header) =
+            header.filter(|_| statement.kind == StatementKind::Close && depth == 0)
+        {
             let (name, is_entry) = (function_name(header.text), header.text.contains(".entry"));
             let (body_start, body) = (module[opened].span.end, &module[opened + 1..index]);
             functions.push(Function { header, name, is_entry, body_start, body });
@@ -240,7 +242,7 @@ impl Function<'_> {
     /// The code of its sites and fuses, between its prologue and an epilogue before each return.
     fn framed(&self, inner: Vec<Insertion>, frame: &snippets::Function) -> Vec<Insertion> {
         let returns = self.body.iter().filter(|statement| {
-            statement.kind == Kind::Instruction
+            statement.kind == StatementKind::Instruction
                 && Instruction::parse(statement.text).leaves_function()
         });
         let epilogues = returns.map(|statement| (statement.span.start, snippets::epilogue(frame)));

@@ -5,7 +5,7 @@ use super::snippets::{self, SCRATCH, SlotFrom, WHO};
 use crate::abi::SiteId;
 use crate::abi::mailbox::STATE_BYTES;
 use crate::abi::slot::{LAUNCH_AT, TRACKS_AT};
-use crate::abi::track::{ENTRY_EVENTS, FUNC_EVENTS, HEAD_CELLS, KINDS, Kind, TRACK_BYTES};
+use crate::abi::track::{ENTRY_EVENTS, EventKind, FUNC_EVENTS, HEAD_CELLS, KINDS, TRACK_BYTES};
 
 const NOW: &str = "mov.u32 sd_e3, %globaltimer_lo;";
 
@@ -81,7 +81,7 @@ impl Recorder<'_> {
     pub fn reach(
         self,
         site: SiteId,
-        kind: Kind,
+        kind: EventKind,
         describe: Option<&str>,
         conditions: &[String],
     ) -> String {
@@ -96,7 +96,7 @@ impl Recorder<'_> {
         let kind_bits = KINDS.iter().position(|&known| known == kind).unwrap_or(0);
         let word = usize::from(site) | kind_bits << 16 | usize::from(describe.is_some()) << 18;
         let describe = describe.unwrap_or("mov.u32 sd_e2, 0; mov.u32 sd_b, 0;");
-        let left = if kind == Kind::Arrival { "sd_e3" } else { "0" };
+        let left = if kind == EventKind::Arrival { "sd_e3" } else { "0" };
         let (rebase, (latest, offset)) = (snippets::rebase(self.slot, "add"), self.latest());
         let rebase = if self.is_entry { String::new() } else { rebase };
         scoped(
@@ -120,7 +120,7 @@ impl Recorder<'_> {
 
     /// As [`snippets::site`], with the sleep recorded.
     pub fn site(self, id: SiteId) -> String {
-        let (reach, leave) = (self.reach(id, Kind::Stall, None, &[]), self.leave(&[]));
+        let (reach, leave) = (self.reach(id, EventKind::Stall, None, &[]), self.leave(&[]));
         snippets::site_with(
             id,
             &format!("@!sd_p bra sd_awake; {reach} nanosleep.u32 sd_ns; {leave} sd_awake:"),

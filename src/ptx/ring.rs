@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 
 use super::function::{Insertion, Instrumenter};
 use super::instruction::Instruction;
-use super::lines::Lines;
+use super::lines::LineTable;
 use super::recording::Recorder;
 use super::snippets::{self, SlotFrom};
-use super::statement::Kind;
+use super::statement::StatementKind;
 use super::{Delivery, Function, Options, RING, table};
 use crate::abi::table::{Density, SiteInfo, Table};
 
@@ -19,7 +19,7 @@ const ANY_FUNC: &str = "0";
 pub fn instrument<'a>(
     functions: &'a [Function<'a>],
     options: &Options,
-    lines: &mut Lines<'a>,
+    lines: &mut LineTable<'a>,
     sites: &mut Vec<SiteInfo>,
     insertions: &mut Vec<Insertion>,
 ) -> String {
@@ -70,7 +70,8 @@ pub fn instrument<'a>(
 
 /// In `call (results), target, (arguments), prototype`, only an indirect call has the last part.
 pub fn callees(function: &Function) -> BTreeSet<String> {
-    let statements = function.body.iter().filter(|statement| statement.kind == Kind::Instruction);
+    let statements =
+        function.body.iter().filter(|statement| statement.kind == StatementKind::Instruction);
     let calls = statements.map(|statement| Instruction::parse(statement.text));
     let target = |call: Instruction| {
         let mut names = call.operands().into_iter().filter(|operand| !operand.starts_with('('));

@@ -304,7 +304,7 @@ pub fn site_with(id: SiteId, sleep: &str) -> String {
 pub const ENTER_WAIT: &str =
     "mov.u32 sd_since, 0; mov.u32 sd_beats, 0; // stressd: a wait begins\n\t";
 
-pub struct Fuse<'a> {
+pub struct FuseCode<'a> {
     pub site: SiteId,
     pub slot: SlotFrom<'a>,
     pub uniform: bool,
@@ -318,8 +318,8 @@ pub struct Fuse<'a> {
 
 /// On each beat it cancels this thread's stall and those of later CTAs, and renews its record.
 /// Once any wait of the burst has been forced, every other one is after [`QUIET_NS`].
-pub fn fuse(fuse: &Fuse) -> String {
-    let Fuse { site, describe, .. } = fuse;
+pub fn fuse(fuse: &FuseCode) -> String {
+    let FuseCode { site, describe, .. } = fuse;
     let bra = if fuse.uniform { "bra.uni" } else { "bra" };
     let skip: String =
         fuse.skip_if.iter().map(|guard| format!("\n    @{guard} {bra} sd_done;")).collect();

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::PtxError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum StatementKind {
     Open,
     Close,
     /// The text is the name, without its colon.
@@ -19,7 +19,7 @@ pub enum Kind {
 
 #[derive(Clone, Debug)]
 pub struct Statement<'a> {
-    pub kind: Kind,
+    pub kind: StatementKind,
     /// Without the closing semicolon; comments inside it are still there.
     pub text: &'a str,
     pub span: Range<usize>,
@@ -46,8 +46,8 @@ pub fn split(ptx: &str) -> Result<Vec<Statement<'_>>, PtxError> {
         }
         let (kind, text_end) = scanner.statement(first)?;
         match kind {
-            Kind::Open => open_braces.push(start),
-            Kind::Close => {
+            StatementKind::Open => open_braces.push(start),
+            StatementKind::Close => {
                 open_braces.pop().ok_or_else(|| PtxError::at(ptx, start, "`}` closes nothing"))?;
             }
             _ => {}
@@ -121,24 +121,27 @@ impl Scanner<'_> {
     }
 
     /// Moves past one statement, and returns its kind and the end of its text.
-    fn statement(&mut self, first: u8) -> Result<(Kind, usize), PtxError> {
+    fn statement(&mut self, first: u8) -> Result<(StatementKind, usize), PtxError> {
         let start = self.at;
         if let b'{' | b'}' = first {
             self.at += 1;
-            return Ok((if first == b'{' { Kind::Open } else { Kind::Close }, self.at));
+            return Ok((
+                if first == b'{' { StatementKind::Open } else { StatementKind::Close },
+                self.at,
+            ));
         }
         self.at += usize::from(first == b'.');
         self.skip_while(is_name_byte);
         let word = &self.ptx[start..self.at];
         if first == b'#' || LINE_DIRECTIVES.contains(&word) {
             self.skip_while(|byte| byte != b'\n');
-            return Ok((Kind::Directive, self.at));
+            return Ok((StatementKind::Directive, self.at));
         }
         if first != b'.' && !word.is_empty() {
             let name_end = self.at;
             if self.next_significant()? == Some(b':') {
                 self.at += 1;
-                return Ok((Kind::Label, name_end));
+                return Ok((StatementKind::Label, name_end));
             }
         }
         self.at = start;
@@ -146,7 +149,11 @@ impl Scanner<'_> {
     }
 
     /// A statement ends at a semicolon; a function's head at its body, and a section with its own.
-    fn up_to_its_end(&mut self, directive: bool, section: bool) -> Result<(Kind, usize), PtxError> {
+    fn up_to_its_end(
+        &mut self,
+        directive: bool,
+        section: bool,
+    ) -> Result<(StatementKind, usize), PtxError> {
         let start = self.at;
         let mut function = false;
         while let Some(byte) = self.next_significant()? {
@@ -158,11 +165,14 @@ impl Scanner<'_> {
                     after.is_some_and(|after| !after.first().copied().is_some_and(is_name_byte))
                 });
             if byte == b'{' && function && !section {
-                return Ok((Kind::Header, here));
+                return Ok((StatementKind::Header, here));
             }
             self.step(byte)?;
             if byte == if section { b'}' } else { b';' } {
-                return Ok((if directive { Kind::Directive } else { Kind::Instruction }, here));
+                return Ok((
+                    if directive { StatementKind::Directive } else { StatementKind::Instruction },
+                    here,
+                ));
             }
         }
         Err(PtxError::at(self.ptx, start, "a statement never ends; is the file cut short?"))
@@ -173,7 +183,7 @@ impl Scanner<'_> {
 mod tests {
     use super::*;
 
-    fn check(ptx: &str, expected: &[(Kind, &str)]) {
+    fn check(ptx: &str, expected: &[(StatementKind, &str)]) {
         let statements = split(ptx).unwrap();
         let found: Vec<_> =
             statements.iter().map(|found| (found.kind, found.text.trim())).collect();
@@ -185,12 +195,12 @@ mod tests {
         check(
             "{ .reg .pred p; L: @!p bra L; ld.shared::cta.v2.u32 {a, b}, [c]; }",
             &[
-                (Kind::Open, "{"),
-                (Kind::Directive, ".reg .pred p"),
-                (Kind::Label, "L"),
-                (Kind::Instruction, "@!p bra L"),
-                (Kind::Instruction, "ld.shared::cta.v2.u32 {a, b}, [c]"),
-                (Kind::Close, "}"),
+                (StatementKind::Open, "{"),
+                (StatementKind::Directive, ".reg .pred p"),
+                (StatementKind::Label, "L"),
+                (StatementKind::Instruction, "@!p bra L"),
+                (StatementKind::Instruction, "ld.shared::cta.v2.u32 {a, b}, [c]"),
+                (StatementKind::Close, "}"),
             ],
         );
     }
@@ -200,9 +210,9 @@ mod tests {
         check(
             ".file 1 \"a//b;{.cu\"\r\n/* ; } */ .pragma \"x;//\"; // ret;\nret;",
             &[
-                (Kind::Directive, ".file 1 \"a//b;{.cu\""),
-                (Kind::Directive, ".pragma \"x;//\""),
-                (Kind::Instruction, "ret"),
+                (StatementKind::Directive, ".file 1 \"a//b;{.cu\""),
+                (StatementKind::Directive, ".pragma \"x;//\""),
+                (StatementKind::Instruction, "ret"),
             ],
         );
     }
@@ -213,12 +223,12 @@ mod tests {
             ".extern .func f(.param .b32 a); .global .u8 t[2] = {1, 2}; .visible .entry k() {}\n\
              .section .debug_str { L: .b8 1 }",
             &[
-                (Kind::Directive, ".extern .func f(.param .b32 a)"),
-                (Kind::Directive, ".global .u8 t[2] = {1, 2}"),
-                (Kind::Header, ".visible .entry k()"),
-                (Kind::Open, "{"),
-                (Kind::Close, "}"),
-                (Kind::Directive, ".section .debug_str { L: .b8 1"),
+                (StatementKind::Directive, ".extern .func f(.param .b32 a)"),
+                (StatementKind::Directive, ".global .u8 t[2] = {1, 2}"),
+                (StatementKind::Header, ".visible .entry k()"),
+                (StatementKind::Open, "{"),
+                (StatementKind::Close, "}"),
+                (StatementKind::Directive, ".section .debug_str { L: .b8 1"),
             ],
         );
     }

@@ -9,7 +9,7 @@ mod cycle;
 
 use std::collections::{HashMap, HashSet};
 
-use cycle::{Cycle, Step};
+use cycle::{Cycle, LoopStep};
 
 use super::flow::Flow;
 use super::instruction::Instruction;
@@ -110,17 +110,17 @@ fn nested_loops(flow: &Flow, blocks: &[usize], cycle: Option<&Cycle>) -> Vec<Vec
 
 fn as_wait(cycle: &Cycle, inner: &[Wait]) -> Option<Wait> {
     let way_out = |poll| Some((poll, cycle.branches_on(poll).find(|it| cycle.leaves(it))?));
-    let deciding: Vec<(&Step, &Step)> = cycle.polls().filter_map(way_out).collect();
+    let deciding: Vec<(&LoopStep, &LoopStep)> = cycle.polls().filter_map(way_out).collect();
     let broadcasts = cycle.stores().next().is_some();
     if !deciding.iter().any(|(poll, out)| !broadcasts || answer::is_broadcast(cycle, poll, out)) {
         return None;
     }
     // A guard splits the warp, and the fuse stands under the poll's.
-    let splits = |poll: &Step| poll.instruction.guard.is_some() && !poll.is_on_an_mbarrier();
+    let splits = |poll: &LoopStep| poll.instruction.guard.is_some() && !poll.is_on_an_mbarrier();
     let uniform = deciding.iter().any(|(_, branch)| branch.instruction.has("uni"))
         && !cycle.polls().any(splits)
         && inner.iter().all(|wait| wait.uniform);
-    let fused = |(poll, out): (&Step, &Step)| Poll {
+    let fused = |(poll, out): (&LoopStep, &LoopStep)| Poll {
         statement: poll.statement,
         escape: escape(cycle, poll, out),
     };
@@ -132,7 +132,7 @@ fn as_wait(cycle: &Cycle, inner: &[Wait]) -> Option<Wait> {
     Some(Wait { blocks: cycle.blocks.to_vec(), polls, entries: Vec::new(), uniform, broadcasts })
 }
 
-fn escape(cycle: &Cycle, poll: &Step, branch: &Step) -> Escape {
+fn escape(cycle: &Cycle, poll: &LoopStep, branch: &LoopStep) -> Escape {
     if cycle.steps.iter().any(|step| step.instruction.is_collective()) {
         return answer::for_all_threads(cycle, poll, branch).map_or(Escape::Never, Escape::Answer);
     }
@@ -140,7 +140,7 @@ fn escape(cycle: &Cycle, poll: &Step, branch: &Step) -> Escape {
         return Escape::Answer(answer::succeed(poll));
     }
     let label = branch.instruction.operands().pop().unwrap_or_default();
-    let resolve = |from: &Step| cycle.flow.resolve(&label, from.statement);
+    let resolve = |from: &LoopStep| cycle.flow.resolve(&label, from.statement);
     match cycle.leaves_when_taken(branch) {
         true if resolve(poll) == resolve(branch) => Escape::ToLabel(label),
         false if cycle.flow.is_visible(branch.statement, poll.statement) => {

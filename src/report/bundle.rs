@@ -67,7 +67,7 @@ impl Format {
 /// One private string, and what stands in its place.
 struct Secret {
     pattern: Regex,
-    stand_in: &'static str,
+    placeholder: &'static str,
     /// It is no word that code or a report uses, so it is private wherever it stands alone.
     distinctive: bool,
 }
@@ -93,10 +93,10 @@ impl Scrubber {
             (&private.user, "user"),
         ];
         let secrets =
-            secrets.into_iter().filter(|(text, _)| !text.is_empty()).map(|(text, stand_in)| {
+            secrets.into_iter().filter(|(text, _)| !text.is_empty()).map(|(text, placeholder)| {
                 let distinctive =
                     text.len() > 2 && text.parse::<u64>().is_err() && !words.contains(&text);
-                Ok(Secret { pattern: Regex::new(&escape(text))?, stand_in, distinctive })
+                Ok(Secret { pattern: Regex::new(&escape(text))?, placeholder, distinctive })
             });
         let introduces_name = r#"(?-u)(/home/|/[Uu]sers?/|\w@|(USER|LOGNAME|HOST)\w*(=|": ?"))$"#;
         Ok(Scrubber {
@@ -117,7 +117,7 @@ impl Scrubber {
                     true if format == Format::Binary => {
                         found.iter().map(|&byte| if byte == b'/' { byte } else { b'x' }).collect()
                     }
-                    true => secret.stand_in.into(),
+                    true => secret.placeholder.into(),
                 }
             };
             secret.pattern.replace_all(&bytes, replace).into_owned()

@@ -11,9 +11,9 @@ use super::explain::{
 use super::figures::{self, Figure, shortened};
 use super::render::{code, render};
 use super::trace::Moments;
-use crate::finding::{Experiment, Finding, Reproducer};
+use crate::finding::{Finding, Reproducer, Variation};
 use crate::recipe::Recipe;
-use crate::verdict::{Failure, Kind, Rate, WarpGroup};
+use crate::verdict::{Failure, FailureKind, Rate, WarpGroup};
 use crate::workload;
 
 pub struct Context<'a> {
@@ -46,7 +46,7 @@ const MAX_VALUE_CHARS: usize = 80;
 struct Document {
     id: String,
     title: String,
-    kind: Kind,
+    kind: FailureKind,
     /// What a reader must know before all else.
     notices: Vec<String>,
     /// Names and values.
@@ -311,7 +311,7 @@ fn what_matters(finding: &Finding) -> Vec<Option<Block>> {
     let mut blocks = Vec::new();
     if !finding.experiments.is_empty() {
         let base = minimal_rate(finding);
-        let is_idle = |tried: &&Experiment| {
+        let is_idle = |tried: &&Variation| {
             let ((low, high), (base_low, base_high)) = (tried.rate.interval(), base.interval());
             tried.rate.hits > 0 && low <= base_high && base_low <= high
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::case::{Case, Need, Params, Pick, Site, Stall, Visits};
 use crate::device::Device;
 use crate::finding::{
-    Environment, Experiment, Finding, Minimal, Observation, Reproducer, Sighting, SweepCell,
+    Environment, Finding, Minimal, Observation, Reproducer, Sighting, SweepCell, Variation,
     Workaround,
 };
 use crate::recipe::{Dtype, Layout, Order, Problem, Recipe};
@@ -96,7 +96,7 @@ pub fn hang() -> Finding {
     finding.sightings.push(sighting("GPU-99887766-5f60-7182-93a4-b5c6d7e8f901"));
     finding.experiments =
         [("no stall", 0, 2000), ("tiles=1, not 2", 0, 200), ("warp 1, not 3", 21, 40)]
-            .map(|(change, hits, trials)| Experiment {
+            .map(|(change, hits, trials)| Variation {
                 change: change.into(),
                 rate: rate(hits, trials),
             })

@@ -28,7 +28,7 @@ pub enum Figure {
         columns: u32,
         m: Option<u32>,
         n: Option<u32>,
-        runs: Vec<Run>,
+        runs: Vec<WrongCells>,
     },
     Timeline(Timeline),
 }
@@ -65,7 +65,7 @@ struct Line {
 
 /// Wrong cells that follow each other in one row of the map.
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Run {
+pub struct WrongCells {
     row: u32,
     column: u32,
     length: usize,
@@ -167,7 +167,7 @@ pub fn wrong_elements(wrong: &WrongResult, recipe: Option<&Recipe>) -> Option<Fi
         let set: Vec<u32> =
             (0..columns).filter(|column| word >> (MAP_SIDE * column / columns) & 1 == 1).collect();
         let neighbours = set.chunk_by(|a, b| a + 1 == *b);
-        runs.extend(neighbours.map(|run| Run { row, column: run[0], length: run.len() }));
+        runs.extend(neighbours.map(|run| WrongCells { row, column: run[0], length: run.len() }));
     }
     (!runs.is_empty()).then_some(Figure::Map { rows, columns, m, n, runs })
 }
@@ -188,6 +188,6 @@ mod tests {
             panic!("no map");
         };
         assert_eq!((columns, runs.len()), (16, 24));
-        assert_eq!(runs[0], Run { row: 8, column: 0, length: 16 });
+        assert_eq!(runs[0], WrongCells { row: 8, column: 0, length: 16 });
     }
 }

@@ -18,11 +18,11 @@ use crate::finding::Observation;
 use crate::findings::workload::investigate::attach_dump;
 use crate::findings::workload::ledger::Ledger;
 use crate::findings::{Found, reports};
-use crate::hunt::summary::{GpuSummary, Skipped, Summary, Verdict};
+use crate::hunt::summary::{GpuSummary, SkippedWorkload, Summary, Verdict};
 use crate::machine::Session;
 use crate::target::Budget;
 use crate::target::worker::{Executor, Mode, Outcome, Trial};
-use crate::verdict::{Kind, Rate};
+use crate::verdict::{FailureKind, Rate};
 use crate::workload::{self, Workload};
 
 /// A specimen that has not failed by then is missed.
@@ -85,20 +85,20 @@ impl Selftest {
     fn pairs(
         &self,
         executor: &Executor,
-        skipped: &mut Vec<Skipped>,
+        skipped: &mut Vec<SkippedWorkload>,
     ) -> Result<Vec<[&'static dyn Workload; 2]>> {
         let mut pairs = Vec::new();
         let asked = |name| self.only.is_empty() || self.only.contains(&name);
         for &specimen in workload::all().iter().filter(|workload| asked(workload.name())) {
             let reason = match specimen.planted_failure() {
                 None => continue,
-                Some(Kind::Fault) if !self.faults => {
+                Some(FailureKind::Fault) if !self.faults => {
                     Some("it raises a device exception, which needs `--faults`".into())
                 }
                 Some(_) => specimen.supports(&executor.gpu.device).err().map(|invalid| invalid.0),
             };
             match reason {
-                Some(reason) => skipped.push(Skipped { workload: specimen.name(), reason }),
+                Some(reason) => skipped.push(SkippedWorkload { workload: specimen.name(), reason }),
                 None => pairs.push([specimen, workload::twin_of(specimen)?]),
             }
         }
@@ -164,7 +164,7 @@ fn store(
     executor: &Executor,
     hit: Option<Trial>,
     ledger: &mut Ledger,
-) -> Result<Option<Kind>> {
+) -> Result<Option<FailureKind>> {
     let Some(Trial { case, outcome: Outcome::Failed(failure), capture, .. }) = hit else {
         return Ok(None);
     };

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use crate::case::Case;
 use crate::error::Exit;
-use crate::hunt::summary::{Skipped, Summary};
-use crate::verdict::{Kind, Rate};
+use crate::hunt::summary::{SkippedWorkload, Summary};
+use crate::verdict::{FailureKind, Rate};
 
 #[derive(Serialize)]
 pub struct Proof {
@@ -23,7 +23,7 @@ pub struct Row {
     /// It is meant to pass unless a warp is stalled.
     pub needs_stall: bool,
     pub found: bool,
-    pub kind: Option<Kind>,
+    pub kind: Option<FailureKind>,
     /// To the first hit, once compiled; or those of the whole search.
     pub seconds: f64,
     pub launches: u64,
@@ -77,7 +77,8 @@ impl fmt::Display for Proof {
         }
         writeln!(f, "specimen          found as      seconds  launches    no stalls  twin")?;
         specimens.iter().try_for_each(|row| row.fmt(f))?;
-        for Skipped { workload, reason } in summary.gpus.iter().flat_map(|gpu| &gpu.skipped) {
+        for SkippedWorkload { workload, reason } in summary.gpus.iter().flat_map(|gpu| &gpu.skipped)
+        {
             writeln!(f, "{workload} was not run: {reason}")?;
         }
         let verdict = match summary.exit() {

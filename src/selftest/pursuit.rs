@@ -56,7 +56,7 @@ impl<'a> Pursuit<'a> {
         stalls: bool,
     ) -> Result<Pursued> {
         let mut next = self.feed.next()?;
-        executor.warm_up()?;
+        executor.start_worker()?;
         let (started, mut pursued) = (Instant::now(), Pursued::default());
         while let Some(Built { episode, learner, .. }) = next {
             let (mut seeded, mut learner) = (episode.cases.into_iter(), learner.filter(|_| stalls));

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use tokio::time::{timeout, timeout_at};
 
 use super::child::{Heard, Worker};
-use super::watch::{Judgement, Limits, Watch};
+use super::watch::{JobWatch, Judgement, Limits};
 use crate::cancel::Cancel;
-use crate::protocol::{Ending, PULSE, Phase, Pulse, Reply, Report};
+use crate::protocol::{HEARTBEAT, Heartbeat, JobEnding, Phase, Reply, Report};
 use crate::telemetry::Monitor;
 use crate::verdict::{Fault, NvmlTrace, NvmlVerdict};
 
@@ -17,7 +17,7 @@ const DUMP_START: Duration = Duration::from_millis(1000);
 pub enum End {
     Reported(Report),
     Hung {
-        last: Pulse,
+        last: Heartbeat,
         nvml: Result<NvmlTrace, String>,
     },
     Interrupted,
@@ -47,24 +47,24 @@ impl<'a> Attendant<'a> {
 
     /// `silence` is how long the first reply may take.
     pub async fn job(&mut self, mut silence: Duration, monitor: &Monitor, cancel: &Cancel) -> End {
-        let mut watch = Watch::default();
+        let mut watch = JobWatch::default();
         let mut last_progress = Instant::now();
         let mut signalled: Option<Instant> = None;
         loop {
-            // Counted in ticks and not by the clock, like pulses.
-            let heard = timeout(PULSE, self.worker.hear()).await;
+            // Counted in ticks and not by the clock, like heartbeats.
+            let heard = timeout(HEARTBEAT, self.worker.hear()).await;
             silence =
-                if heard.is_ok() { self.limits.silence } else { silence.saturating_sub(PULSE) };
+                if heard.is_ok() { self.limits.silence } else { silence.saturating_sub(HEARTBEAT) };
             match heard {
                 Ok(Heard::Reply(Reply::Done(report))) => return End::Reported(*report),
                 Ok(Heard::Reply(Reply::Broken(reason))) => return End::Broken(reason),
-                Ok(Heard::Reply(Reply::Pulse(pulse))) => {
+                Ok(Heard::Reply(Reply::Heartbeat(heartbeat))) => {
                     let nvml = || {
                         monitor
                             .trace(last_progress)
                             .map_or(NvmlVerdict::Unknown, |trace| trace.verdict)
                     };
-                    match watch.pulse(pulse, self.limits, nvml) {
+                    match watch.heartbeat(heartbeat, self.limits, nvml) {
                         Judgement::Progress => last_progress = Instant::now(),
                         Judgement::Undecided => {}
                         Judgement::Hang if self.dump == Dump::Written => {
@@ -185,7 +185,7 @@ impl<'a> Attendant<'a> {
 }
 
 /// The driver dumped an exception, and the worker did not live to name it.
-fn died_of_exception(watch: &Watch) -> End {
+fn died_of_exception(watch: &JobWatch) -> End {
     let fault = Fault { error: Fault::UNNAMED.into(), launch: watch.last.launch };
-    End::Reported(Report { algorithm: watch.last.algorithm, ..Report::of(Ending::Fault(fault)) })
+    End::Reported(Report { algorithm: watch.last.algorithm, ..Report::of(JobEnding::Fault(fault)) })
 }

@@ -18,14 +18,14 @@ use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
 use crate::coredump::{dump_folder, dump_variables};
 use crate::protocol::{Job, Reply};
-use crate::toolkit::stand_in;
+use crate::toolkit::shim;
 
 const MAX_LINE_BYTES: usize = 1 << 20;
 const KEPT_LOG_LINES: usize = 8;
 
 /// What a worker is started with, and cannot change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Process {
+pub struct WorkerSetup {
     pub env: BTreeMap<String, String>,
     pub claimed_sms: Option<u32>,
 }
@@ -46,9 +46,9 @@ enum Line {
 }
 
 pub struct Worker {
-    pub process: Process,
+    pub process: WorkerSetup,
     pub dumps_faults: bool,
-    /// It holds the dump, its pipe and the driver's stand-in.
+    /// It holds the dump, its pipe and the shim.
     pub folder: TempDir,
     child: Child,
     jobs: mpsc::UnboundedSender<String>,
@@ -61,7 +61,7 @@ impl Worker {
     pub fn spawn(
         command: &[OsString],
         gpu: &str,
-        process: Process,
+        process: WorkerSetup,
         dumps_faults: bool,
     ) -> Result<Worker> {
         let (program, arguments) =
@@ -71,7 +71,7 @@ impl Worker {
         command.args(arguments).arg("serve").env("CUDA_VISIBLE_DEVICES", gpu).envs(&process.env);
         command.envs(dump_variables(&dump_in(&folder), &folder.path().join("pipe"), dumps_faults));
         if let Some(sms) = process.claimed_sms {
-            command.envs(stand_in::variables(folder.path(), sms)?);
+            command.envs(shim::variables(folder.path(), sms)?);
         }
         // In a group of its own, a terminal's Ctrl-C cannot end it in the middle of a dump.
         command

@@ -2,7 +2,7 @@
 //!
 //! A library loads each kernel at its first call, and a claimed SM count needs a new process. Both
 //! leave the GPU idle for far longer than the calls keep it busy, and within one process a load
-//! waits for running kernels. So a second worker rehearses the library's next calls, launching none
+//! waits for running kernels. So a second worker warms up for the library's next calls, launching none
 //! of them, while the first runs generated kernels. Only one of the two ever has trials in flight,
 //! so a hang, a fault and NVML's readings belong to that one.
 
@@ -13,34 +13,34 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Answer, Capture, OutOfUse, Settings, Supervisor, Task};
+use super::{Answer, Capture, OutOfUse, Supervisor, Task, WorkerSettings};
 use crate::cancel::Cancel;
 use crate::error::Cancelled;
-use crate::protocol::{Ending, OUT_OF_MEMORY, Report};
+use crate::protocol::{JobEnding, OUT_OF_MEMORY, Report};
 use crate::telemetry::Monitor;
 
 pub struct Crew {
     first: Supervisor,
-    /// It is away during a rehearsal.
+    /// It is away during a warm-up.
     second: Option<Supervisor>,
-    rehearsal: Option<Rehearsal>,
-    /// Two workers did not work out, so there are no more rehearsals.
+    warm_up: Option<WarmUp>,
+    /// Two workers did not work out, so there are no more warm-ups.
     gave_up: bool,
     /// Tasks that wait for the other worker's turn to end, and all that came after them.
     waiting: VecDeque<Task>,
 }
 
-struct Rehearsal {
+struct WarmUp {
     call_off: CancellationToken,
     ended: JoinHandle<(Supervisor, Result<()>)>,
 }
 
 impl Crew {
-    pub fn new(settings: Settings, monitor: Monitor, cancel: Cancel) -> Crew {
+    pub fn new(settings: WorkerSettings, monitor: Monitor, cancel: Cancel) -> Crew {
         Crew {
             second: Some(Supervisor::new(settings.clone(), monitor.clone(), cancel.clone())),
             first: Supervisor::new(settings, monitor, cancel),
-            rehearsal: None,
+            warm_up: None,
             gave_up: false,
             waiting: VecDeque::new(),
         }
@@ -50,11 +50,11 @@ impl Crew {
     pub fn workers(&self) -> usize {
         let active = |it: &&Supervisor| it.worker.is_some() || !it.queue.is_empty();
         self.second.iter().chain([&self.first]).filter(active).count()
-            + usize::from(self.rehearsal.is_some())
+            + usize::from(self.warm_up.is_some())
     }
 
     /// Whether the first worker is at work, and the second has no call left to run.
-    pub fn can_rehearse(&self) -> bool {
+    pub fn can_warm_up(&self) -> bool {
         !self.gave_up
             && self.first.sent > 0
             && self.first.queue.iter().all(|task| task.process.is_none())
@@ -62,20 +62,20 @@ impl Crew {
             && self.second.is_some()
     }
 
-    pub fn is_rehearsing(&self) -> bool {
-        self.rehearsal.as_ref().is_some_and(|rehearsal| !rehearsal.ended.is_finished())
+    pub fn is_warming_up(&self) -> bool {
+        self.warm_up.as_ref().is_some_and(|warm_up| !warm_up.ended.is_finished())
     }
 
     /// Has the second worker load what `tasks` need. From then on it gets the library's calls.
-    pub fn rehearse(&mut self, tasks: Vec<Task>) {
+    pub fn warm_up(&mut self, tasks: Vec<Task>) {
         let Some(mut second) = self.second.take() else { return };
         let call_off = CancellationToken::new();
         let called_off = call_off.clone();
         let ended = tokio::spawn(async move {
-            let rehearsed = rehearse(&mut second, tasks, called_off).await;
-            (second, rehearsed)
+            let warmed_up = warm_up(&mut second, tasks, called_off).await;
+            (second, warmed_up)
         });
-        self.rehearsal = Some(Rehearsal { call_off, ended });
+        self.warm_up = Some(WarmUp { call_off, ended });
     }
 
     pub fn submit(&mut self, task: Task) -> Result<()> {
@@ -101,7 +101,7 @@ impl Crew {
         while let Some(task) = self.waiting.front() {
             let calls_a_library = task.process.is_some();
             let taker = match &mut self.second {
-                None if calls_a_library && self.rehearsal.is_some() => None,
+                None if calls_a_library && self.warm_up.is_some() => None,
                 Some(second) if calls_a_library && second.worker.is_some() => {
                     self.first.queue.is_empty().then_some(second)
                 }
@@ -117,7 +117,7 @@ impl Crew {
     /// The answer to the oldest task. An error means that this GPU is of no more use.
     pub async fn next(&mut self) -> Result<(Answer, Capture)> {
         if self.first.queue.is_empty() {
-            self.end_rehearsal().await?;
+            self.end_warm_up().await?;
             self.hand_over()?;
         }
         let were_two = self.workers() > 1;
@@ -145,11 +145,11 @@ impl Crew {
 
     /// Only once the first worker's trials are all answered: a health check that failed beside a
     /// hang or a fault says nothing of the GPU.
-    async fn end_rehearsal(&mut self) -> Result<()> {
-        let Some(Rehearsal { ended, .. }) = self.rehearsal.take() else { return Ok(()) };
-        let (second, rehearsed) = ended.await?;
+    async fn end_warm_up(&mut self) -> Result<()> {
+        let Some(WarmUp { ended, .. }) = self.warm_up.take() else { return Ok(()) };
+        let (second, warmed_up) = ended.await?;
         self.second = Some(second);
-        match rehearsed {
+        match warmed_up {
             Err(error) if error.is::<OutOfUse>() => return Err(error),
             Err(error) if !error.is::<Cancelled>() => self.give_up(&format!("{error:#}")),
             _ => {}
@@ -159,7 +159,7 @@ impl Crew {
 
     async fn stop_both(&mut self) -> Result<()> {
         let mut stopped = self.first.stop().await.map(drop);
-        if let Some(Rehearsal { call_off, ended }) = self.rehearsal.take() {
+        if let Some(WarmUp { call_off, ended }) = self.warm_up.take() {
             call_off.cancel();
             self.second = Some(ended.await?.0);
         }
@@ -171,58 +171,58 @@ impl Crew {
 
     /// Kills and reaps the workers. Their tasks stay queued.
     pub async fn stop(&mut self) -> Result<()> {
-        let has_a_verdict = self.first.queue.is_empty() && !self.is_rehearsing();
-        let rehearsed = if has_a_verdict { self.end_rehearsal().await } else { Ok(()) };
-        self.stop_both().await.and(rehearsed)
+        let has_a_verdict = self.first.queue.is_empty() && !self.is_warming_up();
+        let warmed_up = if has_a_verdict { self.end_warm_up().await } else { Ok(()) };
+        self.stop_both().await.and(warmed_up)
     }
 
     /// Starts a worker, unless there is one.
-    pub async fn warm_up(&mut self) -> Result<()> {
-        self.first.warm_up().await
+    pub async fn start_worker(&mut self) -> Result<()> {
+        self.first.start_worker().await
     }
 
     /// Starts a worker only for its health check, and ends it.
     pub async fn check_health(&mut self) -> Result<()> {
         self.stop().await?;
-        self.warm_up().await?;
+        self.start_worker().await?;
         self.stop().await
     }
 }
 
 fn lacks_memory(answer: &Answer) -> bool {
-    matches!(answer, Answer::Reported(Report { ending: Ending::Refused(why), .. }) if why == OUT_OF_MEMORY)
+    matches!(answer, Answer::Reported(Report { ending: JobEnding::Refused(why), .. }) if why == OUT_OF_MEMORY)
 }
 
 /// Unless it goes well, it leaves no worker and no task behind.
-async fn rehearse(
+async fn warm_up(
     second: &mut Supervisor,
     tasks: Vec<Task>,
     call_off: CancellationToken,
 ) -> Result<()> {
-    let (limit, cancel) = (second.settings.limits.rehearsal, second.cancel.clone());
+    let (limit, cancel) = (second.settings.limits.warm_up, second.cancel.clone());
     let bounded = timeout(limit.min(cancel.left()), go_through(second, tasks));
-    let rehearsed = match call_off.run_until_cancelled(bounded).await {
-        Some(Ok(rehearsed)) => rehearsed,
+    let warmed_up = match call_off.run_until_cancelled(bounded).await {
+        Some(Ok(warmed_up)) => warmed_up,
         Some(Err(_)) if !cancel.is_due() => Err(anyhow!("a second was not ready after {limit:?}")),
         _ => Err(Cancelled.into()),
     };
-    if rehearsed.is_err() {
+    if warmed_up.is_err() {
         second.queue.clear();
         second.stop().await?;
     }
-    rehearsed
+    warmed_up
 }
 
 async fn go_through(second: &mut Supervisor, tasks: Vec<Task>) -> Result<()> {
     for mut task in tasks {
-        task.job.rehearsal = true;
+        task.job.is_warm_up = true;
         second.submit(task)?;
     }
     while !second.queue.is_empty() {
         let (answer, _) = second.next().await?;
         ensure!(!second.cancel.was_signalled(), Cancelled);
         ensure!(!lacks_memory(&answer), OUT_OF_MEMORY);
-        ensure!(second.worker.is_some(), "the second was lost in a rehearsal");
+        ensure!(second.worker.is_some(), "the second was lost in a warm-up");
     }
     Ok(())
 }

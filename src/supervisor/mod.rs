@@ -17,14 +17,14 @@ use anyhow::{Result, bail};
 use tempfile::TempDir;
 
 use attend::{Attendant, End};
-pub use child::Process;
+pub use child::WorkerSetup;
 use child::{Worker, dump_in};
 pub use crew::Crew;
 pub use watch::Limits;
 
 use crate::cancel::Cancel;
 use crate::error::{Cancelled, CannotRun};
-use crate::protocol::{Ending, Job, Pulse, Report};
+use crate::protocol::{Heartbeat, Job, JobEnding, Report};
 use crate::telemetry::Monitor;
 use crate::verdict::Evidence;
 
@@ -38,7 +38,7 @@ pub struct OutOfUse(pub String);
 
 pub struct Task {
     /// `None` if any worker will do.
-    pub process: Option<Process>,
+    pub process: Option<WorkerSetup>,
     /// A dump takes seconds when many CTAs are resident, so repeats of a fault go without.
     pub dump_faults: bool,
     pub job: Job,
@@ -46,8 +46,8 @@ pub struct Task {
 
 pub enum Answer {
     Reported(Report),
-    /// Its last pulse.
-    Hung(Pulse),
+    /// Its last heartbeat.
+    Hung(Heartbeat),
     Interrupted,
 }
 
@@ -66,7 +66,7 @@ impl Capture {
 }
 
 #[derive(Clone)]
-pub struct Settings {
+pub struct WorkerSettings {
     /// The program and its arguments, before `serve`.
     pub command: Vec<OsString>,
     pub gpu: String,
@@ -78,7 +78,7 @@ pub struct Settings {
 
 /// One worker, and its successors.
 struct Supervisor {
-    settings: Settings,
+    settings: WorkerSettings,
     monitor: Monitor,
     cancel: Cancel,
     worker: Option<Worker>,
@@ -92,7 +92,7 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    fn new(settings: Settings, monitor: Monitor, cancel: Cancel) -> Supervisor {
+    fn new(settings: WorkerSettings, monitor: Monitor, cancel: Cancel) -> Supervisor {
         Supervisor {
             settings,
             monitor,
@@ -189,7 +189,7 @@ impl Supervisor {
         let dump = match &end {
             End::Hung { .. } => Some(attendant.dump_hang().await),
             End::Reported(Report {
-                ending: Ending::Fault(_) | Ending::Forced { context_lost: true, .. },
+                ending: JobEnding::Fault(_) | JobEnding::Forced { context_lost: true, .. },
                 ..
             }) => Some(attendant.dump_fault().await),
             _ => None,
@@ -204,7 +204,7 @@ impl Supervisor {
         if self.cancel.was_signalled() {
             return Ok(Some(End::Interrupted));
         }
-        let (Settings { command, gpu, limits, health_check }, started) =
+        let (WorkerSettings { command, gpu, limits, health_check }, started) =
             (&self.settings, Instant::now());
         let process = self.queue.front().and_then(|task| task.process.clone()).unwrap_or_default();
         let dump_faults = self.queue.front().is_some_and(|task| task.dump_faults);
@@ -215,26 +215,26 @@ impl Supervisor {
             .job(limits.host, &self.monitor, &self.cancel)
             .await
         {
-            End::Reported(Report { ending: Ending::Wrong(wrong), .. })
+            End::Reported(Report { ending: JobEnding::Wrong(wrong), .. })
                 if wrong.unwritten == wrong.outputs =>
             {
                 self.ever_healthy = true;
                 tracing::debug!(took = ?started.elapsed(), "a worker is ready");
                 return self.send().map(|()| None);
             }
-            End::Reported(Report { ending: Ending::Refused(why), .. }) | End::Broken(why)
+            End::Reported(Report { ending: JobEnding::Refused(why), .. }) | End::Broken(why)
                 if !self.ever_healthy =>
             {
                 bail!(CannotRun(format!("the GPU cannot be used: {why}")))
             }
             // Another process may have taken the memory.
-            End::Reported(Report { ending: Ending::Refused(why), .. }) => {
+            End::Reported(Report { ending: JobEnding::Refused(why), .. }) => {
                 bail!("the GPU refused its health check: {why}")
             }
-            End::Reported(Report { ending: Ending::Fault(fault), .. }) => fault.error,
+            End::Reported(Report { ending: JobEnding::Fault(fault), .. }) => fault.error,
             End::Reported(_) => "it did not see that nothing had been written".into(),
-            // Beside a rehearsal, NVML's readings are those of the other worker's trials.
-            End::Hung { .. } if self.queue.front().is_some_and(|task| task.job.rehearsal) => {
+            // Beside a warm-up, NVML's readings are those of the other worker's trials.
+            End::Hung { .. } if self.queue.front().is_some_and(|task| task.job.is_warm_up) => {
                 bail!("the health check of a second did not end")
             }
             End::Hung { .. } => "it hangs".into(),
@@ -244,7 +244,7 @@ impl Supervisor {
     }
 
     /// Starts a worker, unless there is one.
-    async fn warm_up(&mut self) -> Result<()> {
+    async fn start_worker(&mut self) -> Result<()> {
         if self.worker.is_some() {
             return Ok(());
         }

@@ -31,12 +31,12 @@ fn prelude() -> String {
         vec![StuckWait { site: 3, launch: 1, cta: 5, warp: 2, address: 8, parity: Some(0) }];
     let fault = Fault { error: "CUDA_ERROR_ILLEGAL_ADDRESS".into(), launch: None };
     let replies = [
-        ("healthy", Reply::Done(Report::of(Ending::Wrong(unwritten)).into())),
-        ("pass", Reply::Done(Report::of(Ending::Pass).into())),
-        ("fault", Reply::Done(Report::of(Ending::Fault(fault)).into())),
+        ("healthy", Reply::Done(Report::of(JobEnding::Wrong(unwritten)).into())),
+        ("pass", Reply::Done(Report::of(JobEnding::Pass).into())),
+        ("fault", Reply::Done(Report::of(JobEnding::Fault(fault)).into())),
         (
             "stuck",
-            Reply::Pulse(Pulse {
+            Reply::Heartbeat(Heartbeat {
                 phase: Phase::Waiting,
                 steps: 4,
                 launch: Some(1),
@@ -46,7 +46,7 @@ fn prelude() -> String {
         ),
         (
             "busy",
-            Reply::Pulse(Pulse {
+            Reply::Heartbeat(Heartbeat {
                 algorithm: None,
                 phase: Phase::Waiting,
                 steps: 4,
@@ -54,8 +54,8 @@ fn prelude() -> String {
                 standing: Vec::new(),
             }),
         ),
-        ("no_memory", Reply::Done(Report::of(Ending::Refused(OUT_OF_MEMORY.into())).into())),
-        ("loading", Reply::Pulse(Pulse::default())),
+        ("no_memory", Reply::Done(Report::of(JobEnding::Refused(OUT_OF_MEMORY.into())).into())),
+        ("loading", Reply::Heartbeat(Heartbeat::default())),
         ("broken", Reply::Broken("all CUDA-capable devices are busy".into())),
     ];
     let functions = replies.map(|(name, reply)| {
@@ -89,10 +89,10 @@ impl Rig {
             vec!["bash".into(), "-c".into(), (prelude() + script).into(), folder.path().into()];
         let limits = Limits {
             silence: Duration::from_secs(2),
-            rehearsal: REHEARSAL,
+            warm_up: REHEARSAL,
             ..Limits::new(Duration::from_millis(500), false)
         };
-        let settings = Settings {
+        let settings = WorkerSettings {
             command,
             gpu: "GPU-none".into(),
             limits,
@@ -107,7 +107,7 @@ impl Rig {
         Rig::new(&format!("read -r _; healthy; read -r _\n{script}"))
     }
 
-    fn submit(&mut self, process: Option<Process>) {
+    fn submit(&mut self, process: Option<WorkerSetup>) {
         self.crew.submit(task(process)).unwrap();
     }
 
@@ -138,12 +138,12 @@ impl Rig {
     }
 }
 
-fn task(process: Option<Process>) -> Task {
+fn task(process: Option<WorkerSetup>) -> Task {
     Task { process, dump_faults: true, job: Job::health_check("job".into()) }
 }
 
 fn passed(answer: &Answer) -> bool {
-    matches!(answer, Answer::Reported(Report { ending: Ending::Pass, .. }))
+    matches!(answer, Answer::Reported(Report { ending: JobEnding::Pass, .. }))
 }
 
 fn dump_text(capture: &Capture) -> String {
@@ -157,7 +157,7 @@ async fn a_hang_is_dumped_and_killed_and_the_queued_job_goes_to_a_new_worker() {
     );
     rig.submit(None);
     let (answer, capture) = rig.run().await.unwrap();
-    assert!(matches!(answer, Answer::Hung(pulse) if pulse.standing[0].cta == 5));
+    assert!(matches!(answer, Answer::Hung(heartbeat) if heartbeat.standing[0].cta == 5));
     assert_eq!(dump_text(&capture), "whole\n");
     assert!(capture.evidence.missing[0].starts_with("No NVML trace: "), "{:?}", capture.evidence);
     assert_eq!(rig.alive(), 0);
@@ -173,7 +173,7 @@ async fn a_driver_that_wants_a_mebibyte_gets_it() {
 #[tokio::test]
 async fn a_hang_with_no_fuse_and_no_dump_is_kept_and_says_what_is_missing() {
     let (answer, capture) = Rig::on_first_job("repeat busy").run().await.unwrap();
-    assert!(matches!(answer, Answer::Hung(pulse) if pulse.standing.is_empty()));
+    assert!(matches!(answer, Answer::Hung(heartbeat) if heartbeat.standing.is_empty()));
     assert!(capture.dump().is_none() && capture.evidence.missing[1].starts_with("No coredump: "));
 }
 
@@ -191,7 +191,7 @@ async fn a_fault_comes_with_its_dump_even_if_the_worker_aborts() {
     ] {
         let (answer, capture) = Rig::on_first_job(script).run().await.unwrap();
         assert!(
-            matches!(answer, Answer::Reported(Report { ending: Ending::Fault(fault), .. }) if fault.error == error)
+            matches!(answer, Answer::Reported(Report { ending: JobEnding::Fault(fault), .. }) if fault.error == error)
         );
         assert_eq!(dump_text(&capture), "whole\n");
     }
@@ -248,7 +248,7 @@ async fn a_gpu_that_never_opens_cannot_run() {
 async fn only_other_process_settings_restart_the_worker() {
     let mut rig = Rig::new("read -r _; healthy; while read -r _; do pass; done");
     let mode = |mode: &str| {
-        Some(Process { env: [("MODE".into(), mode.into())].into(), claimed_sms: None })
+        Some(WorkerSetup { env: [("MODE".into(), mode.into())].into(), claimed_sms: None })
     };
     for process in [mode("a"), None, mode("a"), mode("b")] {
         rig.submit(process);

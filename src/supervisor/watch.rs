@@ -1,9 +1,9 @@
-//! Decides from a job's pulses whether it hangs. Time is counted in pulses, so a supervisor that was
+//! Decides from a job's heartbeats whether it hangs. Time is counted in heartbeats, so a supervisor that was
 //! suspended or busy does not mistake its own delay for the GPU's.
 
 use std::time::Duration;
 
-use crate::protocol::{PULSE, Phase, Pulse};
+use crate::protocol::{HEARTBEAT, Heartbeat, Phase};
 use crate::verdict::NvmlVerdict;
 
 #[derive(Clone, Copy, Debug)]
@@ -14,8 +14,8 @@ pub struct Limits {
     pub unfused: Duration,
     /// For the host's own work, such as starting CUDA or loading a library from a cold disk.
     pub host: Duration,
-    /// For all of a rehearsal, during which the search gets no new episode.
-    pub rehearsal: Duration,
+    /// For all of a warm-up, during which the search gets no new episode.
+    pub warm_up: Duration,
     /// Between two replies of a worker that has begun to answer.
     pub silence: Duration,
     pub dump: Duration,
@@ -32,7 +32,7 @@ impl Limits {
             standing: (ms(600), if watchdog { ms(900) } else { ms(2500) }),
             unfused: if watchdog { unfused.min(ms(1000)) } else { unfused },
             host: ms(120_000),
-            rehearsal: ms(15_000),
+            warm_up: ms(15_000),
             silence: ms(20_000),
             dump: ms(60_000),
             reap: ms(20_000),
@@ -51,27 +51,27 @@ pub enum Judgement {
 }
 
 #[derive(Default)]
-pub struct Watch {
-    pub last: Pulse,
+pub struct JobWatch {
+    pub last: Heartbeat,
     /// Since the last progress.
     pub quiet: Duration,
 }
 
-impl Watch {
+impl JobWatch {
     /// `nvml` judges the time since the last progress.
-    pub fn pulse(
+    pub fn heartbeat(
         &mut self,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         limits: &Limits,
         nvml: impl FnOnce() -> NvmlVerdict,
     ) -> Judgement {
-        let moved = (pulse.steps, pulse.launch) != (self.last.steps, self.last.launch);
-        self.last = pulse;
-        self.quiet = if moved { Duration::ZERO } else { self.quiet + PULSE };
+        let moved = (heartbeat.steps, heartbeat.launch) != (self.last.steps, self.last.launch);
+        self.last = heartbeat;
+        self.quiet = if moved { Duration::ZERO } else { self.quiet + HEARTBEAT };
         if moved {
             return Judgement::Progress;
         }
-        let patience = match (self.last.phase, self.last.standing.is_empty(), nvml()) {
+        let timeout = match (self.last.phase, self.last.standing.is_empty(), nvml()) {
             (Phase::Preparing, ..) => None,
             (_, false, NvmlVerdict::HangSignature) => Some(limits.standing.0),
             (_, false, _) => Some(limits.standing.1),
@@ -81,8 +81,8 @@ impl Watch {
             (Phase::Waiting, true, NvmlVerdict::Unknown) => Some(4 * limits.unfused),
             (Phase::Launching | Phase::Waiting, true, _) => None,
         };
-        match patience {
-            Some(patience) if self.quiet >= patience => Judgement::Hang,
+        match timeout {
+            Some(timeout) if self.quiet >= timeout => Judgement::Hang,
             None if self.quiet >= limits.host => Judgement::HostStuck,
             _ => Judgement::Undecided,
         }
@@ -95,9 +95,9 @@ mod tests {
     use super::*;
     use crate::verdict::StuckWait;
 
-    fn pulse(phase: Phase, standing: bool, launch: u32) -> Pulse {
+    fn heartbeat(phase: Phase, standing: bool, launch: u32) -> Heartbeat {
         let wait = StuckWait { site: 1, launch, cta: 0, warp: 0, address: 0, parity: None };
-        Pulse {
+        Heartbeat {
             phase,
             steps: 1,
             launch: Some(launch),
@@ -120,9 +120,10 @@ mod tests {
             (Phase::Launching, false, Working, (Judgement::HostStuck, 120_000)),
             (Phase::Preparing, false, HangSignature, (Judgement::HostStuck, 120_000)),
         ] {
-            let mut watch = Watch::default();
-            let mut judgements =
-                std::iter::repeat_with(|| watch.pulse(pulse(phase, standing, 0), &limits, || nvml));
+            let mut watch = JobWatch::default();
+            let mut judgements = std::iter::repeat_with(|| {
+                watch.heartbeat(heartbeat(phase, standing, 0), &limits, || nvml)
+            });
             let decided = judgements
                 .find(|judgement| !matches!(judgement, Judgement::Progress | Judgement::Undecided));
             assert_eq!(
@@ -135,10 +136,12 @@ mod tests {
 
     #[test]
     fn blown_fuses_and_the_signature_are_no_hang_while_launches_start() {
-        let (mut watch, limits) = (Watch::default(), Limits::new(Duration::from_secs(2), false));
+        let (mut watch, limits) = (JobWatch::default(), Limits::new(Duration::from_secs(2), false));
         for tick in 0..1000 {
             let judgement =
-                watch.pulse(pulse(Phase::Waiting, true, tick / 10), &limits, || HangSignature);
+                watch.heartbeat(heartbeat(Phase::Waiting, true, tick / 10), &limits, || {
+                    HangSignature
+                });
             assert_ne!(judgement, Judgement::Hang);
         }
     }

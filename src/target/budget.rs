@@ -14,7 +14,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn for_failure(failure: &Failure, limits: &config::Minimize) -> Budget {
+    pub fn for_failure(failure: &Failure, limits: &config::MinimizeConfig) -> Budget {
         let every_hit = failure.is_costly();
         match failure {
             Failure::Hang(_) if every_hit => Budget {

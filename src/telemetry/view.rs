@@ -19,7 +19,7 @@ pub struct View {
     pub power_limit_w: Option<u32>,
     /// The power when the GPU last had nothing to do, if its clock was as high as now.
     pub resting_w: Option<u32>,
-    pub status: Status,
+    pub status: NvmlStatus,
     /// How often each Xid came since the monitor started.
     pub xids: BTreeMap<u64, u64>,
     /// Why Xids may go unseen.
@@ -43,16 +43,16 @@ pub enum Trouble {
 
 /// What changes slowly. A part is `None` where NVML does not tell it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Status {
+pub struct NvmlStatus {
     pub temperature_c: Option<u32>,
     /// The processes with a CUDA context, whether or not they also draw.
-    pub compute: Option<Vec<Process>>,
+    pub compute: Option<Vec<GpuProcess>>,
     /// Those that only draw.
-    pub graphics: Option<Vec<Process>>,
+    pub graphics: Option<Vec<GpuProcess>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Process {
+pub struct GpuProcess {
     /// In a container this may be the host's number, and so another process's or nobody's here.
     pub pid: u32,
     pub memory_mib: Option<u64>,

@@ -12,7 +12,7 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
-use super::locate::Machine;
+use super::locate::SearchRoots;
 use super::shelf::{self, Shelf};
 use crate::files::Pruned;
 
@@ -29,7 +29,7 @@ pub fn touch(file: &Path) -> bool {
 /// Deletes the builds that have gone unused the longest, until the rest take at most `limit` bytes
 /// or are in use. The CUDA tools that lie beside them are not counted.
 pub fn prune_cache(limit: u64) -> Result<Pruned> {
-    match Machine::current().caches().first() {
+    match SearchRoots::current().caches().first() {
         Some(cache) => prune_cache_at(cache, limit),
         None => Ok(Pruned::to(limit)),
     }
@@ -130,14 +130,14 @@ mod tests {
             let shelf = Shelf::share(cache.path(), name).unwrap();
             fs::create_dir(shelf.path.join("deep")).unwrap();
             fs::write(shelf.path.join("deep/cubin"), [0; 50]).unwrap();
-            fs::write(shelf.path.join("twin"), [0; 50]).unwrap();
+            fs::write(shelf.path.join("build"), [0; 50]).unwrap();
             let then = SystemTime::now() - Duration::from_secs(hours * 3600);
             fs::File::open(shelf.path.join("lock")).unwrap().set_modified(then).unwrap();
             shelf
         });
         let [old, new] = [old, new].map(|shelf| shelf.path.clone());
         assert_eq!(prune(cache.path(), 299).unwrap().freed, 100);
-        assert!(!old.exists() && new.join("twin").exists());
+        assert!(!old.exists() && new.join("build").exists());
         assert_eq!(prune(cache.path(), 0).unwrap().bytes, 100);
         assert!(in_use.path.join("deep/cubin").exists() && shelf::all_in(cache.path()).len() == 1);
     }

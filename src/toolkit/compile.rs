@@ -42,7 +42,7 @@ pub struct NvrtcJob {
 }
 
 #[derive(Debug)]
-pub struct Build {
+pub struct Compiled {
     pub ptx: PathBuf,
     pub cubin: PathBuf,
     /// Site `id` is at `id - 1`. Empty if the source is not rewritten.
@@ -51,7 +51,7 @@ pub struct Build {
     pub note: Option<String>,
 }
 
-impl Build {
+impl Compiled {
     /// The sites at which a plan can stall.
     pub fn stall_sites(&self) -> impl Iterator<Item = &Arc<Site>> {
         self.sites.iter().filter(|info| info.copies > 0).map(|info| &info.site)
@@ -71,7 +71,7 @@ pub struct Compiler {
     cache: PathBuf,
     own_program: PathBuf,
     /// With the time of its last use.
-    built: Mutex<HashMap<KernelSource, (Arc<Build>, Instant)>>,
+    built: Mutex<HashMap<KernelSource, (Arc<Compiled>, Instant)>>,
 }
 
 impl Compiler {
@@ -90,7 +90,7 @@ impl Compiler {
         })
     }
 
-    pub fn build(&self, source: &KernelSource, cancel: &Cancel) -> Result<Arc<Build>> {
+    pub fn build(&self, source: &KernelSource, cancel: &Cancel) -> Result<Arc<Compiled>> {
         let built = || lock(&self.built);
         // The cache may have been emptied under a long run.
         if let Some((build, used)) =
@@ -131,7 +131,7 @@ impl Compiler {
         source: &KernelSource,
         delivery: Delivery,
         cancel: &Cancel,
-    ) -> Result<Build> {
+    ) -> Result<Compiled> {
         let source = KernelSource { rewrite: true, ..source.clone() };
         self.build_anew(&source, delivery, cancel).map_err(|error| self.blame(error))
     }
@@ -141,11 +141,11 @@ impl Compiler {
         source: &KernelSource,
         delivery: Delivery,
         cancel: &Cancel,
-    ) -> Result<Build> {
+    ) -> Result<Compiled> {
         let ptx = self.nvrtc(source, cancel)?;
         if !source.rewrite {
             let Assembled { ptx, cubin, .. } = self.assemble(&ptx, cancel)?;
-            return Ok(Build { ptx, cubin, sites: Vec::new(), note: None });
+            return Ok(Compiled { ptx, cubin, sites: Vec::new(), note: None });
         }
         let lookup = |path: &str| {
             let named = |(name, _): &(&str, &str)| {
@@ -161,7 +161,7 @@ impl Compiler {
         };
         let Instrumented { rewritten, assembled, note, .. } =
             self.instrument(&ptx, delivery, &lookup, cancel)?;
-        Ok(Build { ptx: assembled.ptx, cubin: assembled.cubin, sites: rewritten.sites, note })
+        Ok(Compiled { ptx: assembled.ptx, cubin: assembled.cubin, sites: rewritten.sites, note })
     }
 
     pub fn instrument(

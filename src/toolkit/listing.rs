@@ -1,4 +1,4 @@
-//! What a module with sites says of itself to `standin/choice.h`: a line with a letter for each of
+//! What a module with sites says of itself to `shim/choice.h`: a line with a letter for each of
 //! its builds, a line for each of its entries, and an empty line.
 
 use std::collections::BTreeSet;
@@ -7,7 +7,7 @@ use std::fmt;
 use crate::case::Build;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Listing {
+pub struct ModuleListing {
     pub builds: BTreeSet<Build>,
     pub kernels: BTreeSet<String>,
 }
@@ -20,18 +20,18 @@ pub fn letter(build: Build) -> char {
     }
 }
 
-impl Listing {
+impl ModuleListing {
     /// `None` if it was cut short.
-    pub fn parse(text: &str) -> Option<Listing> {
+    pub fn parse(text: &str) -> Option<ModuleListing> {
         let mut lines = text.split_once("\n\n")?.0.lines();
         let letters = lines.next()?;
         let all = [Build::AllSites, Build::SyncSites, Build::Untouched];
         let builds = all.into_iter().filter(|&build| letters.contains(letter(build))).collect();
-        Some(Listing { builds, kernels: lines.map(Into::into).collect() })
+        Some(ModuleListing { builds, kernels: lines.map(Into::into).collect() })
     }
 }
 
-impl fmt::Display for Listing {
+impl fmt::Display for ModuleListing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.builds.iter().copied().map(letter).collect::<String>())?;
         self.kernels.iter().try_for_each(|kernel| writeln!(f, "{kernel}"))?;
@@ -46,10 +46,10 @@ mod tests {
     #[test]
     fn a_listing_is_read_only_if_it_is_whole() {
         let builds = [Build::Untouched, Build::AllSites].into();
-        let listing = Listing { builds, kernels: ["k".into(), "_Z1fv".into()].into() };
+        let listing = ModuleListing { builds, kernels: ["k".into(), "_Z1fv".into()].into() };
         assert_eq!(listing.to_string(), "au\n_Z1fv\nk\n\n");
-        assert_eq!(Listing::parse("au\n_Z1fv\nk\n\nof a longer one\n\n"), Some(listing));
-        assert_eq!(Listing::parse("au\n_Z1fv\n"), None);
-        assert!(Listing::parse("a\n\n").unwrap().kernels.is_empty());
+        assert_eq!(ModuleListing::parse("au\n_Z1fv\nk\n\nof a longer one\n\n"), Some(listing));
+        assert_eq!(ModuleListing::parse("au\n_Z1fv\n"), None);
+        assert!(ModuleListing::parse("a\n\n").unwrap().kernels.is_empty());
     }
 }

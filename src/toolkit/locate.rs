@@ -10,7 +10,7 @@ const CARRIED: &str = "stressd-cuda";
 
 /// What the search reads of the machine, as data.
 #[derive(Clone, Debug)]
-pub struct Machine {
+pub struct SearchRoots {
     pub variables: BTreeMap<OsString, OsString>,
     /// Where `/usr` is.
     pub usr: PathBuf,
@@ -18,9 +18,9 @@ pub struct Machine {
     pub program: Option<PathBuf>,
 }
 
-impl Machine {
-    pub fn current() -> Machine {
-        Machine {
+impl SearchRoots {
+    pub fn current() -> SearchRoots {
+        SearchRoots {
             variables: env::vars_os().collect(),
             usr: "/usr".into(),
             program: env::current_exe().ok(),
@@ -42,7 +42,7 @@ impl Machine {
     }
 
     /// Every installation that may exist, the most deliberate choice first.
-    pub fn places(&self) -> Vec<Place> {
+    pub fn places(&self) -> Vec<Installation> {
         let mut roots = [self.folders("CUDA_HOME"), self.folders("CUDA_PATH")].concat();
         roots.extend(self.program.iter().map(|program| program.with_file_name(CARRIED)));
         roots.push(self.usr.with_file_name("opt").join(CARRIED));
@@ -62,7 +62,7 @@ impl Machine {
         roots.extend(self.folders("HOME").iter().map(|home| home.join(".local")));
         roots.push(local);
         roots.extend(self.on_path("cuda-gdb").and_then(|gdb| prefix_of(&gdb)));
-        roots.iter().flat_map(|root| Place::under(root)).collect()
+        roots.iter().flat_map(|root| Installation::under(root)).collect()
     }
 
     fn on_path(&self, program: &str) -> Option<PathBuf> {
@@ -76,39 +76,39 @@ fn prefix_of(program: &Path) -> Option<PathBuf> {
 
 /// One installation: its programs and libraries belong together.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct Installation {
     bin: PathBuf,
     libs: Vec<PathBuf>,
 }
 
-impl Place {
+impl Installation {
     /// `root` may be a toolkit, a prefix such as `/usr` or a virtualenv, a folder of wheels, or
     /// one that `fetch-cuda` has filled.
-    pub fn under(root: &Path) -> Vec<Place> {
+    pub fn under(root: &Path) -> Vec<Installation> {
         let fetched = ["cuda-13", "cuda-12", "cuda-gdb"].map(|name| root.join(name));
-        let fetched = fetched.iter().flat_map(|root| Place::installed_at(root));
-        Place::installed_at(root).into_iter().chain(fetched).collect()
+        let fetched = fetched.iter().flat_map(|root| Installation::installed_at(root));
+        Installation::installed_at(root).into_iter().chain(fetched).collect()
     }
 
-    fn installed_at(root: &Path) -> Vec<Place> {
+    fn installed_at(root: &Path) -> Vec<Installation> {
         let mut sites = vec![root.to_path_buf()];
         for python in entries(&root.join("lib"), "python3") {
             sites.extend(["site-packages", "dist-packages"].map(|name| python.join(name)));
         }
-        let mut places = vec![Place::prefix(root)];
+        let mut places = vec![Installation::prefix(root)];
         for nvidia in sites.iter().map(|site| site.join("nvidia")).filter(|path| path.is_dir()) {
-            places.push(Place::prefix(&nvidia.join("cu13")));
+            places.push(Installation::prefix(&nvidia.join("cu13")));
             // Each of CUDA 12's wheels has a folder of its own.
             let libs = ["cuda_nvrtc/lib", "cublas/lib", "cuda_runtime/lib"];
             let libs = libs.map(|lib| nvidia.join(lib)).into();
-            places.push(Place { bin: nvidia.join("cuda_nvcc/bin"), libs });
+            places.push(Installation { bin: nvidia.join("cuda_nvcc/bin"), libs });
         }
         places
     }
 
-    fn prefix(root: &Path) -> Place {
+    fn prefix(root: &Path) -> Installation {
         let debian = format!("lib/{}-linux-gnu", env::consts::ARCH);
-        Place {
+        Installation {
             bin: root.join("bin"),
             libs: ["lib64", "lib", &debian].map(|lib| root.join(lib)).into(),
         }

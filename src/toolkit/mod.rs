@@ -9,7 +9,7 @@ mod locate;
 pub mod nvcc;
 pub mod ptxas;
 pub mod shelf;
-pub mod stand_in;
+pub mod shim;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -28,8 +28,8 @@ use sha2::{Digest, Sha256};
 
 pub use cache::{prune_cache, prune_cache_at};
 pub use command::{Finished, run_bounded, run_bounded_on};
-pub use compile::{Build, Compiler, NvrtcJob, Rejected, run_tool};
-use locate::{Machine, Place, library_version, numbers};
+pub use compile::{Compiled, Compiler, NvrtcJob, Rejected, run_tool};
+use locate::{Installation, SearchRoots, library_version, numbers};
 pub use user_source::{MAX_SOURCE_BYTES, is_library, user_source};
 
 use crate::error::CannotRun;
@@ -59,11 +59,11 @@ impl Tool {
 /// Each tool is looked for when it is first asked for, and clones share the answer.
 #[derive(Clone, Debug)]
 pub struct Toolkit {
-    machine: Machine,
+    machine: SearchRoots,
     configured: Option<PathBuf>,
     /// Those that the driver can run, the newest first.
     majors: Vec<u32>,
-    places: Vec<Place>,
+    places: Vec<Installation>,
     found: Arc<Found>,
 }
 
@@ -80,7 +80,7 @@ struct Found {
 struct MatchedPair {
     nvrtc: Tool,
     ptxas: Tool,
-    place: Place,
+    place: Installation,
     major: u32,
 }
 
@@ -88,15 +88,19 @@ impl Toolkit {
     /// `driver_cuda` is the CUDA version that the driver supports, such as 12040 for 12.4. With no
     /// driver the newest tools are taken. A configured folder is the only one searched.
     pub fn locate(configured: Option<&Path>, driver_cuda: Option<u32>) -> Toolkit {
-        Toolkit::locate_on(Machine::current(), configured, driver_cuda)
+        Toolkit::locate_on(SearchRoots::current(), configured, driver_cuda)
     }
 
-    fn locate_on(machine: Machine, configured: Option<&Path>, driver_cuda: Option<u32>) -> Toolkit {
+    fn locate_on(
+        machine: SearchRoots,
+        configured: Option<&Path>,
+        driver_cuda: Option<u32>,
+    ) -> Toolkit {
         // Tools are started from other folders than this one.
         let configured = configured.map(|path| std::path::absolute(path).unwrap_or(path.into()));
         let runs = |major: &u32| driver_cuda.is_none_or(|cuda| *major <= cuda / 1000);
         Toolkit {
-            places: configured.as_deref().map_or_else(|| machine.places(), Place::under),
+            places: configured.as_deref().map_or_else(|| machine.places(), Installation::under),
             majors: MAJORS.into_iter().filter(runs).collect(),
             machine,
             configured,
@@ -207,14 +211,14 @@ impl Toolkit {
         found.as_ref().ok_or_else(|| self.lacks("matching NVRTC and ptxas", packages))
     }
 
-    fn first<T>(&self, find: impl Fn(&Place, u32) -> Option<T>) -> Option<T> {
+    fn first<T>(&self, find: impl Fn(&Installation, u32) -> Option<T>) -> Option<T> {
         self.majors
             .iter()
             .find_map(|&major| self.places.iter().find_map(|place| find(place, major)))
     }
 
     /// Keeps to the compiler's major version, so that a reproducer is built like the case it shows.
-    fn beside_compiler(&self, find: impl Fn(&Place, u32) -> Option<Tool>) -> Option<Tool> {
+    fn beside_compiler(&self, find: impl Fn(&Installation, u32) -> Option<Tool>) -> Option<Tool> {
         match self.compiler() {
             Ok(MatchedPair { place, major, .. }) => {
                 std::iter::once(place).chain(&self.places).find_map(|place| find(place, *major))
@@ -254,13 +258,13 @@ pub fn lib_of_wheels(nvcc: &Path) -> Option<PathBuf> {
     lib.join("libcudart_static.a").is_file().then_some(lib)
 }
 
-fn library(place: &Place, name: &str, wheel: &str, major: u32) -> Option<Tool> {
+fn library(place: &Installation, name: &str, wheel: &str, major: u32) -> Option<Tool> {
     let path = place.library(name, major)?;
     Some(Tool { version: library_version(&path, wheel, major), path })
 }
 
 /// A program that cannot tell its version is broken, and is passed over.
-fn program(place: &Place, name: &str) -> Option<Tool> {
+fn program(place: &Installation, name: &str) -> Option<Tool> {
     let path = place.program(name)?;
     let mut command = Command::new(&path);
     command.arg("--version");
@@ -269,7 +273,7 @@ fn program(place: &Place, name: &str) -> Option<Tool> {
     Some(Tool { version: pattern.captures(&printed)?[1].to_owned(), path })
 }
 
-fn program_of(place: &Place, name: &str, major: u32) -> Option<Tool> {
+fn program_of(place: &Installation, name: &str, major: u32) -> Option<Tool> {
     program(place, name).filter(|tool| major_of(tool) == Some(major))
 }
 
@@ -280,10 +284,10 @@ fn major_of(tool: &Tool) -> Option<u32> {
 /// stressd's cache folder, created if need be: systemd's `CACHE_DIRECTORY`, or else `stressd` in
 /// the user's cache.
 pub fn cache_dir() -> anyhow::Result<PathBuf> {
-    cache_dir_on(&Machine::current())
+    cache_dir_on(&SearchRoots::current())
 }
 
-fn cache_dir_on(machine: &Machine) -> anyhow::Result<PathBuf> {
+fn cache_dir_on(machine: &SearchRoots) -> anyhow::Result<PathBuf> {
     let advice = "set XDG_CACHE_HOME to a folder that stressd may write to";
     let folder = machine.caches().into_iter().next();
     let folder = folder.ok_or_else(|| CannotRun(format!("there is no cache folder: {advice}")))?;

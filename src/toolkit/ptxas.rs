@@ -15,7 +15,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use tempfile::TempDir;
 
 use super::assemble::{self, Assembled, Instrumented};
-use super::listing::Listing;
+use super::listing::ModuleListing;
 use super::user_source;
 use crate::case::Build;
 use crate::files;
@@ -49,7 +49,7 @@ pub struct Ptxas<'a> {
 }
 
 /// A rewritten module, in each of its builds. Their files last as long as it does.
-pub struct Module {
+pub struct InstrumentedModule {
     pub all_sites: Assembled,
     sync_sites: Option<Assembled>,
     pub original: Assembled,
@@ -57,7 +57,7 @@ pub struct Module {
     _scratch: TempDir,
 }
 
-impl Module {
+impl InstrumentedModule {
     /// Those that differ from each other, the densest first.
     pub fn builds(&self) -> impl Iterator<Item = (Build, &Assembled)> {
         let sync_sites = self.sync_sites.as_ref().map(|it| (Build::SyncSites, it));
@@ -65,13 +65,13 @@ impl Module {
         all.chain(sync_sites).chain([(Build::Untouched, &self.original)])
     }
 
-    pub fn listing(&self) -> Listing {
+    pub fn listing(&self) -> ModuleListing {
         let builds = self.builds().map(|(build, _)| build).collect();
-        Listing { builds, kernels: self.kernels.clone() }
+        ModuleListing { builds, kernels: self.kernels.clone() }
     }
 }
 
-/// Which cubin a stand-in hands to its caller.
+/// Which cubin a wrapper hands to its caller.
 #[derive(Clone, Copy)]
 pub enum Gives {
     Rewritten,
@@ -94,12 +94,12 @@ impl Ptxas<'_> {
         if is_older && is_known() { of_gpu } else { own.into() }
     }
 
-    pub fn rewrite(&self, original: &str) -> Option<Module> {
+    pub fn rewrite(&self, original: &str) -> Option<InstrumentedModule> {
         self.rewrite_with(original, &|path| user_source(Path::new(""), path))
     }
 
     /// `None` if the original is to be used.
-    pub fn rewrite_with(&self, original: &str, source: Source) -> Option<Module> {
+    pub fn rewrite_with(&self, original: &str, source: Source) -> Option<InstrumentedModule> {
         let has_code = original.contains(".entry") || original.contains(".func");
         if !has_code || is_rewritten(original) {
             return None;
@@ -122,7 +122,11 @@ impl Ptxas<'_> {
         }
     }
 
-    fn instrument(&self, original: &str, source: Source) -> Result<(Module, Option<String>)> {
+    fn instrument(
+        &self,
+        original: &str,
+        source: Source,
+    ) -> Result<(InstrumentedModule, Option<String>)> {
         let scratch = tempfile::Builder::new().prefix("stressd-ptxas").tempdir()?;
         let (program, options, delivery) = (&self.program, &self.options, self.delivery);
         let (runs, first) = (AtomicU32::new(0), OnceLock::new());
@@ -145,15 +149,18 @@ impl Ptxas<'_> {
         let (all, original) = (all?, of_original()?);
         let sync_sites = sync.filter(|sync| sync.adds_to(&all)).map(|sync| sync.assembled);
         let (kernels, Instrumented { assembled: all_sites, note, .. }) = (all.kernels(), all);
-        Ok((Module { all_sites, sync_sites, original, kernels, _scratch: scratch }, note))
+        Ok((
+            InstrumentedModule { all_sites, sync_sites, original, kernels, _scratch: scratch },
+            note,
+        ))
     }
 
     /// Does what ptxas would do with its options as the whole command line. `saw` is given the PTX
     /// and its rewritten module; if there is none, this process then becomes ptxas.
-    pub fn stand_in(
+    pub fn wrap(
         &self,
         gives: Gives,
-        saw: &dyn Fn(&str, Option<&Module>) -> Result<()>,
+        saw: &dyn Fn(&str, Option<&InstrumentedModule>) -> Result<()>,
     ) -> Result<()> {
         if let Some((options, input, output)) = split(&self.options) {
             let original = read_ptx(input, self.warn).unwrap_or_default();
@@ -169,7 +176,7 @@ impl Ptxas<'_> {
     }
 
     /// The warnings are the original's, and what `-v` says is true of the cubin that is given.
-    fn deliver(&self, module: &Module, gives: Gives, output: &Path) -> Result<()> {
+    fn deliver(&self, module: &InstrumentedModule, gives: Gives, output: &Path) -> Result<()> {
         let assembled = match gives {
             Gives::Rewritten => &module.all_sites,
             Gives::Original => &module.original,

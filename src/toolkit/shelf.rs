@@ -1,4 +1,4 @@
-//! Folders in the cache whose files are of use only together, such as a compile cache and the twins
+//! Folders in the cache whose files are of use only together, such as a compile cache and the instrumented builds
 //! of its cubins. Each is locked while it is in use, and goes whole or not at all.
 
 use std::fs::{self, DirBuilder, File, Metadata, TryLockError};

@@ -61,10 +61,10 @@ impl Tree {
         self.file(&format!("{site}/nvidia_cublas_cu12-12.9.1.4.dist-info/RECORD"), "");
     }
 
-    fn machine(&self, variables: &[(&str, &str)]) -> Machine {
+    fn machine(&self, variables: &[(&str, &str)]) -> SearchRoots {
         let all = [("HOME", "home")].iter().chain(variables);
         let variables = all.map(|(name, path)| (name.into(), self.at(path).into())).collect();
-        Machine { variables, usr: self.at("usr"), program: Some(self.at("copied/stressd")) }
+        SearchRoots { variables, usr: self.at("usr"), program: Some(self.at("copied/stressd")) }
     }
 
     fn locate(&self, variables: &[(&str, &str)], driver_cuda: Option<u32>) -> Toolkit {
@@ -177,7 +177,7 @@ fn the_cache_is_the_services_or_else_the_users() {
     assert_eq!(cache(&[("XDG_CACHE_HOME", "x")]), tree.at("x/stressd"));
     assert_eq!(cache(&[("XDG_CACHE_HOME", "x"), ("CACHE_DIRECTORY", "s")]), tree.at("s"));
     assert!(tree.at("s").is_dir());
-    let homeless = Machine {
+    let homeless = SearchRoots {
         variables: [("HOME".into(), "".into())].into(),
         usr: "/usr".into(),
         program: None,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Event, Kind, Trace, Track};
+use super::{EventKind, Trace, TraceEvent, Track};
 use crate::abi::SiteId;
 use crate::abi::table::SiteInfo;
 use crate::abi::track::{ENTRY_EVENTS, FUNC_EVENTS, HEAD_CELLS, KINDS, TRACK_BYTES};
@@ -66,8 +66,8 @@ fn decode_track<'a>(
             let kind = KINDS[(what >> 16 & 3) as usize % KINDS.len()];
             // A poll of memory notes the time after each try, not knowing whether it was the last.
             let polls_memory =
-                kind == Kind::Wait && info.fuse.is_some() && !info.site.is_on_an_mbarrier();
-            let event = Event {
+                kind == EventKind::Wait && info.fuse.is_some() && !info.site.is_on_an_mbarrier();
+            let event = TraceEvent {
                 kind,
                 site,
                 reached: clock.0,
@@ -87,7 +87,7 @@ fn decode_track<'a>(
             Some(went_on) => event.left.or(Some(went_on)),
             None => event.left.filter(|_| !polls_memory),
         };
-        decoded.events.push(Event { left, ..event });
+        decoded.events.push(TraceEvent { left, ..event });
     }
     decoded
 }
@@ -132,7 +132,11 @@ mod tests {
             hung.events.iter().map(|event| (event.kind, event.reached, event.left)).collect();
         assert_eq!(
             times,
-            [(Kind::Wait, 70, Some(170)), (Kind::Stall, 180, Some(200)), (Kind::Wait, 220, None)]
+            [
+                (EventKind::Wait, 70, Some(170)),
+                (EventKind::Stall, 180, Some(200)),
+                (EventKind::Wait, 220, None)
+            ]
         );
         assert_eq!(
             (hung.start, hung.end, hung.events[0].barrier, hung.events[0].parity),

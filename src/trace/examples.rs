@@ -1,18 +1,24 @@
 //! Made-up traces, for tests.
 
-use super::{Event, Kind, Pressure, PressurePoint, Trace, Track};
+use super::{EventKind, Pressure, PressurePoint, Trace, TraceEvent, Track};
 use crate::case::{Frame, Site};
 
-fn event(kind: Kind, site: usize, reached: u64, left: Option<u64>) -> Event {
-    Event { kind, site, reached, left, barrier: None, parity: None }
+fn event(kind: EventKind, site: usize, reached: u64, left: Option<u64>) -> TraceEvent {
+    TraceEvent { kind, site, reached, left, barrier: None, parity: None }
 }
 
-fn arrival(site: usize, at: u64, barrier: u32) -> Event {
-    Event { barrier: Some(barrier), ..event(Kind::Arrival, site, at, Some(at)) }
+fn arrival(site: usize, at: u64, barrier: u32) -> TraceEvent {
+    TraceEvent { barrier: Some(barrier), ..event(EventKind::Arrival, site, at, Some(at)) }
 }
 
-fn wait(site: usize, reached: u64, left: Option<u64>, barrier: u32, parity: Option<u32>) -> Event {
-    Event { barrier: Some(barrier), parity, ..event(Kind::Wait, site, reached, left) }
+fn wait(
+    site: usize,
+    reached: u64,
+    left: Option<u64>,
+    barrier: u32,
+    parity: Option<u32>,
+) -> TraceEvent {
+    TraceEvent { barrier: Some(barrier), parity, ..event(EventKind::Wait, site, reached, left) }
 }
 
 /// Warp 0 feeds warps 4-11. A tile takes 2.5 µs, for 2 of which the producer is stalled.
@@ -22,7 +28,7 @@ pub fn pipeline(ctas: u32, tiles: u64) -> Trace {
         match warp {
             0 => vec![
                 wait(0, at, Some(at), 0x408, parity),
-                event(Kind::Stall, 1, at, Some(at + 2000)),
+                event(EventKind::Stall, 1, at, Some(at + 2000)),
                 arrival(1, at + 2000, 0x400),
             ],
             _ => vec![wait(2, at, Some(at + 2000), 0x400, parity), arrival(3, at + 2400, 0x408)],
@@ -70,7 +76,10 @@ pub fn phase_lap() -> Trace {
                 arrival(3, 1088, 0x2400),
                 wait(4, 1504, None, 0, None),
             ],
-            3 => vec![event(Kind::Stall, 2, 288, Some(4384)), wait(2, 4416, None, 0x2400, Some(0))],
+            3 => vec![
+                event(EventKind::Stall, 2, 288, Some(4384)),
+                wait(2, 4416, None, 0x2400, Some(0)),
+            ],
             _ => vec![
                 wait(2, 288, Some(1024 + skew), 0x2400, Some(0)),
                 wait(4, 1408 + skew, None, 0, None),
@@ -98,8 +107,8 @@ pub fn damaged(seed: u64) -> Trace {
     let below = |end: usize| rng.borrow_mut().usize(..end);
     let number = || [0, 1, 32, 4000, u64::MAX / 2, u64::MAX - 1, u64::MAX][below(7)];
     let maybe = || (below(4) > 0).then(number);
-    let event = |_| Event {
-        kind: [Kind::Wait, Kind::Arrival, Kind::Stall][below(3)],
+    let event = |_| TraceEvent {
+        kind: [EventKind::Wait, EventKind::Arrival, EventKind::Stall][below(3)],
         site: if below(9) == 0 { usize::MAX } else { below(7) },
         reached: number(),
         left: maybe(),

@@ -10,7 +10,7 @@ mod waits;
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::abi::track::Kind;
+pub use crate::abi::track::EventKind;
 use crate::case::Site;
 pub use perfetto::perfetto;
 pub use sensitivity::Sensitivity;
@@ -40,12 +40,12 @@ pub struct Track {
     /// The oldest events, which newer ones have overwritten.
     pub dropped: u64,
     /// In order of time.
-    pub events: Vec<Event>,
+    pub events: Vec<TraceEvent>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Event {
-    pub kind: Kind,
+pub struct TraceEvent {
+    pub kind: EventKind,
     /// An index into the trace's sites.
     pub site: usize,
     pub reached: u64,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Event, Kind, Trace, Track};
+use super::{EventKind, Trace, TraceEvent, Track};
 
 /// For each warp.
 const MAX_EVENTS: usize = 24;
@@ -43,26 +43,26 @@ impl Trace {
     /// A warp that stands at a CTA's barrier may have been idle there all along, so such waits set
     /// the window only if nothing else does.
     fn window_start(&self, tracks: &[Track]) -> Option<u64> {
-        let earliest = |matters: &dyn Fn(&Event) -> bool| {
+        let earliest = |matters: &dyn Fn(&TraceEvent) -> bool| {
             let start = |track: &Track| {
                 let at = track.events.iter().rposition(matters)?;
                 Some(track.events[at.saturating_sub(LEAD_IN)].reached)
             };
             tracks.iter().filter_map(start).min()
         };
-        let stall = earliest(&|event| event.kind == Kind::Stall);
+        let stall = earliest(&|event| event.kind == EventKind::Stall);
         let stuck = earliest(&|event| event.left.is_none() && !self.is_at_barrier(event));
         stall.into_iter().chain(stuck).min().or_else(|| earliest(&|_| true))
     }
 
     /// At `bar` or `barrier`, which has a number and no address.
-    pub fn is_at_barrier(&self, event: &Event) -> bool {
+    pub fn is_at_barrier(&self, event: &TraceEvent) -> bool {
         self.sites.get(event.site).is_some_and(|site| site.opcode.starts_with("bar"))
     }
 }
 
 impl Track {
-    fn keep(&mut self, wanted: impl Fn(usize, &Event) -> bool) {
+    fn keep(&mut self, wanted: impl Fn(usize, &TraceEvent) -> bool) {
         let all = std::mem::take(&mut self.events);
         let kept = all.iter().enumerate().filter(|(at, event)| wanted(*at, event));
         self.events = kept.map(|(_, event)| *event).collect();
@@ -90,8 +90,17 @@ mod tests {
         assert_eq!(moments.sites, trace.sites[1..]);
         assert!(moments.tracks.iter().all(|track| track.cta == 1));
         let producer = &moments.tracks[0];
-        let kinds: Vec<Kind> = producer.events.iter().map(|event| event.kind).collect();
-        assert_eq!(kinds, [Kind::Stall, Kind::Arrival, Kind::Wait, Kind::Stall, Kind::Arrival]);
+        let kinds: Vec<EventKind> = producer.events.iter().map(|event| event.kind).collect();
+        assert_eq!(
+            kinds,
+            [
+                EventKind::Stall,
+                EventKind::Arrival,
+                EventKind::Wait,
+                EventKind::Stall,
+                EventKind::Arrival
+            ]
+        );
         assert_eq!((producer.dropped, producer.events[2].site), (295, 0));
         assert_eq!(moments.last_moments(1).as_ref(), Some(&moments));
     }
@@ -101,7 +110,7 @@ mod tests {
         let mut trace = examples::pipeline(1, 100);
         let busy = trace.last_moments(0).unwrap().tracks;
         trace.sites.push(examples::phase_lap().sites.remove(0));
-        let idle = Event { site: 4, left: None, ..trace.tracks[1].events[0] };
+        let idle = TraceEvent { site: 4, left: None, ..trace.tracks[1].events[0] };
         trace.tracks.push(Track { warp: 12, events: vec![idle], ..Track::default() });
         let tracks = trace.last_moments(0).unwrap().tracks;
         assert_eq!((&tracks[..9], &tracks[9].events), (&busy[..], &vec![idle]));

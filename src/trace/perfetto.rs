@@ -5,8 +5,8 @@ use std::io::{self, BufWriter, Write};
 
 use serde_json::json;
 
-use super::waits::Place;
-use super::{Event, Kind, Trace, Track};
+use super::waits::WaitPlace;
+use super::{EventKind, Trace, TraceEvent, Track};
 use crate::case::short_name;
 
 /// A process for each launch and CTA, and a thread for each warp. Each launch starts at 0.
@@ -16,7 +16,7 @@ pub fn perfetto(traces: &[Trace], out: impl Write) -> io::Result<()> {
     let mut writer = Writer { out, separator: "\n", pid: 0, tid: 0 };
     for trace in traces {
         let sites = trace.sites.iter().map(Some).chain([None]);
-        let names: Vec<Names> = sites.map(|site| Names::of(&Place::of(site))).collect();
+        let names: Vec<Names> = sites.map(|site| Names::of(&WaitPlace::of(site))).collect();
         let kernel = short_name(&trace.symbol);
         // Perfetto sorts processes by name, and prints their ids right after it.
         let digits = trace.tracks.last().map_or(0, |track| track.cta).to_string().len();
@@ -37,7 +37,7 @@ struct Names {
 }
 
 impl Names {
-    fn of(place: &Place) -> Names {
+    fn of(place: &WaitPlace) -> Names {
         let name = match (&place.at, &place.caller) {
             (Some(at), Some(caller)) => format!("{at} from {caller} {}", place.opcode),
             (Some(at), None) => format!("{at} {}", place.opcode),
@@ -117,11 +117,11 @@ impl<W: Write> Writer<W> {
         self.out.write_all(br#","cat":"warp"}"#)
     }
 
-    fn event(&mut self, event: &Event, start: u64, names: &Names) -> io::Result<()> {
+    fn event(&mut self, event: &TraceEvent, start: u64, names: &Names) -> io::Result<()> {
         let category = match event.kind {
-            Kind::Wait => self.slice(&names.own, start, event.left).map(|()| "wait")?,
-            Kind::Stall => self.slice(&names.stall, start, event.left).map(|()| "stall")?,
-            Kind::Arrival => self.instant(&names.own, start).map(|()| "arrival")?,
+            EventKind::Wait => self.slice(&names.own, start, event.left).map(|()| "wait")?,
+            EventKind::Stall => self.slice(&names.stall, start, event.left).map(|()| "stall")?,
+            EventKind::Arrival => self.instant(&names.own, start).map(|()| "arrival")?,
         };
         write!(self.out, r#","cat":"{category}""#)?;
         match (event.barrier, event.parity) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
 
-use super::{Event, Kind, Overhead, Trace, Track};
+use super::{EventKind, Overhead, Trace, TraceEvent, Track};
 use crate::case::{Frame, Site};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -40,9 +40,9 @@ pub struct Role {
 /// The waits, or the stalls, of one role at one line.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct WaitRow {
-    pub kind: Kind,
+    pub kind: EventKind,
     #[serde(flatten)]
-    pub place: Place,
+    pub place: WaitPlace,
     /// The traced warps that came here, which for a stall may be few of the role's.
     pub warps: u64,
     pub count: u64,
@@ -58,7 +58,7 @@ pub struct WaitRow {
 
 /// Sites that differ only within a library's wrappers are one place.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
-pub struct Place {
+pub struct WaitPlace {
     pub site: String,
     pub opcode: String,
     /// The innermost line of the kernel's own code.
@@ -67,11 +67,11 @@ pub struct Place {
     pub caller: Option<Frame>,
 }
 
-impl Place {
+impl WaitPlace {
     /// A stored trace may name a site that it does not hold.
-    pub(super) fn of(site: Option<&Site>) -> Place {
+    pub(super) fn of(site: Option<&Site>) -> WaitPlace {
         let at = site.and_then(Site::own_frame);
-        Place {
+        WaitPlace {
             site: site.map_or("an unknown site".into(), Site::to_string),
             opcode: site.map(|site| site.opcode.clone()).unwrap_or_default(),
             at: at.cloned(),
@@ -130,20 +130,21 @@ impl Waits {
 
 /// The place of each site, and one more for an unknown site.
 struct Places {
-    all: Vec<Place>,
+    all: Vec<WaitPlace>,
     /// For each, the first that equals it.
     first: Vec<usize>,
 }
 
 impl Places {
     fn of(trace: &Trace) -> Places {
-        let all: Vec<Place> = trace.sites.iter().map(Some).chain([None]).map(Place::of).collect();
+        let all: Vec<WaitPlace> =
+            trace.sites.iter().map(Some).chain([None]).map(WaitPlace::of).collect();
         let mut seen = HashMap::new();
         let first = all.iter().enumerate().map(|(at, place)| *seen.entry(place).or_insert(at));
         Places { first: first.collect(), all }
     }
 
-    fn index(&self, event: &Event) -> usize {
+    fn index(&self, event: &TraceEvent) -> usize {
         self.first[event.site.min(self.first.len() - 1)]
     }
 }
@@ -152,7 +153,7 @@ impl Places {
 fn roles<'a>(trace: &'a Trace, places: &Places) -> Vec<Vec<&'a Track>> {
     let mut passed: BTreeMap<u32, BTreeSet<usize>> = BTreeMap::new();
     for track in &trace.tracks {
-        let own = track.events.iter().filter(|event| event.kind != Kind::Stall);
+        let own = track.events.iter().filter(|event| event.kind != EventKind::Stall);
         passed.entry(track.warp).or_default().extend(own.map(|event| places.index(event)));
     }
     let mut roles: BTreeMap<&BTreeSet<usize>, Vec<&Track>> = BTreeMap::new();
@@ -167,8 +168,8 @@ fn roles<'a>(trace: &'a Trace, places: &Places) -> Vec<Vec<&'a Track>> {
 fn role(tracks: &[&Track], places: &Places, trace_end: u64) -> Role {
     let mut tallies: BTreeMap<(usize, bool), Tally> = BTreeMap::new();
     for (number, track) in tracks.iter().enumerate() {
-        for event in track.events.iter().filter(|event| event.kind != Kind::Arrival) {
-            let key = (places.index(event), event.kind == Kind::Stall);
+        for event in track.events.iter().filter(|event| event.kind != EventKind::Arrival) {
+            let key = (places.index(event), event.kind == EventKind::Stall);
             let tally = tallies.entry(key).or_default();
             let ns = event.left.unwrap_or(trace_end).saturating_sub(event.reached);
             tally.count += 1;
@@ -182,7 +183,7 @@ fn role(tracks: &[&Track], places: &Places, trace_end: u64) -> Role {
         }
     }
     let row = |((place, is_stall), tally): ((usize, bool), Tally)| WaitRow {
-        kind: if is_stall { Kind::Stall } else { Kind::Wait },
+        kind: if is_stall { EventKind::Stall } else { EventKind::Wait },
         place: places.all[place].clone(),
         warps: tally.warps,
         count: tally.count,
@@ -214,8 +215,8 @@ mod tests {
         let [producer, consumers] = &waits.roles[..] else { panic!("{waits:?}") };
         assert_eq!((&producer.warps, &consumers.warps), (&[0].into(), &(4..12).collect()));
         let (stall, wait) = (&producer.rows[0], &consumers.rows[0]);
-        assert_eq!((stall.kind, stall.warps, stall.per_warp_ns), (Kind::Stall, 3, 20_000));
-        assert_eq!((wait.kind, wait.warps, wait.count), (Kind::Wait, 24, 240));
+        assert_eq!((stall.kind, stall.warps, stall.per_warp_ns), (EventKind::Stall, 3, 20_000));
+        assert_eq!((wait.kind, wait.warps, wait.count), (EventKind::Wait, 24, 240));
         assert_eq!((wait.per_warp_ns, wait.mean_ns, wait.longest_ns), (20_000, 2000, 2000));
         assert_eq!((wait.share, wait.place.at.as_ref().unwrap().line), (0.8, 52));
         assert_eq!((waits.span_ns, waits.traced_ctas, waits.traced_warps), (25_000, 3, 27));
@@ -226,7 +227,8 @@ mod tests {
         let waits = Waits::of(&examples::phase_lap(), None);
         assert_eq!(waits.roles[0].warps, [0].into());
         let mut trace = examples::pipeline(1, 2);
-        let stall = Event { kind: Kind::Stall, left: Some(100), ..trace.tracks[1].events[0] };
+        let stall =
+            TraceEvent { kind: EventKind::Stall, left: Some(100), ..trace.tracks[1].events[0] };
         trace.tracks[1].events.insert(0, stall);
         let consumers = Waits::of(&trace, None).roles.remove(1);
         let stall = &consumers.rows[1];
@@ -239,7 +241,7 @@ mod tests {
         let barrier = &waits.roles[0].rows[0];
         assert_eq!((barrier.standing, barrier.per_warp_ns), (1, waits.span_ns - 1504));
         let stuck = &waits.roles[2].rows[0];
-        assert_eq!((stuck.kind, stuck.standing, stuck.per_warp_ns), (Kind::Wait, 1, 0));
+        assert_eq!((stuck.kind, stuck.standing, stuck.per_warp_ns), (EventKind::Wait, 1, 0));
     }
 
     #[test]
@@ -255,9 +257,9 @@ mod tests {
     #[test]
     fn sites_that_differ_only_within_a_library_share_a_row() {
         let mut trace = examples::pipeline(1, 2);
-        let mut twin = trace.sites[2].clone();
-        twin.frames.insert(0, Frame { library: true, line: 900, ..twin.frames[0].clone() });
-        trace.sites.push(twin);
+        let mut inlined = trace.sites[2].clone();
+        inlined.frames.insert(0, Frame { library: true, line: 900, ..inlined.frames[0].clone() });
+        trace.sites.push(inlined);
         trace.tracks[1].events[0].site = 4;
         assert_eq!(Waits::of(&trace, None), Waits::of(&examples::pipeline(1, 2), None));
     }

@@ -21,5 +21,5 @@ pub use nvml::power_range;
 pub use outcome::{CommandFailure, Failure, Hang};
 pub use rate::{Excess, Rate};
 pub use same_output::{SameOutput, TOLERANCE};
-pub use signature::{Kind, SIGNATURE_VERSION, Signature};
+pub use signature::{FailureKind, SIGNATURE_VERSION, Signature};
 pub use wrong_result::{ErrorClass, WrongElement, WrongResult};

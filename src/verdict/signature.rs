@@ -12,7 +12,7 @@ pub const SIGNATURE_VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Kind {
+pub enum FailureKind {
     Hang,
     Fault,
     WrongResult,
@@ -23,7 +23,7 @@ pub struct Signature {
     pub version: u32,
     /// The workload or kernel family.
     pub family: String,
-    pub kind: Kind,
+    pub kind: FailureKind,
     /// The stuck wait by its source text, the driver's error, or the class of wrong result.
     pub symptom: String,
 }
@@ -31,10 +31,10 @@ pub struct Signature {
 impl Signature {
     pub fn of(family: &str, failure: &Failure) -> Signature {
         let (kind, symptom) = match failure {
-            Failure::Hang(hang) => (Kind::Hang, stuck_wait(hang)),
-            Failure::Fault(fault) => (Kind::Fault, fault.error.clone()),
-            Failure::WrongResult(wrong) => (Kind::WrongResult, wrong.class.symptom().into()),
-            Failure::Command(command) => (Kind::WrongResult, command.symptom.clone()),
+            Failure::Hang(hang) => (FailureKind::Hang, stuck_wait(hang)),
+            Failure::Fault(fault) => (FailureKind::Fault, fault.error.clone()),
+            Failure::WrongResult(wrong) => (FailureKind::WrongResult, wrong.class.symptom().into()),
+            Failure::Command(command) => (FailureKind::WrongResult, command.symptom.clone()),
         };
         Signature { version: SIGNATURE_VERSION, family: family.into(), kind, symptom }
     }
@@ -75,12 +75,12 @@ fn stuck_wait(hang: &Hang) -> String {
     wait_texts(hang).min().unwrap_or("no fused wait").into()
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for FailureKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Kind::Hang => "hang",
-            Kind::Fault => "fault",
-            Kind::WrongResult => "wrong-result",
+            FailureKind::Hang => "hang",
+            FailureKind::Fault => "fault",
+            FailureKind::WrongResult => "wrong-result",
         })
     }
 }
@@ -89,9 +89,9 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Signature { family, symptom, .. } = self;
         match self.kind {
-            Kind::Hang => write!(f, "Hang in {family} at {symptom}"),
-            Kind::Fault => write!(f, "Fault in {family}: {symptom}"),
-            Kind::WrongResult => write!(f, "Wrong result in {family}: {symptom}"),
+            FailureKind::Hang => write!(f, "Hang in {family} at {symptom}"),
+            FailureKind::Fault => write!(f, "Fault in {family}: {symptom}"),
+            FailureKind::WrongResult => write!(f, "Wrong result in {family}: {symptom}"),
         }
     }
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use super::record::Suspect;
+use super::record::SuspectProcess;
 use crate::coredump::by_process;
 use crate::error::BadInput;
 
@@ -39,7 +39,7 @@ pub fn willing(folder: &Path) -> BTreeSet<u32> {
 }
 
 /// The one process that must be the hung one, of those `on_gpu` as NVML lists them.
-pub fn choose(on_gpu: &[Suspect], willing: &BTreeSet<u32>, only_gpu: bool) -> Result<u32> {
+pub fn choose(on_gpu: &[SuspectProcess], willing: &BTreeSet<u32>, only_gpu: bool) -> Result<u32> {
     ensure!(
         !willing.is_empty(),
         "no process was started with the variables of `stressd watch --variables`"
@@ -51,7 +51,7 @@ pub fn choose(on_gpu: &[Suspect], willing: &BTreeSet<u32>, only_gpu: bool) -> Re
     );
     match (on_gpu.first(), willing.first()) {
         (Some(process), _) if willing.contains(&process.pid) => Ok(process.pid),
-        (Some(Suspect { pid, name: Some(_), .. }), _) => {
+        (Some(SuspectProcess { pid, name: Some(_), .. }), _) => {
             bail!("process {pid} was not started with the variables of `stressd watch --variables`")
         }
         // In a container NVML gives the host's numbers, or none.
@@ -66,8 +66,8 @@ mod tests {
 
     #[test]
     fn only_a_process_that_must_be_the_hung_one_is_chosen() {
-        let foreign = |pid| Suspect { pid, name: None, memory_mib: None };
-        let local = |pid| Suspect { name: Some("python".into()), ..foreign(pid) };
+        let foreign = |pid| SuspectProcess { pid, name: None, memory_mib: None };
+        let local = |pid| SuspectProcess { name: Some("python".into()), ..foreign(pid) };
         for (on_gpu, willing, only_gpu, expected) in [
             (vec![local(7)], vec![7, 8], false, Ok(7)),
             (vec![foreign(9000), foreign(9000)], vec![7], true, Ok(7)),

@@ -15,7 +15,7 @@ use serde::Serialize;
 pub use detector::Confidence;
 pub use dump::variables;
 use post::{PERIOD, Post};
-use record::Record;
+use record::HangRecord;
 
 use crate::cancel::Cancel;
 use crate::error::{BadInput, CannotRun, Exit};
@@ -26,7 +26,7 @@ use crate::toolkit::Toolkit;
 const HOST_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
-pub struct Settings {
+pub struct WatchSettings {
     /// How long the signature must stand.
     pub sustain: Duration,
     /// The least that counts as a hang.
@@ -42,10 +42,10 @@ pub struct Settings {
 }
 
 #[derive(Serialize)]
-pub struct Summary {
+pub struct WatchSummary {
     interrupted: bool,
     gpus: Vec<Watched>,
-    hangs: Vec<Record>,
+    hangs: Vec<HangRecord>,
 }
 
 #[derive(Default, Serialize)]
@@ -80,7 +80,7 @@ struct Xid {
 }
 
 /// `choice` is `all`, or NVML's indexes and starts of UUIDs, with commas between them.
-pub fn watch(choice: &str, settings: &Settings) -> Result<Summary> {
+pub fn watch(choice: &str, settings: &WatchSettings) -> Result<WatchSummary> {
     let host = telemetry::host(HOST_DEADLINE)?;
     let chosen = select(&host, choice)?;
     let gpus = host.gpus.iter().filter(|gpu| chosen.contains(&gpu.index));
@@ -104,7 +104,7 @@ pub fn watch(choice: &str, settings: &Settings) -> Result<Summary> {
         ..Watched::default()
     }));
     gpus.sort_by_key(|gpu| gpu.index);
-    Ok(Summary { interrupted: cancel.was_signalled(), gpus, hangs: hangs.concat() })
+    Ok(WatchSummary { interrupted: cancel.was_signalled(), gpus, hangs: hangs.concat() })
 }
 
 fn select(host: &Host, choice: &str) -> Result<Vec<u32>> {
@@ -135,7 +135,7 @@ fn select(host: &Host, choice: &str) -> Result<Vec<u32>> {
     choice.split(',').map(find).collect()
 }
 
-impl Summary {
+impl WatchSummary {
     pub fn exit(&self) -> Exit {
         match self.gpus.iter().map(|gpu| gpu.verdict).max() {
             Some(Verdict::Clean) => Exit::Clean,
@@ -146,7 +146,7 @@ impl Summary {
     }
 }
 
-impl fmt::Display for Summary {
+impl fmt::Display for WatchSummary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.hangs.iter().try_for_each(|hang| writeln!(f, "{hang}"))?;
         for Watched { index, verdict, reason, seconds, hangs, doubtful, xids, .. } in &self.gpus {

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, anyhow};
 
 use super::detector::{Change, Detector, Power, Suspicion};
-use super::record::{Dump, RECORD_VERSION, Record, Suspect};
-use super::{Settings, Verdict, Watched, Xid, dump};
+use super::record::{Dump, HangRecord, RECORD_VERSION, SuspectProcess};
+use super::{Verdict, WatchSettings, Watched, Xid, dump};
 use crate::coredump;
-use crate::telemetry::{Gpu, Host, Monitor, Trouble, View, is_fatal_xid};
+use crate::telemetry::{Host, Monitor, NvmlGpu, Trouble, View, is_fatal_xid};
 
 pub const PERIOD: Duration = Duration::from_millis(100);
 /// How much of the time before a hang its record shows.
@@ -24,16 +24,16 @@ const MAX_RECORDS: usize = 1000;
 type Dumped = Result<(Dump, Option<String>)>;
 
 pub struct Post<'a> {
-    settings: &'a Settings,
+    settings: &'a WatchSettings,
     host: &'a Host,
-    gpu: &'a Gpu,
+    gpu: &'a NvmlGpu,
     monitor: Monitor,
     detector: Detector,
     started: Instant,
     seen_ms: i64,
     /// The hang that stands, or whose dump is under way.
     open: Option<Open>,
-    records: Vec<Record>,
+    records: Vec<HangRecord>,
     hangs: u64,
     doubtful: u64,
     xids: BTreeMap<u64, u64>,
@@ -43,13 +43,13 @@ pub struct Post<'a> {
 }
 
 struct Open {
-    record: Record,
+    record: HangRecord,
     since_ms: i64,
     dumping: Option<JoinHandle<Dumped>>,
 }
 
 impl<'a> Post<'a> {
-    pub fn start(settings: &'a Settings, host: &'a Host, gpu: &'a Gpu) -> Post<'a> {
+    pub fn start(settings: &'a WatchSettings, host: &'a Host, gpu: &'a NvmlGpu) -> Post<'a> {
         Post {
             settings,
             host,
@@ -149,7 +149,7 @@ impl<'a> Post<'a> {
         let time = humantime::format_rfc3339_seconds(SystemTime::now() - since.elapsed());
         let name = format!("{time}-{}.json", self.gpu.uuid).replace([':', '/'], "");
         let compute = view.status.compute.as_ref();
-        let mut record = Record {
+        let mut record = HangRecord {
             version: RECORD_VERSION,
             path: self.settings.folder.join(name),
             gpu,
@@ -160,7 +160,7 @@ impl<'a> Post<'a> {
             ended: false,
             confidence,
             reason,
-            processes: compute.map(|all| all.iter().copied().map(Suspect::of).collect()),
+            processes: compute.map(|all| all.iter().copied().map(SuspectProcess::of).collect()),
             xids: Vec::new(),
             dump: None,
             missing: view.xids_missing.iter().map(|why| format!("Xids: {why}")).collect(),
@@ -178,8 +178,8 @@ impl<'a> Post<'a> {
         self.update(None);
     }
 
-    fn start_dump(&self, record: &Record) -> Result<JoinHandle<Dumped>> {
-        let Settings { folder, toolkit, cancel, .. } = self.settings.clone();
+    fn start_dump(&self, record: &HangRecord) -> Result<JoinHandle<Dumped>> {
+        let WatchSettings { folder, toolkit, cancel, .. } = self.settings.clone();
         let on_gpu = record.processes.as_deref().unwrap_or_default();
         let pid = dump::choose(on_gpu, &dump::willing(&folder), self.host.count == 1)?;
         tracing::warn!(gpu = self.gpu.index, "dumping process {pid}, which ends its CUDA context");
@@ -192,7 +192,7 @@ impl<'a> Post<'a> {
         })?)
     }
 
-    fn lack(&self, record: &mut Record, what: &str, why: &dyn std::fmt::Display) {
+    fn lack(&self, record: &mut HangRecord, what: &str, why: &dyn std::fmt::Display) {
         tracing::warn!(gpu = self.gpu.index, "the record lacks {what}: {why:#}");
         record.missing.push(format!("{what}: {why:#}"));
     }
@@ -234,11 +234,11 @@ impl<'a> Post<'a> {
         if self.open.as_ref().is_some_and(|open| !open.record.ended) {
             self.update(None);
         }
-        let closed = self.open.take().map(|open| Record { trace: Vec::new(), ..open.record });
+        let closed = self.open.take().map(|open| HangRecord { trace: Vec::new(), ..open.record });
         self.records.extend(closed);
     }
 
-    pub fn finish(mut self) -> (Watched, Vec<Record>) {
+    pub fn finish(mut self) -> (Watched, Vec<HangRecord>) {
         self.close();
         let view = self.monitor.view();
         if let Some(Trouble::Failing(why)) = view.trouble.filter(|_| self.answering) {

@@ -10,13 +10,13 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::Confidence;
-use crate::telemetry::Process;
+use crate::telemetry::GpuProcess;
 use crate::verdict::{NvmlSample, Triage};
 
 pub const RECORD_VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Record {
+pub struct HangRecord {
     pub version: u32,
     pub path: PathBuf,
     pub gpu: u32,
@@ -29,7 +29,7 @@ pub struct Record {
     pub confidence: Confidence,
     pub reason: String,
     /// `None` if NVML does not list them.
-    pub processes: Option<Vec<Suspect>>,
+    pub processes: Option<Vec<SuspectProcess>>,
     pub xids: Vec<u64>,
     pub dump: Option<Dump>,
     /// What was asked for or is usual, and is not here.
@@ -41,7 +41,7 @@ pub struct Record {
 
 /// A compute process on the GPU.
 #[derive(Clone, Debug, Serialize)]
-pub struct Suspect {
+pub struct SuspectProcess {
     pub pid: u32,
     pub name: Option<String>,
     pub memory_mib: Option<u64>,
@@ -54,20 +54,20 @@ pub struct Dump {
     pub triage: Option<Triage>,
 }
 
-impl Suspect {
+impl SuspectProcess {
     /// NVML's number may be the host's, so it is named only if that process has loaded CUDA here.
-    pub fn of(Process { pid, memory_mib }: Process) -> Suspect {
+    pub fn of(GpuProcess { pid, memory_mib }: GpuProcess) -> SuspectProcess {
         let read = |file: &str| {
             let bytes = fs::read(format!("/proc/{pid}/{file}")).ok()?;
             Some(String::from_utf8_lossy(&bytes).into_owned())
         };
         let is_here = read("maps").is_some_and(|maps| maps.contains("/libcuda.so"));
         let name = read("comm").filter(|_| is_here).map(|name| name.trim_end().to_owned());
-        Suspect { pid, name, memory_mib }
+        SuspectProcess { pid, name, memory_mib }
     }
 }
 
-impl Record {
+impl HangRecord {
     /// Whole or not at all.
     pub fn save(&self) -> Result<()> {
         let save = || -> Result<()> {
@@ -83,7 +83,7 @@ impl Record {
     }
 
     pub fn suspects(&self) -> String {
-        let suspect = |Suspect { pid, name, .. }: &Suspect| match name {
+        let suspect = |SuspectProcess { pid, name, .. }: &SuspectProcess| match name {
             Some(name) => format!("{pid} ({})", name.escape_debug()),
             None => pid.to_string(),
         };
@@ -92,9 +92,9 @@ impl Record {
     }
 }
 
-impl fmt::Display for Record {
+impl fmt::Display for HangRecord {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Record { gpu, since, seconds, confidence, .. } = self;
+        let HangRecord { gpu, since, seconds, confidence, .. } = self;
         let course = if self.ended { "ended after" } else { "still stood after" };
         writeln!(
             f,

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::driver::{DeviceMemory, HostMemory, Module, Stream, argument};
+use super::driver::{DeviceMemory, DriverModule, HostMemory, Stream, argument};
 use crate::calibration::{
     Calibration, LADDER_NS, NullKernel, SAMPLES, Sleep, median, octile, spread,
 };
@@ -17,7 +17,7 @@ const LAUNCHES: usize = 15;
 const MAX_CTAS_AN_SM: u32 = 8;
 
 struct Meter {
-    module: Module,
+    module: DriverModule,
     shared_per_cta: u32,
     stream: Stream,
     figures: DeviceMemory,
@@ -59,7 +59,7 @@ impl Meter {
         let mut figures = DeviceMemory::default();
         figures.reserve(bytes as u64)?;
         Ok(Meter {
-            module: Module::load(cubin)?,
+            module: DriverModule::load(cubin)?,
             shared_per_cta: device.shared_per_cta,
             stream: Stream::new()?,
             figures,

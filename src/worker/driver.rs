@@ -120,26 +120,26 @@ impl HostMemory {
 }
 
 /// A loaded cubin, with the kernels looked up so far.
-pub struct Module {
+pub struct DriverModule {
     handle: sys::CUmodule,
-    kernels: HashMap<String, Kernel>,
+    kernels: HashMap<String, DriverKernel>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Kernel(sys::CUfunction);
+pub struct DriverKernel(sys::CUfunction);
 
-impl Module {
-    pub fn load(path: &Path) -> anyhow::Result<Module> {
+impl DriverModule {
+    pub fn load(path: &Path) -> anyhow::Result<DriverModule> {
         let cubin =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         // SAFETY: the image is a cubin from ptxas, and the driver copies it.
         let handle = unsafe { result::module::load_data(cubin.as_ptr().cast()) };
         let handle = handle.with_context(|| format!("cannot load {}", path.display()))?;
-        Ok(Module { handle, kernels: HashMap::new() })
+        Ok(DriverModule { handle, kernels: HashMap::new() })
     }
 
     /// The kernel, allowed as much dynamic shared memory as `shared_per_cta` leaves it.
-    pub fn kernel(&mut self, name: &str, shared_per_cta: u32) -> anyhow::Result<Kernel> {
+    pub fn kernel(&mut self, name: &str, shared_per_cta: u32) -> anyhow::Result<DriverKernel> {
         use sys::CUfunction_attribute::*;
         if let Some(&kernel) = self.kernels.get(name) {
             return Ok(kernel);
@@ -160,12 +160,12 @@ impl Module {
             .result()?;
             function
         };
-        self.kernels.insert(name.into(), Kernel(function));
-        Ok(Kernel(function))
+        self.kernels.insert(name.into(), DriverKernel(function));
+        Ok(DriverKernel(function))
     }
 }
 
-impl Drop for Module {
+impl Drop for DriverModule {
     fn drop(&mut self) {
         // SAFETY: modules are dropped between jobs, when no launch is queued and no `Kernel` is kept.
         let _ = unsafe { result::module::unload(self.handle) };
@@ -224,7 +224,7 @@ impl Stream {
     /// `arguments` must point to live values of the kernel's parameter types, in order.
     pub unsafe fn launch(
         self,
-        kernel: Kernel,
+        kernel: DriverKernel,
         shape: &Launch,
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
@@ -281,7 +281,7 @@ impl Stream {
     }
 
     /// Lets `enqueue` do all of its work on the host, and runs nothing of what it queues.
-    pub fn rehearse(self, enqueue: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    pub fn warm_up(self, enqueue: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
         self.capture(enqueue).map(drop)
     }
 

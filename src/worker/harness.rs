@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::areas::Areas;
-use super::driver::{DeviceMemory, HostMemory, Module, Stream, argument};
+use super::driver::{DeviceMemory, DriverModule, HostMemory, Stream, argument};
 use crate::case::{CoRunner, Conditions};
 use crate::device::Device;
 use crate::protocol::Job;
@@ -74,7 +74,7 @@ pub struct Buffers<'a> {
 }
 
 pub struct Harness {
-    module: Module,
+    module: DriverModule,
     device: Device,
     stream: Stream,
     /// The reference's dot products, then the summary, then a tally for each launch.
@@ -91,7 +91,7 @@ impl Harness {
         results.reserve(
             2 * DOTS_BYTES + SUMMARY_BYTES as u64 + TALLY_BYTES * u64::from(Conditions::MAX_BURST),
         )?;
-        let mut module = Module::load(cubin)?;
+        let mut module = DriverModule::load(cubin)?;
         // Loading a kernel waits for the GPU, which must not happen while a burst is on it.
         for kernel in ["compare", "check_guards", "stamp", "co_run"] {
             module.kernel(kernel, device.shared_per_cta)?;

@@ -5,8 +5,8 @@ mod calibrate;
 mod cublaslt;
 mod driver;
 mod harness;
+mod heartbeat;
 mod nvrtc;
-mod pulse;
 mod runner;
 mod steps;
 
@@ -23,12 +23,12 @@ use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
 use driver::HostMemory;
-use pulse::{Mailbox, Progress};
-use runner::Runner;
+use heartbeat::{JobProgress, Mailbox};
+use runner::JobRunner;
 
 use crate::abi::mailbox::MAILBOX_BYTES;
 use crate::device::Device;
-use crate::protocol::{Job, ListedGpu, Listing, Phase, Reply};
+use crate::protocol::{GpuList, Job, ListedGpu, Phase, Reply};
 use crate::sync::lock;
 
 /// `worker nvrtc JOB`: prints the PTX.
@@ -37,7 +37,7 @@ pub fn compile(job: &Path) -> Result<()> {
     Ok(io::stdout().write_all(ptx.as_bytes())?)
 }
 
-/// `worker list`: prints a [`Listing`]. It opens no context.
+/// `worker list`: prints a [`GpuList`]. It opens no context.
 pub fn list() -> Result<()> {
     driver::init()?;
     let mut cuda = 0;
@@ -45,7 +45,7 @@ pub fn list() -> Result<()> {
     unsafe { sys::cuDriverGetVersion(&mut cuda) }.result()?;
     let gpus =
         (0..result::device::get_count()?).map(|ordinal| describe(result::device::get(ordinal)?));
-    let listing = Listing { cuda: cuda.cast_unsigned(), gpus: gpus.collect::<Result<_>>()? };
+    let listing = GpuList { cuda: cuda.cast_unsigned(), gpus: gpus.collect::<Result<_>>()? };
     Ok(serde_json::to_writer(io::stdout(), &listing)?)
 }
 
@@ -127,7 +127,7 @@ pub fn serve() -> Result<()> {
 /// which a tool that wraps it needs. The limit is for a caller that cannot see whether it hangs.
 pub fn once(job: &Path, limit: Option<Duration>) -> Result<()> {
     let job = serde_json::from_slice(&std::fs::read(job)?)?;
-    let progress = Progress::default();
+    let progress = JobProgress::default();
     let mut runner = open(&progress)?.0;
     if let Some(limit) = limit {
         thread::spawn(move || give_up_after(limit, &progress));
@@ -137,7 +137,7 @@ pub fn once(job: &Path, limit: Option<Duration>) -> Result<()> {
     Ok(())
 }
 
-fn give_up_after(limit: Duration, progress: &Progress) -> ! {
+fn give_up_after(limit: Duration, progress: &JobProgress) -> ! {
     thread::sleep(limit);
     let on_the_gpu = progress.phase() != Some(Phase::Preparing);
     let state = if on_the_gpu { "its kernel had not ended" } else { "it had launched nothing" };
@@ -146,15 +146,15 @@ fn give_up_after(limit: Duration, progress: &Progress) -> ! {
     die()
 }
 
-fn open(progress: &Progress) -> Result<(Runner, Mailbox)> {
+fn open(progress: &JobProgress) -> Result<(JobRunner, Mailbox)> {
     driver::init()?;
     let device = describe(driver::open_context()?)?.device;
     let mailbox = Mailbox(HostMemory::new(MAILBOX_BYTES)?);
-    Ok((Runner::new(device, mailbox, progress.clone())?, mailbox))
+    Ok((JobRunner::new(device, mailbox, progress.clone())?, mailbox))
 }
 
 fn run_jobs(jobs: &mpsc::Receiver<serde_json::Result<Job>>, replies: &Replies) -> Result<()> {
-    let progress = Progress::default();
+    let progress = JobProgress::default();
     let (mut runner, mailbox) = open(&progress)?;
     thread::spawn({
         let (progress, replies) = (progress.clone(), replies.clone());

@@ -11,16 +11,16 @@ use cudarc::driver::sys::CUresult;
 
 use super::areas::Areas;
 use super::cublaslt::Library;
-use super::driver::{self, DeviceMemory, HostMemory, Module, Stream};
+use super::driver::{self, DeviceMemory, DriverModule, HostMemory, Stream};
 use super::harness::{Buffers, Harness};
-use super::pulse::{self, Mailbox, Progress};
+use super::heartbeat::{self, JobProgress, Mailbox};
 use super::steps::{Bindings, Ready};
 use crate::abi::SiteId;
-use crate::abi::mailbox::{CLOSE_SITES, Record, STATE_BYTES, STATE_FIRED};
+use crate::abi::mailbox::{CLOSE_SITES, FuseRecord, STATE_BYTES, STATE_FIRED};
 use crate::abi::slot::{Burst, HEADER_WORDS};
 use crate::case::{CoRunner, Conditions, Invalid, Plan};
 use crate::device::Device;
-use crate::protocol::{Ending, Job, OUT_OF_MEMORY, Phase, Report};
+use crate::protocol::{Job, JobEnding, OUT_OF_MEMORY, Phase, Report};
 use crate::recipe::Step;
 use crate::verdict::Fault;
 
@@ -29,7 +29,7 @@ const MAX_MODULES: usize = 64;
 /// The bytes that say which stalls fired, and then which waits came close to their fuse.
 const FIRED_WORDS: usize = (Plan::MAX_STALLS + CLOSE_SITES) / 4;
 
-pub struct Runner {
+pub struct JobRunner {
     device: Device,
     sms_for_libraries: u32,
     /// The burst's streams, and last the co-runner's.
@@ -38,12 +38,12 @@ pub struct Runner {
     code: Code,
     buffers: DeviceMemory,
     plans: Plans,
-    progress: Progress,
+    progress: JobProgress,
 }
 
 #[derive(Default)]
 struct Code {
-    modules: HashMap<PathBuf, Module>,
+    modules: HashMap<PathBuf, DriverModule>,
     library: Option<Library>,
 }
 
@@ -56,12 +56,12 @@ struct Plans {
     mailbox: Mailbox,
 }
 
-impl Runner {
-    pub fn new(device: Device, mailbox: Mailbox, progress: Progress) -> Result<Runner> {
+impl JobRunner {
+    pub fn new(device: Device, mailbox: Mailbox, progress: JobProgress) -> Result<JobRunner> {
         let mut on_device = DeviceMemory::default();
         on_device.reserve((STATE_BYTES + MAX_SLOT_BYTES) as u64)?;
         let (upload, fired) = (HostMemory::new(MAX_SLOT_BYTES)?, HostMemory::new(4 * FIRED_WORDS)?);
-        Ok(Runner {
+        Ok(JobRunner {
             device,
             sms_for_libraries: driver::sms_for_libraries()?,
             streams: (0..=Conditions::MAX_STREAMS)
@@ -80,7 +80,7 @@ impl Runner {
         self.progress.step(Phase::Preparing);
         let mailbox = self.plans.mailbox;
         mailbox.clear();
-        let mut report = Report::of(Ending::Pass);
+        let mut report = Report::of(JobEnding::Pass);
         let attempt = self.attempt(job, &mut report);
         // Whatever was queued before an error must end before its memory is used again.
         self.progress.step(Phase::Waiting);
@@ -88,18 +88,20 @@ impl Runner {
         let fault = exception.and_then(|error| Fault::of(error as u32, mailbox.last_launch()));
         report.ending = match (fault, exception, attempt) {
             // What follows a forced wait is the forcing's doing, unless it is the card's.
-            (Some(fault), ..) if fault.points_to_hardware() => Ending::Fault(fault),
+            (Some(fault), ..) if fault.points_to_hardware() => JobEnding::Fault(fault),
             _ if mailbox.forced() => {
-                let waits =
-                    pulse::some_of(Record::standing_when_forced(&mailbox.records(), job.fuses));
-                Ending::Forced { waits, context_lost: exception.is_some() }
+                let waits = heartbeat::some_of(FuseRecord::standing_when_forced(
+                    &mailbox.records(),
+                    job.fuses,
+                ));
+                JobEnding::Forced { waits, context_lost: exception.is_some() }
             }
-            (Some(fault), ..) => Ending::Fault(fault),
+            (Some(fault), ..) => JobEnding::Fault(fault),
             (_, Some(error), _) => return Err(DriverError(error)).context("the context is lost"),
             (_, None, Ok(ending)) => ending,
-            (_, None, Err(error)) => Ending::Refused(refusal(error)?),
+            (_, None, Err(error)) => JobEnding::Refused(refusal(error)?),
         };
-        if let (Some(harness), Ending::Forced { .. } | Ending::Wrong(_)) =
+        if let (Some(harness), JobEnding::Forced { .. } | JobEnding::Wrong(_)) =
             (&mut self.harness, &report.ending)
         {
             harness.forget_inputs();
@@ -107,14 +109,14 @@ impl Runner {
         Ok(report)
     }
 
-    fn attempt(&mut self, job: &Job, report: &mut Report) -> Result<Ending> {
+    fn attempt(&mut self, job: &Job, report: &mut Report) -> Result<JobEnding> {
         let main = self.streams[0];
         let mut since = Instant::now();
         let mut lap = || std::mem::replace(&mut since, Instant::now()).elapsed().as_micros() as u64;
         if let Some(claimed) = job.conditions.claimed_sms.filter(|_| job.recipe.calls_a_library()) {
             anyhow::ensure!(
                 self.sms_for_libraries == claimed,
-                "{claimed} SMs were claimed, but the driver's stand-in is not in use"
+                "{claimed} SMs were claimed, but the shim is not in use"
             );
         }
         let harness = match &mut self.harness {
@@ -141,9 +143,9 @@ impl Runner {
         let bindings = bindings.collect::<Result<Vec<Bindings>>>()?;
         let first_call =
             || steps.iter().try_for_each(|step| step.enqueue(&buffers, &bindings[0], main));
-        if job.rehearsal {
-            main.rehearse(first_call)?;
-            return Ok(Ending::Refused("it was only rehearsed".into()));
+        if job.is_warm_up {
+            main.warm_up(first_call)?;
+            return Ok(JobEnding::Refused("it was only a warm-up".into()));
         }
         if job.recipe.calls_a_library() && job.conditions.co_runner != CoRunner::None {
             // A library loads a kernel at its first call, which would wait for the co-runner to end.
@@ -180,7 +182,7 @@ impl Runner {
         report.close_waits = close.map(|site| site as SiteId).collect();
         let (burst_ns, wrong) = harness.verdict(job)?;
         report.burst_ns = burst_ns;
-        Ok(wrong.map_or(Ending::Pass, Ending::Wrong))
+        Ok(wrong.map_or(JobEnding::Pass, JobEnding::Wrong))
     }
 }
 
@@ -197,7 +199,7 @@ fn launch_burst(
     buffers: &Buffers,
     launches: &[Bindings],
     streams: &[Stream],
-    progress: &Progress,
+    progress: &JobProgress,
 ) -> Result<()> {
     let conditions = &buffers.job.conditions;
     let (main, others) = (streams[0], &streams[1..]);
@@ -256,13 +258,13 @@ impl Code {
         Ok(kernels)
     }
 
-    fn module(&mut self, cubin: &Path) -> Result<&mut Module> {
+    fn module(&mut self, cubin: &Path) -> Result<&mut DriverModule> {
         if self.modules.len() >= MAX_MODULES && !self.modules.contains_key(cubin) {
             self.modules.clear();
         }
         Ok(match self.modules.entry(cubin.into()) {
             Entry::Occupied(loaded) => loaded.into_mut(),
-            Entry::Vacant(place) => place.insert(Module::load(cubin)?),
+            Entry::Vacant(place) => place.insert(DriverModule::load(cubin)?),
         })
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use cudarc::driver::sys;
 
 use super::cublaslt::{Library, LtError, Pointers, Prepared};
-use super::driver::{Kernel, Stream, argument};
+use super::driver::{DriverKernel, Stream, argument};
 use super::harness::Buffers;
 use crate::case::Invalid;
 use crate::protocol::LIBRARY_ERROR;
@@ -12,7 +12,7 @@ use crate::recipe::{Arg, Buffer, Launch, TensorMap};
 
 /// A step with its code loaded.
 pub enum Ready<'a> {
-    Kernel(Kernel, &'a Launch),
+    Kernel(DriverKernel, &'a Launch),
     Library(&'a Library, Prepared),
 }
 
@@ -74,7 +74,7 @@ impl Ready<'_> {
 }
 
 fn enqueue_kernel(
-    kernel: Kernel,
+    kernel: DriverKernel,
     launch: &Launch,
     buffers: &Buffers,
     bindings: &Bindings,

@@ -25,7 +25,7 @@ pub use sources::Sources;
 use crate::case::{Case, Invalid, Params};
 use crate::device::Device;
 use crate::recipe::{AlgoConfig, Recipe};
-use crate::verdict::Kind;
+use crate::verdict::FailureKind;
 
 pub trait Workload: Sync {
     fn name(&self) -> &'static str;
@@ -39,7 +39,7 @@ pub trait Workload: Sync {
     }
 
     /// How the planted bug of a specimen shows. `None` for a twin and for any other workload.
-    fn planted_failure(&self) -> Option<Kind> {
+    fn planted_failure(&self) -> Option<FailureKind> {
         None
     }
 

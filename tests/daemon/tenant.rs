@@ -48,7 +48,7 @@ fn its_second_worker_is_no_tenant_and_hides_none() {
     let libraries = env::join_paths([nvml.variables()[0].1, &sandbox.path("lib")]).unwrap();
     let mut daemon = sandbox.command("daemon");
     let mut service = Service::of(daemon.envs(nvml.variables()).env("LD_LIBRARY_PATH", libraries));
-    wait_until("a second worker", || !sandbox.worker_events("rehearsal").is_empty());
+    wait_until("a second worker", || !sandbox.worker_events("warm-up").is_empty());
     nvml.set_processes(0, &[OWN_WORKER, SECOND_WORKER], &[]);
     // Longer than a tenant takes to be noticed.
     thread::sleep(Duration::from_secs(4));

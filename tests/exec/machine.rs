@@ -40,7 +40,7 @@ fn rewrite(source: &str, folder: &Path) {
     Ran::of(sites.args(["sites", "kernels.cu", "--emit", "k.ptx"]).current_dir(folder)).exits(0);
 }
 
-/// Its NVML always shows the hang signature, so only stressd's patience prevents a false alarm.
+/// Its NVML always shows the hang signature, so only stressd's timeouts prevent a false alarm.
 pub struct Machine {
     sandbox: Sandbox,
     nvml: FakeNvml,

@@ -1,4 +1,4 @@
-// A stand-in for libnvidia-ml.so.1. Each call reads its answer from the folder that FAKE_NVML
+// A fake libnvidia-ml.so.1. Each call reads its answer from the folder that FAKE_NVML
 // names, so a test changes the GPUs while stressd runs. mod.rs writes those files.
 
 #define _GNU_SOURCE

@@ -12,7 +12,7 @@ use super::store::{self, Begun};
 use crate::cancel::Cancel;
 use crate::case::{ProgramKernel, Site};
 use crate::error::CannotRun;
-use crate::finding::{Experiment, Finding, Minimal, Suspect};
+use crate::finding::{Finding, Minimal, Suspect, Variation};
 use crate::findings::{CUT_SHORT, reports};
 use crate::minimize::{FailedRun, Probe, ShrunkRun, shrink_run};
 use crate::report::CONTROL;
@@ -21,7 +21,7 @@ use crate::sync::lock;
 use crate::target::Budget;
 use crate::target::command::controls::Setup;
 use crate::target::command::measure::Measurer;
-use crate::target::command::run::{Ending, Hit, Run};
+use crate::target::command::run::{Hit, Run, RunEnding};
 use crate::target::command::runner::Runner;
 use crate::verdict::{CommandFailure, Excess, Failure, Rate};
 
@@ -46,7 +46,7 @@ pub enum Investigated {
     Dismissed,
 }
 
-pub struct Investigation<'r, 'a> {
+pub struct CommandInvestigation<'r, 'a> {
     runner: &'r mut Runner<'a>,
     first: &'r Run,
     hit: &'r Hit,
@@ -61,11 +61,11 @@ pub struct Investigation<'r, 'a> {
     pub error: Option<anyhow::Error>,
 }
 
-impl<'r, 'a> Investigation<'r, 'a> {
+impl<'r, 'a> CommandInvestigation<'r, 'a> {
     /// `in_search` is how often the search's runs have failed as this one has.
     pub fn new(runner: &'r mut Runner<'a>, first: &'r Run, in_search: Rate) -> Result<Self> {
         let hit = first.hit().context("the run did not fail")?;
-        Ok(Investigation {
+        Ok(CommandInvestigation {
             budget: Budget::for_failure(&hit.failure, &runner.session.config.minimize),
             is_flaky: runner.controls.rate(first, |_| true).hits > 0,
             runner,
@@ -256,12 +256,12 @@ impl<'r, 'a> Investigation<'r, 'a> {
             }
         };
         let probed = match &run.ending {
-            Ending::Failed(hit) if self.hit.failure.is_like(&hit.failure) => {
+            RunEnding::Failed(hit) if self.hit.failure.is_like(&hit.failure) => {
                 Probe::Hit(hit.failure.clone())
             }
-            Ending::Failed(_) => Probe::Other,
-            Ending::Cut(_) if cancel.is_due() => return Probe::Stop,
-            Ending::Passed | Ending::Cut(_) => Probe::Miss,
+            RunEnding::Failed(_) => Probe::Other,
+            RunEnding::Cut(_) if cancel.is_due() => return Probe::Stop,
+            RunEnding::Passed | RunEnding::Cut(_) => Probe::Miss,
         };
         self.budget.spend(run.failure().is_some_and(Failure::is_costly).into());
         let is_hit = matches!(probed, Probe::Hit(_));
@@ -326,7 +326,7 @@ impl<'r, 'a> Investigation<'r, 'a> {
         if self.control_rate().hits == 0 || !suspects.is_empty() {
             finding
                 .experiments
-                .push(Experiment { change: CONTROL.into(), rate: self.control_rate() });
+                .push(Variation { change: CONTROL.into(), rate: self.control_rate() });
         }
         let leads = finding.leads.get_or_insert_default();
         leads.stalled_runs = self.stalled_runs;

@@ -15,7 +15,7 @@ use crate::target::Budget;
 use crate::target::command::diagnose::{Cause, diagnose};
 use crate::target::command::first_controls::FirstControls;
 use crate::target::command::loaded::Loaded;
-use crate::target::command::run::Ending;
+use crate::target::command::run::RunEnding;
 use crate::target::command::runner::Runner;
 use crate::target::command::watch::Limit;
 use crate::verdict::{Excess, Failure, Rate, Signature};
@@ -61,9 +61,9 @@ pub fn replay(
         (stored_fired, any_fired) = (stored_fired || fired && is_own, any_fired || fired);
         any_sites = any_sites || ran.loaded.iter().any(Loaded::is_rewritten);
         match ran.ending {
-            Ending::Failed(hit) => count.record(Some(hit.failure)),
+            RunEnding::Failed(hit) => count.record(Some(hit.failure)),
             _ if session.cancel.is_due() => break,
-            Ending::Cut(_) if count.needs_its_end || runner.baseline.is_some() => {
+            RunEnding::Cut(_) if count.needs_its_end || runner.baseline.is_some() => {
                 count.replay.cut_short = Some(format!(
                     "a run had not ended in {:.0?}, so it never checked its result",
                     ran.as_control.took
@@ -71,7 +71,7 @@ pub fn replay(
                 break;
             }
             ending => {
-                any_stopped = any_stopped || matches!(ending, Ending::Cut(_));
+                any_stopped = any_stopped || matches!(ending, RunEnding::Cut(_));
                 count.record(None);
             }
         }

@@ -12,7 +12,7 @@ use crate::finding::{Minimal, Suspect};
 use crate::findings::reports;
 use crate::sync::lock;
 use crate::target::Budget;
-use crate::target::command::compilers::Module;
+use crate::target::command::compilers::LoadedModule;
 use crate::target::command::controls::{Controls, Setup};
 use crate::target::command::diagnose::{self, Diagnosis};
 use crate::target::command::kernels::Obstacle;
@@ -55,7 +55,7 @@ pub fn store(
     runner: &Runner,
     failed: &Run,
     diagnosis: &Diagnosis,
-    blamed: &[Module],
+    blamed: &[LoadedModule],
 ) -> Result<Met> {
     let hit = failed.hit().context("the control did not fail")?;
     let mut finding = store::first_finding(runner, failed, hit);

@@ -22,7 +22,7 @@ use crate::supervisor::{Capture, OutOfUse};
 use crate::target::worker::prober::Prober;
 use crate::target::worker::{Executor, Outcome};
 use crate::target::{Budget, traced};
-use crate::verdict::{Kind, Rate};
+use crate::verdict::{FailureKind, Rate};
 use crate::{coredump, workload};
 
 const RATE_TRIALS: u32 = 100;
@@ -34,7 +34,7 @@ const TIMELINE_TIME: Duration = Duration::from_secs(30);
 /// Enough for a case that fails once in a hundred trials.
 pub const CONFIRM_ATTEMPTS: u32 = 500;
 
-pub struct Investigation<'a> {
+pub struct WorkloadInvestigation<'a> {
     prober: Prober<'a>,
     stored: Stored,
     config: &'a Config,
@@ -53,7 +53,7 @@ pub fn attach_dump(folder: &Path, capture: &Capture) -> Result<()> {
     }
 }
 
-impl<'a> Investigation<'a> {
+impl<'a> WorkloadInvestigation<'a> {
     pub fn new(
         executor: &'a mut Executor,
         stored: Stored,
@@ -63,7 +63,7 @@ impl<'a> Investigation<'a> {
     ) -> Self {
         let prober =
             Prober::new(executor, stored.finding.signature.clone(), budget, cancel.clone());
-        Investigation { prober, stored, config, cancel, not_covered: Vec::new() }
+        WorkloadInvestigation { prober, stored, config, cancel, not_covered: Vec::new() }
     }
 
     /// Returns the finding, which moves if it proved to need a condition, and what is left of its budget.
@@ -225,7 +225,7 @@ impl<'a> Investigation<'a> {
 
     /// Watches the minimal case fail in place, for evidence that is as small as the case.
     fn confirm(&mut self) -> Result<()> {
-        if self.stored.finding.signature.kind == Kind::WrongResult {
+        if self.stored.finding.signature.kind == FailureKind::WrongResult {
             return Ok(());
         }
         self.announce("confirming");
@@ -251,7 +251,7 @@ impl<'a> Investigation<'a> {
 
     fn record_last_moments(&mut self) -> Result<()> {
         let can_record =
-            self.stored.finding.signature.kind == Kind::Hang && !self.calls_a_library();
+            self.stored.finding.signature.kind == FailureKind::Hang && !self.calls_a_library();
         let budget = &mut self.prober.budget;
         if !can_record || budget.left == 0 || self.cancel.is_due() {
             return Ok(());

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::investigate::{CONFIRM_ATTEMPTS, Investigation};
+use super::investigate::{CONFIRM_ATTEMPTS, WorkloadInvestigation};
 use crate::corpus::Stored;
 use crate::error::CannotRun;
 use crate::finding::Finding;
@@ -101,7 +101,8 @@ pub fn minimize(
     budget.spend(budget.every_hit.into());
 
     let (stored, _) =
-        Investigation::new(executor, stored, budget, &session.config, &session.cancel).run()?;
+        WorkloadInvestigation::new(executor, stored, budget, &session.config, &session.cancel)
+            .run()?;
     Ok((confirmed, Some(stored)))
 }
 

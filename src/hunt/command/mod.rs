@@ -10,14 +10,14 @@ use anyhow::{Result, bail};
 use super::command::summary::ExecSummary;
 use crate::case::{Build, Site, short_name};
 use crate::error::CannotRun;
-use crate::findings::command::investigate::{Investigated, Investigation};
+use crate::findings::command::investigate::{CommandInvestigation, Investigated};
 use crate::findings::command::met::Findings;
 use crate::findings::command::unstalled;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
 use crate::target::command::diagnose::{Cause, diagnose};
 use crate::target::command::first_controls::FirstControls;
-use crate::target::command::run::{Ending, Run};
+use crate::target::command::run::{Run, RunEnding};
 use crate::target::command::runner::Runner;
 use crate::verdict::{Excess, Failure, Rate};
 
@@ -30,14 +30,14 @@ const UNTOUCHED_EVERY: u64 = 6;
 /// About what minimising takes.
 const MINIMISING_RUNS: u32 = 30;
 
-pub struct Hunt<'a> {
+pub struct CommandHunt<'a> {
     runner: Runner<'a>,
     seed: u64,
     /// The most runs with fresh plans.
     max_runs: u64,
     /// It ends with its first finding.
     wants_one: bool,
-    progress: Progress,
+    progress: HuntProgress,
     unexplained: u32,
     /// The runs with fresh plans since the last one that was investigated.
     since_hit: u32,
@@ -45,7 +45,7 @@ pub struct Hunt<'a> {
 
 /// What the hunt has done so far.
 #[derive(Default)]
-pub struct Progress {
+pub struct HuntProgress {
     pub runs: u64,
     /// The runs with fresh plans that came to their own end, or failed.
     pub ended_runs: u64,
@@ -66,10 +66,10 @@ enum Next {
     Stop,
 }
 
-impl<'a> Hunt<'a> {
-    pub fn new(runner: Runner<'a>, seed: u64, max_runs: u64, wants_one: bool) -> Hunt<'a> {
+impl<'a> CommandHunt<'a> {
+    pub fn new(runner: Runner<'a>, seed: u64, max_runs: u64, wants_one: bool) -> CommandHunt<'a> {
         let (progress, unexplained, since_hit) = Default::default();
-        Hunt { runner, seed, max_runs, wants_one, progress, unexplained, since_hit }
+        CommandHunt { runner, seed, max_runs, wants_one, progress, unexplained, since_hit }
     }
 
     pub fn run(mut self) -> ExecSummary {
@@ -126,7 +126,7 @@ impl<'a> Hunt<'a> {
 
     fn explain(&mut self, control: &Run) -> Result<Next> {
         let diagnosis = diagnose(&mut self.runner, control)?;
-        let Progress { findings, notes, is_flaky, .. } = &mut self.progress;
+        let HuntProgress { findings, notes, is_flaky, .. } = &mut self.progress;
         control.failure().into_iter().for_each(|failure| findings.retract(failure));
         let is_own_check = matches!(control.failure(), Some(Failure::Command(_)));
         match diagnosis.cause.clone() {
@@ -171,23 +171,23 @@ impl<'a> Hunt<'a> {
             self.runner.limit = self.runner.limit.half_as_long_again();
             let run = self.runner.run(&plan, None, cancel)?;
             (self.progress.runs, self.since_hit) = (self.progress.runs + 1, self.since_hit + 1);
-            self.progress.ended_runs += u64::from(!matches!(run.ending, Ending::Cut(_)));
+            self.progress.ended_runs += u64::from(!matches!(run.ending, RunEnding::Cut(_)));
             self.progress.failures.extend(run.failure().cloned());
             let next = match &run.ending {
-                Ending::Failed(_) => self.follow_up(&run)?,
-                Ending::Cut(waited) if cancel.is_due() => {
+                RunEnding::Failed(_) => self.follow_up(&run)?,
+                RunEnding::Cut(waited) if cancel.is_due() => {
                     let usual = self.runner.baseline.map(|baseline| baseline.longest_wait);
                     if usual.is_none_or(|usual| *waited > 2 * usual) {
                         refuse_if_unresolved(*waited, cancel.was_signalled())?;
                     }
                     Next::GoOn
                 }
-                Ending::Cut(_) if has_an_end => bail!(CannotRun(format!(
+                RunEnding::Cut(_) if has_an_end => bail!(CannotRun(format!(
                     "a run under stalls was stopped after {:.0?}, far longer than its controls took. \
                      It was not waiting for the GPU, so its host code may have hung",
                     run.as_control.took
                 ))),
-                Ending::Cut(_) | Ending::Passed => Next::GoOn,
+                RunEnding::Cut(_) | RunEnding::Passed => Next::GoOn,
             };
             let next = if next == Next::GoOn { self.control_between()? } else { next };
             if next == Next::Stop || next == Next::NewControls && self.controls()? == Next::Stop {
@@ -216,7 +216,7 @@ impl<'a> Hunt<'a> {
     /// While a failure may be the command's own, controls take turns with the runs under stalls.
     fn control_between(&mut self) -> Result<Next> {
         let cancel = &self.runner.session.cancel;
-        let Progress { runs, is_flaky, ref findings, .. } = self.progress;
+        let HuntProgress { runs, is_flaky, ref findings, .. } = self.progress;
         let builds = [Build::SyncSites, Build::Untouched].into_iter();
         let builds: Vec<Build> = builds
             .filter(|&build| self.runner.has_build(build))
@@ -235,10 +235,11 @@ impl<'a> Hunt<'a> {
     }
 
     fn investigate(&mut self, run: &Run, failure: &Failure) -> Result<Next> {
-        let Progress { findings, failures, runs, .. } = &mut self.progress;
+        let HuntProgress { findings, failures, runs, .. } = &mut self.progress;
         let hits = failures.iter().filter(|other| failure.is_like(other)).count() as u32;
         let trials = hits.max(*runs as u32);
-        let mut investigation = Investigation::new(&mut self.runner, run, Rate { hits, trials })?;
+        let mut investigation =
+            CommandInvestigation::new(&mut self.runner, run, Rate { hits, trials })?;
         let investigated = investigation.run(findings, self.since_hit);
         let error = investigation.error.take();
         if !matches!(investigated, Ok(Investigated::Dismissed)) {
@@ -290,7 +291,7 @@ impl<'a> Hunt<'a> {
         if !self.progress.is_flaky {
             return Ok(());
         }
-        let Progress { failures, ended_runs, findings, notes, .. } = &mut self.progress;
+        let HuntProgress { failures, ended_runs, findings, notes, .. } = &mut self.progress;
         let stalled = Rate { hits: failures.len() as u32, trials: *ended_runs as u32 };
         let controls = self.runner.controls.failures();
         let rates = format!(

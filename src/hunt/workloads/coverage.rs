@@ -8,7 +8,7 @@ use crate::protocol::LIBRARY_ERROR;
 use crate::recipe::Problem;
 use crate::search::Covered;
 use crate::target::worker::{Outcome, Trial};
-use crate::toolkit::Build;
+use crate::toolkit::Compiled;
 use crate::verdict::Failure;
 
 /// Distinct shapes and variants are counted up to this many, so that memory stays flat.
@@ -33,7 +33,7 @@ struct Stalled {
 }
 
 impl Coverage {
-    pub fn add_variant(&mut self, build: &Build) {
+    pub fn add_variant(&mut self, build: &Compiled) {
         if self.variants.len() < MAX_COUNTED && self.variants.insert(build.cubin.clone()) {
             self.sites.extend(build.stall_sites().cloned());
             self.summary

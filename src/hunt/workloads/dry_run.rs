@@ -15,7 +15,7 @@ use crate::cancel::Cancel;
 use crate::config::Config;
 use crate::device::Device;
 use crate::error::Cancelled;
-use crate::hunt::summary::Skipped;
+use crate::hunt::summary::SkippedWorkload;
 use crate::machine::harness_source;
 use crate::toolkit::{Compiler, Toolkit};
 use crate::workload::recipe_for;
@@ -24,7 +24,7 @@ use crate::workload::recipe_for;
 pub struct DryRun {
     arch: String,
     workloads: Vec<Generated>,
-    skipped_workloads: Vec<Skipped>,
+    skipped_workloads: Vec<SkippedWorkload>,
     /// Of all the cases, plans included: the same for the same seed, target and tools.
     digest: String,
 }
@@ -136,7 +136,7 @@ impl fmt::Display for DryRun {
             writeln!(f, "    such as {example}")?;
             notes.iter().try_for_each(|note| writeln!(f, "    in one variant {note}"))?;
         }
-        self.skipped_workloads.iter().try_for_each(|Skipped { workload, reason }| {
+        self.skipped_workloads.iter().try_for_each(|SkippedWorkload { workload, reason }| {
             writeln!(f, "  {workload} was left out: {reason}")
         })
     }

@@ -10,14 +10,14 @@ use crate::cancel::Cancel;
 use crate::case::Case;
 use crate::error::Cancelled;
 use crate::search::{Episode, Learner, Search};
-use crate::toolkit::{Build, Compiler};
+use crate::toolkit::{Compiled, Compiler};
 
 pub struct Built {
     pub workload: &'static str,
     pub index: u64,
     pub episode: Episode,
     pub learner: Option<Learner>,
-    pub build: Option<Arc<Build>>,
+    pub build: Option<Arc<Compiled>>,
 }
 
 pub struct Feed {

@@ -11,7 +11,9 @@ use super::feed::{Built, Feed, compile_threads};
 use crate::case::Case;
 use crate::corpus;
 use crate::finding::{Minimal, Observation};
-use crate::findings::workload::investigate::{CONFIRM_ATTEMPTS, Investigation, attach_dump};
+use crate::findings::workload::investigate::{
+    CONFIRM_ATTEMPTS, WorkloadInvestigation, attach_dump,
+};
 use crate::findings::workload::ledger::{self, Ledger};
 use crate::findings::workload::replay::was_interrupted;
 use crate::hunt::summary::Replayed;
@@ -21,7 +23,7 @@ use crate::sync::lock;
 use crate::target::Budget;
 use crate::target::worker::prober::Prober;
 use crate::target::worker::{Executor, Mode, Outcome, Trial};
-use crate::verdict::{Failure, Kind, Signature};
+use crate::verdict::{Failure, FailureKind, Signature};
 use crate::workload::cublaslt::{self, CublasLt};
 use crate::workload::{self, Workload};
 
@@ -47,7 +49,7 @@ enum Purpose {
     },
 }
 
-pub struct Hunt<'a> {
+pub struct WorkloadHunt<'a> {
     session: &'a Session,
     pub executor: Executor,
     pub ledger: Ledger,
@@ -56,8 +58,8 @@ pub struct Hunt<'a> {
     feed: Feed,
     /// The workload of the latest episode.
     turn: Option<&'static str>,
-    /// The episode of the library that was rehearsed last.
-    rehearsed: Option<u64>,
+    /// The episode of the library that had the last warm-up.
+    warmed_up: Option<u64>,
     /// That of the latest variant with sites, and its workload.
     learner: Option<(&'static str, Learner)>,
     /// The signatures that some GPU is shrinking now.
@@ -74,7 +76,7 @@ pub struct Hunt<'a> {
     reserve: Duration,
 }
 
-impl<'a> Hunt<'a> {
+impl<'a> WorkloadHunt<'a> {
     /// Starts a worker on `gpu`, which shares the CPU with `gpus` in all.
     pub fn new(
         session: &'a Session,
@@ -82,14 +84,14 @@ impl<'a> Hunt<'a> {
         gpus: usize,
         search: Search,
         investigated: &'a Mutex<HashSet<Signature>>,
-    ) -> Result<Hunt<'a>> {
+    ) -> Result<WorkloadHunt<'a>> {
         let executor = Executor::new(session, gpu)?;
         let threads = compile_threads(session.config.run.compile_threads, gpus);
         let feed =
             Feed::new(search, 0..u64::MAX, executor.compiler.clone(), threads, &session.cancel);
         let ledger = Ledger::new(corpus::Corpus::at(&session.config.corpus));
         let (coverage, replayed, cases, in_flight, backlog) = Default::default();
-        Ok(Hunt {
+        Ok(WorkloadHunt {
             session,
             executor,
             ledger,
@@ -97,7 +99,7 @@ impl<'a> Hunt<'a> {
             replayed,
             feed,
             turn: None,
-            rehearsed: None,
+            warmed_up: None,
             learner: None,
             investigated,
             cases,
@@ -120,7 +122,7 @@ impl<'a> Hunt<'a> {
         self.executor.announce("searching".into());
         loop {
             self.top_up()?;
-            self.rehearse()?;
+            self.warm_up()?;
             let Some((trial, purpose)) =
                 self.backlog.pop_front().map(Ok).or_else(|| self.next_in_flight()).transpose()?
             else {
@@ -176,18 +178,18 @@ impl<'a> Hunt<'a> {
     fn next_episode_is_ready(&self) -> bool {
         let is_the_librarys =
             || self.feed.coming().next().is_some_and(|(_, name)| name == CublasLt.name());
-        self.feed.is_ready() && !(self.executor.is_rehearsing() && is_the_librarys())
+        self.feed.is_ready() && !(self.executor.is_warming_up() && is_the_librarys())
     }
 
     /// The library's next episode gets ready during those of the other workloads.
-    fn rehearse(&mut self) -> Result<()> {
+    fn warm_up(&mut self) -> Result<()> {
         let library = CublasLt.name();
         if self.turn != Some(library)
-            && self.executor.can_rehearse()
+            && self.executor.can_warm_up()
             && let Some((index, _)) = self.feed.coming().find(|(_, name)| *name == library)
-            && self.rehearsed.replace(index) != Some(index)
+            && self.warmed_up.replace(index) != Some(index)
         {
-            self.executor.rehearse(&self.feed.preview(index)?, self.mode_for(library));
+            self.executor.warm_up(&self.feed.preview(index)?, self.mode_for(library));
         }
         Ok(())
     }
@@ -213,7 +215,7 @@ impl<'a> Hunt<'a> {
     /// Once this run has watched a workload hang or fault, its further failures need no dump.
     fn mode_for(&self, workload: &str) -> Mode {
         let dumped = |signature: &Signature| {
-            signature.kind != Kind::WrongResult && signature.family == workload
+            signature.kind != FailureKind::WrongResult && signature.family == workload
         };
         let confirmed =
             self.ledger.entries.iter().any(|entry| dumped(&entry.stored.finding.signature));
@@ -291,7 +293,7 @@ impl<'a> Hunt<'a> {
             let finding = &entry.stored.finding;
             let always = |minimal: &Minimal| minimal.rate.hits == minimal.rate.trials;
             finding.explains(signature, &case)
-                && signature.kind == Kind::WrongResult
+                && signature.kind == FailureKind::WrongResult
                 && finding.case().plan.stalls.is_empty()
                 && finding.minimal.as_ref().is_some_and(always)
         };
@@ -367,7 +369,7 @@ impl<'a> Hunt<'a> {
         if unfinished && ours && self.investigated().insert(signature.clone()) {
             self.clear_the_gpu()?;
             let started = Instant::now();
-            let investigated = Investigation::new(
+            let investigated = WorkloadInvestigation::new(
                 &mut self.executor,
                 stored,
                 budget,

@@ -12,9 +12,9 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 
-use gpu::Hunt;
+use gpu::WorkloadHunt;
 
-use super::summary::{GpuSummary, Replayed, Skipped, Summary};
+use super::summary::{GpuSummary, Replayed, SkippedWorkload, Summary};
 use crate::config::Config;
 use crate::device::Device;
 use crate::error::CannotRun;
@@ -102,12 +102,13 @@ impl Campaign {
         device: &Device,
         gpu: usize,
         no_cublaslt: Option<String>,
-        skipped: &mut Vec<Skipped>,
+        skipped: &mut Vec<SkippedWorkload>,
     ) -> Result<Search> {
         let mut runs = |workload: &&'static dyn Workload| {
             let reason = obstacle(*workload, device, no_cublaslt.clone());
-            skipped
-                .extend(reason.clone().map(|reason| Skipped { workload: workload.name(), reason }));
+            skipped.extend(
+                reason.clone().map(|reason| SkippedWorkload { workload: workload.name(), reason }),
+            );
             reason.is_none()
         };
         let usable: Vec<_> = self.material.workloads().into_iter().filter(&mut runs).collect();
@@ -150,7 +151,7 @@ impl Campaign {
             .search(&gpu.device, gpu.index, session.no_cublaslt(), &mut summary.skipped)
             .and_then(|search| {
                 let workloads = search.material.workloads();
-                let mut hunt = Hunt::new(session, gpu, gpus, search, investigated)?;
+                let mut hunt = WorkloadHunt::new(session, gpu, gpus, search, investigated)?;
                 let ended = hunt.run();
                 findings = hunt.ledger.entries.iter().map(Found::of).collect();
                 self.account(&hunt, &workloads, &mut summary);
@@ -160,7 +161,12 @@ impl Campaign {
         (summary.ended_by(&ended).failed_by(&findings, session.config.run.allow_known), findings)
     }
 
-    fn account(&self, hunt: &Hunt, workloads: &[&'static dyn Workload], summary: &mut GpuSummary) {
+    fn account(
+        &self,
+        hunt: &WorkloadHunt,
+        workloads: &[&'static dyn Workload],
+        summary: &mut GpuSummary,
+    ) {
         (summary.trials, summary.launches) = (hunt.executor.trials, hunt.executor.launches);
         if let Material::Log(calls) = &self.material {
             summary.replayed = Some(hunt.replayed.out_of(calls.len()));
@@ -175,7 +181,7 @@ impl Campaign {
                 summary.workloads.push(covered);
             } else {
                 let refusal = covered.not_run.into_keys().next();
-                summary.skipped.push(Skipped {
+                summary.skipped.push(SkippedWorkload {
                     workload,
                     reason: refusal.unwrap_or("the run ended before its first trial".into()),
                 });

@@ -19,10 +19,10 @@ fn rewrite_for(delivery: Delivery, density: Density, ptx: &str) -> Result<Rewrit
 }
 
 /// An entry's header may get one more parameter, so it counts by its name.
-fn statements(ptx: &str) -> Vec<(Kind, &str)> {
+fn statements(ptx: &str) -> Vec<(StatementKind, &str)> {
     let all = statement::split(ptx).unwrap().into_iter();
     all.map(|found| match found.kind {
-        Kind::Header => (found.kind, function_name(found.text)),
+        StatementKind::Header => (found.kind, function_name(found.text)),
         _ => (found.kind, found.text.trim_end()),
     })
     .collect()

@@ -4,7 +4,7 @@
 //! saw, the fuse can change that instead. They then leave together, by the loop's own barriers, as
 //! they would have if memory had held that value.
 
-use super::cycle::{Cycle, SHARED, Step};
+use super::cycle::{Cycle, LoopStep, SHARED};
 use crate::ptx::instruction::Instruction;
 
 /// The threads that take part in an instruction, or that learn an answer.
@@ -38,13 +38,13 @@ struct Path {
 }
 
 /// Code that makes an mbarrier wait succeed.
-pub fn succeed(poll: &Step) -> String {
+pub fn succeed(poll: &LoopStep) -> String {
     format!("setp.eq.u32 {}, 0, 0;", poll.instruction.result())
 }
 
 /// Code that gives `poll` the answer with which `branch` leaves the loop, if all the threads that
 /// meet in the loop learn it.
-pub fn for_all_threads(cycle: &Cycle, poll: &Step, branch: &Step) -> Option<String> {
+pub fn for_all_threads(cycle: &Cycle, poll: &LoopStep, branch: &LoopStep) -> Option<String> {
     let path = trace(cycle, poll, branch).filter(|path| path.reach >= meeting(cycle))?;
     let result = poll.instruction.result();
     match path.want {
@@ -63,7 +63,7 @@ pub fn for_all_threads(cycle: &Cycle, poll: &Step, branch: &Step) -> Option<Stri
 }
 
 /// Whether the loop's one store and one load of shared memory only tell the other threads what `poll` saw.
-pub fn is_broadcast(cycle: &Cycle, poll: &Step, branch: &Step) -> bool {
+pub fn is_broadcast(cycle: &Cycle, poll: &LoopStep, branch: &LoopStep) -> bool {
     let count = |name| cycle.steps.iter().filter(|step| step.instruction.is_shared(name)).count();
     [count("st"), count("ld")] == [1, 1]
         && meeting(cycle) > Reach::Thread
@@ -83,7 +83,7 @@ fn reach(instruction: Instruction) -> Reach {
 }
 
 /// Follows the branch's predicate back to the poll, through copies and one comparison with a constant.
-fn trace(cycle: &Cycle, poll: &Step, branch: &Step) -> Option<Path> {
+fn trace(cycle: &Cycle, poll: &LoopStep, branch: &LoopStep) -> Option<Path> {
     let answers = cycle.answers(poll);
     let is_answer =
         |operand: &String| answers.contains(&operand.trim_start_matches('!').to_owned());
@@ -141,7 +141,7 @@ fn trace(cycle: &Cycle, poll: &Step, branch: &Step) -> Option<Path> {
 /// What the operand at `place` of a `setp` must be for it to give `truth`.
 fn comparison(
     cycle: &Cycle,
-    setp: &Step,
+    setp: &LoopStep,
     sources: &[String],
     place: usize,
     truth: bool,
@@ -167,7 +167,7 @@ fn comparison(
 }
 
 /// An operand that has the value of `operand` anywhere in the loop.
-fn constant(cycle: &Cycle, operand: &str, user: &Step) -> Option<String> {
+fn constant(cycle: &Cycle, operand: &str, user: &LoopStep) -> Option<String> {
     let Some(writer) = cycle.writer(operand, user) else { return Some(operand.into()) };
     let source = writer.instruction.operands().pop()?;
     let writers = cycle.steps.iter().filter(|step| step.writes.iter().any(|it| it == operand));

@@ -10,7 +10,7 @@ const MAX_INSTRUCTIONS: usize = 400;
 /// Shared memory as one register, which a loop writes and reads back.
 pub const SHARED: &str = "[shared]";
 
-pub struct Step<'a> {
+pub struct LoopStep<'a> {
     pub block: usize,
     pub statement: usize,
     pub instruction: Instruction<'a>,
@@ -19,7 +19,7 @@ pub struct Step<'a> {
     polls: bool,
 }
 
-impl Step<'_> {
+impl LoopStep<'_> {
     pub fn is_on_an_mbarrier(&self) -> bool {
         self.instruction.is_mbarrier_wait()
     }
@@ -42,7 +42,7 @@ pub struct Cycle<'a> {
     pub flow: &'a Flow<'a>,
     pub blocks: &'a [usize],
     /// In the order of the text.
-    pub steps: Vec<Step<'a>>,
+    pub steps: Vec<LoopStep<'a>>,
 }
 
 impl<'a> Cycle<'a> {
@@ -62,16 +62,16 @@ impl<'a> Cycle<'a> {
                 reads.push(SHARED.into());
             }
             let polls = flow.polls(instruction) && !reads_back;
-            Step { block, statement, instruction, writes, reads, polls }
+            LoopStep { block, statement, instruction, writes, reads, polls }
         });
         Some(Cycle { flow, blocks, steps: steps.collect() })
     }
 
-    pub fn polls(&self) -> impl Iterator<Item = &Step<'a>> {
+    pub fn polls(&self) -> impl Iterator<Item = &LoopStep<'a>> {
         self.steps.iter().filter(|step| step.polls)
     }
 
-    pub fn stores(&self) -> impl Iterator<Item = &Step<'a>> {
+    pub fn stores(&self) -> impl Iterator<Item = &LoopStep<'a>> {
         self.steps.iter().filter(|step| step.instruction.is_shared("st"))
     }
 
@@ -91,7 +91,7 @@ impl<'a> Cycle<'a> {
 
     /// Whether every poll keeps its address, parity and compare value, and every store its address.
     pub fn asks_one_question(&self) -> bool {
-        let is_guard = |poll: &Step, name: &str| {
+        let is_guard = |poll: &LoopStep, name: &str| {
             poll.instruction.guard.is_some_and(|guard| guard.trim_start_matches('!') == name)
         };
         let asked = self
@@ -105,7 +105,7 @@ impl<'a> Cycle<'a> {
 
     /// Whether a turn of this cycle changes what the wait that is nested in it waits for.
     pub fn moves_on(&self, wait: &[usize]) -> bool {
-        let (inside, outside): (Vec<&Step>, Vec<&Step>) =
+        let (inside, outside): (Vec<&LoopStep>, Vec<&LoopStep>) =
             self.steps.iter().partition(|step| wait.contains(&step.block));
         let polls = inside.iter().filter(|step| step.polls);
         let branches = polls.flat_map(|poll| self.branches_on(poll));
@@ -125,7 +125,7 @@ impl<'a> Cycle<'a> {
     }
 
     /// The registers that depend on what `poll` saw.
-    pub fn answers<'s>(&'s self, poll: &'s Step) -> HashSet<&'s String> {
+    pub fn answers<'s>(&'s self, poll: &'s LoopStep) -> HashSet<&'s String> {
         let mut answers: HashSet<&String> = poll.writes.iter().collect();
         let mut known = 0;
         while known < answers.len() {
@@ -140,22 +140,22 @@ impl<'a> Cycle<'a> {
     }
 
     /// The branches that depend on what `poll` saw.
-    pub fn branches_on<'s>(&'s self, poll: &'s Step) -> impl Iterator<Item = &'s Step<'a>> {
+    pub fn branches_on<'s>(&'s self, poll: &'s LoopStep) -> impl Iterator<Item = &'s LoopStep<'a>> {
         let answers = self.answers(poll);
         (self.steps.iter())
             .filter(move |step| step.instruction.name() == "bra" && step.reads_any(&answers))
     }
 
-    pub fn leaves(&self, branch: &Step) -> bool {
+    pub fn leaves(&self, branch: &LoopStep) -> bool {
         self.flow.successors(branch.block).any(|next| !self.blocks.contains(&next))
     }
 
-    pub fn leaves_when_taken(&self, branch: &Step) -> bool {
+    pub fn leaves_when_taken(&self, branch: &LoopStep) -> bool {
         self.flow.blocks[branch.block].targets.iter().any(|to| !self.blocks.contains(to))
     }
 
     /// The step that last wrote `name` before `user`, in this turn or the one before.
-    pub fn writer(&self, name: &str, user: &Step) -> Option<&Step<'a>> {
+    pub fn writer(&self, name: &str, user: &LoopStep) -> Option<&LoopStep<'a>> {
         let at = self.steps.partition_point(|step| step.statement < user.statement);
         let (before, after) = self.steps.split_at(at);
         after.iter().chain(before).rfind(|step| step.writes.iter().any(|it| it == name))

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::render::{code, one_line};
 use crate::case::{Case, Site, Stall, Value};
-use crate::finding::{Experiment, Finding};
+use crate::finding::{Finding, Variation};
 use crate::recipe::{Addend, Algorithm, Layout, Order, Problem, Recipe, Step};
 use crate::verdict::{Failure, Fault, HardwareError, SourceLine};
 use crate::workload::{self, Sources};
@@ -246,9 +246,9 @@ fn stalls(finding: &Finding) -> Option<String> {
 }
 
 /// Such as "m=2, not 1; other input data (40 of 40 each)". Those with one rate stand together.
-pub(super) fn changes(experiments: &[&Experiment]) -> String {
+pub(super) fn changes(experiments: &[&Variation]) -> String {
     let mut by_rate: BTreeMap<(u32, u32), Vec<&str>> = BTreeMap::new();
-    for Experiment { change, rate } in experiments {
+    for Variation { change, rate } in experiments {
         by_rate.entry((rate.hits, rate.trials)).or_default().push(change);
     }
     let groups = by_rate.iter().map(|((hits, trials), changes)| {

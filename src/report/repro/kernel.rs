@@ -18,8 +18,8 @@ const WAIT: &str = "SPIN_UNTIL";
 const MAX_FOLDED_CHARS: usize = 130;
 
 #[derive(Serialize)]
-pub struct Kernel {
-    pub build: Build,
+pub struct ReproKernel {
+    pub build: ReproBuild,
     defines: BTreeMap<String, i64>,
     /// What it uses of its headers.
     helpers: String,
@@ -27,16 +27,16 @@ pub struct Kernel {
     /// Whether it has a wait that the reproducer bounds.
     waits: bool,
     counting_launches: BTreeSet<String>,
-    /// Ends the raw string of [`Build::Nvrtc`]. As a digest of that string, it is not within it.
+    /// Ends the raw string of [`ReproBuild::Nvrtc`]. As a digest of that string, it is not within it.
     delimiter: String,
-    /// The stalls of [`Build::Ptx`], in words.
+    /// The stalls of [`ReproBuild::Ptx`], in words.
     stalls: Vec<String>,
     slots: Option<Slots>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Build {
+pub enum ReproBuild {
     /// The text is stressd's own, and part of the program.
     Nvcc,
     /// The text was edited, and may have come from anywhere with a finding. nvcc would run what it
@@ -54,19 +54,19 @@ struct Slots {
     runs: Vec<[usize; 4]>,
 }
 
-impl Kernel {
-    pub fn of(repro: &Repro, source: &KernelSource) -> anyhow::Result<Kernel> {
+impl ReproKernel {
+    pub fn of(repro: &Repro, source: &KernelSource) -> anyhow::Result<ReproKernel> {
         let built_in = Sources::default();
         let edited = repro.sources.files().any(|(name, text)| built_in.get(name) != Some(text));
         let build = match repro.ptx {
-            Some(_) => Build::Ptx,
-            None if edited => Build::Nvrtc,
-            None => Build::Nvcc,
+            Some(_) => ReproBuild::Ptx,
+            None if edited => ReproBuild::Nvrtc,
+            None => ReproBuild::Nvcc,
         };
         let (lines, mut items) = source::read(repro.sources, &source.file, &source.defines)?;
         let mut case = repro.case.clone();
         let mut described = Vec::new();
-        if build == Build::Ptx {
+        if build == ReproBuild::Ptx {
             described = case.plan.stalls.drain(..).map(|stall| stall.to_string()).collect();
         } else {
             items.retain(|item| item.declares() != [WAIT]);
@@ -77,10 +77,10 @@ impl Kernel {
         let names = source::names(&format!("{helpers}{}", stalled.text));
         let [helpers, text] = [helpers, stalled.text].map(|text| match build {
             // An `#endif` would end the `#if 0` around it.
-            Build::Ptx if edited => {
+            ReproBuild::Ptx if edited => {
                 text.lines().map(|line| format!("// {}\n", comment(line))).collect()
             }
-            Build::Nvcc => {
+            ReproBuild::Nvcc => {
                 // Its own helpers follow each other as closely as those from headers do.
                 without_needless_braces(
                     &printable_lines(&text).replace("\n\n__device__", "\n__device__"),
@@ -90,10 +90,10 @@ impl Kernel {
         });
         let mut defines = source.defines.clone();
         defines.retain(|name, _| names.contains(name));
-        Ok(Kernel {
+        Ok(ReproKernel {
             build,
             defines,
-            waits: build != Build::Ptx && names.contains(WAIT),
+            waits: build != ReproBuild::Ptx && names.contains(WAIT),
             counting_launches: stalled.counting_launches,
             delimiter: hex::encode(&Sha256::digest(format!("{helpers}{text}"))[..8]),
             stalls: described,

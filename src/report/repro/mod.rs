@@ -16,7 +16,7 @@ use anyhow::ensure;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use self::kernel::Kernel;
+use self::kernel::ReproKernel;
 use super::explain::formula;
 use super::render::render;
 use crate::case::Case;
@@ -25,14 +25,14 @@ use crate::recipe::{
     Addend, Buffer, COLUMN_CLASSES, Dtype, GUARD_BYTES, INPUT_SETS, Inputs, LtMatmul, Order,
     POISON, Problem, ROW_CLASSES, Recipe, Step,
 };
-use crate::verdict::{ErrorClass, Failure, Kind, Rate};
+use crate::verdict::{ErrorClass, Failure, FailureKind, Rate};
 use crate::workload::Sources;
 
 pub struct Repro<'a> {
     pub title: &'a str,
     pub case: &'a Case,
     /// The kind of failure that counts as a hit.
-    pub kind: Kind,
+    pub kind: FailureKind,
     pub failure: &'a Failure,
     /// How often the case failed in the worker.
     pub rate: Rate,
@@ -128,7 +128,7 @@ pub fn reproducer(repro: &Repro) -> anyhow::Result<String> {
         "tensor_maps": recipe.tensor_maps,
         "steps": recipe.steps,
         "launches": recipe.launches().collect::<Vec<_>>(),
-        "kernel": recipe.source.as_ref().map(|source| Kernel::of(repro, source)).transpose()?,
+        "kernel": recipe.source.as_ref().map(|source| ReproKernel::of(repro, source)).transpose()?,
         "matmul": repro.matmul().map(|call| library::call(call, recipe)).transpose()?,
         "claim": claim,
     });

@@ -10,7 +10,7 @@ use crate::workload::Sources;
 
 /// A line of a source file, and its number there.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Line {
+pub struct CodeLine {
     pub number: u32,
     pub text: String,
 }
@@ -46,7 +46,7 @@ pub fn opened(text: &str) -> isize {
 }
 
 /// The lines that remain once each `#if NAME` of a define has been decided.
-fn resolved(text: &str, defines: &BTreeMap<String, i64>) -> Vec<Line> {
+fn resolved(text: &str, defines: &BTreeMap<String, i64>) -> Vec<CodeLine> {
     // For each open `#if`: whether its present branch is taken, or none if it stays in the text.
     let mut open: Vec<Option<bool>> = Vec::new();
     let mut lines = Vec::new();
@@ -70,7 +70,7 @@ fn resolved(text: &str, defines: &BTreeMap<String, i64>) -> Vec<Line> {
             _ => false,
         };
         if !decided && !open.contains(&Some(false)) {
-            lines.push(Line { number, text: text.into() });
+            lines.push(CodeLine { number, text: text.into() });
         }
     }
     lines
@@ -81,7 +81,7 @@ pub fn read(
     sources: &Sources,
     file: &str,
     defines: &BTreeMap<String, i64>,
-) -> anyhow::Result<(Vec<Line>, Vec<Item>)> {
+) -> anyhow::Result<(Vec<CodeLine>, Vec<Item>)> {
     let mut reader = Reader { sources, defines, seen: BTreeSet::new(), items: Vec::new() };
     Ok((reader.own_lines(file)?, reader.items))
 }
@@ -94,7 +94,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn own_lines(&mut self, file: &str) -> anyhow::Result<Vec<Line>> {
+    fn own_lines(&mut self, file: &str) -> anyhow::Result<Vec<CodeLine>> {
         let text =
             self.sources.get(file).with_context(|| format!("no kernel is called {file:?}"))?;
         let mut lines = Vec::new();
@@ -116,9 +116,9 @@ impl Reader<'_> {
     }
 }
 
-pub fn items(lines: &[Line]) -> Vec<Item> {
+pub fn items(lines: &[CodeLine]) -> Vec<Item> {
     let (mut items, mut item, mut depth) = (Vec::new(), Item::default(), 0);
-    for Line { text, .. } in lines {
+    for CodeLine { text, .. } in lines {
         let code = code_of(text);
         if item.text.is_empty() && code.is_empty() && !text.contains("/*") {
             item.comment =
@@ -179,7 +179,7 @@ pub fn used(items: &[Item], mut wanted: BTreeSet<String>) -> String {
 mod tests {
     use super::*;
 
-    fn texts(lines: &[Line]) -> Vec<&str> {
+    fn texts(lines: &[CodeLine]) -> Vec<&str> {
         lines.iter().map(|line| line.text.as_str()).collect()
     }
 

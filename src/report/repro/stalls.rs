@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, ensure};
 
-use super::source::{Line, code_of, names, opened};
+use super::source::{CodeLine, code_of, names, opened};
 use crate::case::{Case, Frame, Pick, Stall};
 use crate::recipe::Recipe;
 use crate::report::render::comment;
@@ -21,7 +21,7 @@ pub struct Stalled {
 /// `lines` are those of `original` that are compiled.
 pub fn insert(
     original: &str,
-    lines: &[Line],
+    lines: &[CodeLine],
     case: &Case,
     recipe: &Recipe,
 ) -> anyhow::Result<Stalled> {
@@ -79,18 +79,18 @@ pub fn insert(
 
 /// The line's number now: lines may have moved since the site was stored.
 fn number_in(original: &str, frame: &Frame) -> Option<u32> {
-    let twins = (1..).zip(original.lines()).filter(|(_, text)| text.trim() == frame.text);
-    let twins: Vec<u32> = twins.map(|(number, _)| number).collect();
-    match twins[..] {
+    let alike = (1..).zip(original.lines()).filter(|(_, text)| text.trim() == frame.text);
+    let alike: Vec<u32> = alike.map(|(number, _)| number).collect();
+    match alike[..] {
         _ if frame.text.is_empty() => Some(frame.line),
         [only] => Some(only),
-        _ => twins.get(frame.nth as usize).copied(),
+        _ => alike.get(frame.nth as usize).copied(),
     }
 }
 
 /// Goes up past continued lines and pragmas, where no statement can be put.
-fn start_of_statement(lines: &[Line], at: usize) -> usize {
-    let continues = |line: &&Line| {
+fn start_of_statement(lines: &[CodeLine], at: usize) -> usize {
+    let continues = |line: &&CodeLine| {
         let code = code_of(&line.text);
         code.starts_with("#pragma")
             || !(code.is_empty() || code.starts_with('#') || code.ends_with([';', '{', '}']))
@@ -99,7 +99,7 @@ fn start_of_statement(lines: &[Line], at: usize) -> usize {
 }
 
 /// The lines that open the blocks which are still open after `lines`, outermost first.
-fn enclosing_blocks(lines: &[Line]) -> Vec<usize> {
+fn enclosing_blocks(lines: &[CodeLine]) -> Vec<usize> {
     let mut blocks = Vec::new();
     for (index, line) in lines.iter().enumerate() {
         blocks.resize(blocks.len().saturating_add_signed(opened(&line.text)), index);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{duration, moment};
 use crate::report::explain::{numbered, quoted_site};
-use crate::trace::{Event, Kind, Trace, Track};
+use crate::trace::{EventKind, Trace, TraceEvent, Track};
 
 /// One CTA, with few events and with every index in range.
 pub struct Moments(pub(super) Trace);
@@ -35,10 +35,10 @@ impl Moments {
     /// What happened on an mbarrier while a warp was stalled on its way to wait there for good.
     fn overtaken(&self, track: &Track) -> Option<String> {
         let [.., stall, wait] = &track.events[..] else { return None };
-        let woke = stall.left.filter(|_| stall.kind == Kind::Stall && wait.left.is_none())?;
+        let woke = stall.left.filter(|_| stall.kind == EventKind::Stall && wait.left.is_none())?;
         let (barrier, parity) = wait.barrier.zip(wait.parity)?;
         let meanwhile = |kind, parity| -> Vec<u32> {
-            let counts = |event: &&Event| {
+            let counts = |event: &&TraceEvent| {
                 (event.kind, event.barrier, event.parity) == (kind, Some(barrier), parity)
                     && event.left.is_some_and(|left| (stall.reached..=woke).contains(&left))
             };
@@ -47,14 +47,14 @@ impl Moments {
             self.0.tracks.iter().flat_map(warps).collect()
         };
         let named = |warps: &[u32]| numbered("warp", &warps.iter().copied().collect());
-        let arrived = meanwhile(Kind::Arrival, None);
+        let arrived = meanwhile(EventKind::Arrival, None);
         let times = match arrived.len() {
             0 => return None,
             1 => "once".into(),
             2 => "twice".into(),
             count => format!("{count} times"),
         };
-        let passed = match &meanwhile(Kind::Wait, Some(parity))[..] {
+        let passed = match &meanwhile(EventKind::Wait, Some(parity))[..] {
             [] => format!("{} arrived {times} on the mbarrier at {barrier:#x}", named(&arrived)),
             warps => format!(
                 "{} passed a wait for parity {parity} on the mbarrier at {barrier:#x}, and {} \
@@ -71,30 +71,32 @@ impl Moments {
         ))
     }
 
-    pub(super) fn barrier(&self, event: &Event) -> Option<String> {
+    pub(super) fn barrier(&self, event: &TraceEvent) -> Option<String> {
         event.barrier.map(|barrier| match self.0.is_at_barrier(event) {
             true => format!("bar {barrier}"),
             false => format!("{barrier:#x}"),
         })
     }
 
-    pub(super) fn action(&self, event: &Event) -> String {
+    pub(super) fn action(&self, event: &TraceEvent) -> String {
         let on = self.barrier(event).map(|barrier| format!(" on {barrier}")).unwrap_or_default();
         match (event.kind, event.parity) {
-            (Kind::Stall, _) => "stall".into(),
-            (Kind::Arrival, _) => format!("arrival{on}"),
-            (Kind::Wait, None) => format!("wait{on}"),
-            (Kind::Wait, Some(parity)) => format!("wait{on} for parity {parity}"),
+            (EventKind::Stall, _) => "stall".into(),
+            (EventKind::Arrival, _) => format!("arrival{on}"),
+            (EventKind::Wait, None) => format!("wait{on}"),
+            (EventKind::Wait, Some(parity)) => format!("wait{on} for parity {parity}"),
         }
     }
 
     /// Warps that did the same share their rows, from the first to come to the last to leave.
     pub fn rows(&self) -> Vec<[String; 5]> {
-        let untimed = |event: &Event| Event { reached: 0, left: event.left.map(|_| 0), ..*event };
-        let mut groups: Vec<(BTreeSet<u32>, Vec<Event>)> = Vec::new();
+        let untimed =
+            |event: &TraceEvent| TraceEvent { reached: 0, left: event.left.map(|_| 0), ..*event };
+        let mut groups: Vec<(BTreeSet<u32>, Vec<TraceEvent>)> = Vec::new();
         for track in &self.0.tracks {
-            let same =
-                |events: &[Event]| events.iter().map(untimed).eq(track.events.iter().map(untimed));
+            let same = |events: &[TraceEvent]| {
+                events.iter().map(untimed).eq(track.events.iter().map(untimed))
+            };
             let Some((warps, events)) = groups.iter_mut().find(|(_, events)| same(events)) else {
                 groups.push(([track.warp].into(), track.events.clone()));
                 continue;
@@ -105,17 +107,17 @@ impl Moments {
                 joint.left = joint.left.max(own.left);
             }
         }
-        let mut rows: Vec<(&BTreeSet<u32>, &Event)> = (groups.iter())
+        let mut rows: Vec<(&BTreeSet<u32>, &TraceEvent)> = (groups.iter())
             .flat_map(|(warps, events)| events.iter().map(move |event| (warps, event)))
             .collect();
         rows.sort_by_key(|(_, event)| event.reached);
         let earlier = rows.len().saturating_sub(LATEST_ROWS);
         let shown = rows.into_iter().enumerate().filter(|(at, (_, event))| {
-            *at >= earlier || event.kind == Kind::Stall || event.left.is_none()
+            *at >= earlier || event.kind == EventKind::Stall || event.left.is_none()
         });
-        let row = |(_, (warps, event)): (usize, (&BTreeSet<u32>, &Event))| {
+        let row = |(_, (warps, event)): (usize, (&BTreeSet<u32>, &TraceEvent))| {
             let left = match event.left {
-                _ if event.kind == Kind::Arrival => String::new(),
+                _ if event.kind == EventKind::Arrival => String::new(),
                 Some(left) => moment(left),
                 None => "never".into(),
             };

@@ -9,7 +9,7 @@ use super::{Moments, duration, moment, source};
 use crate::case::Site;
 use crate::report::figures::shortened;
 use crate::report::render::render;
-use crate::trace::{Event, Kind, Trace, Track};
+use crate::trace::{EventKind, Trace, TraceEvent, Track};
 
 /// Lengths are in the picture's pixels. The last event is here, and standing waits run on past it.
 const LAST_EVENT: f64 = 690.0;
@@ -160,18 +160,20 @@ impl Moments {
         }
     }
 
-    fn mark(&self, event: &Event, axis: &Axis) -> Mark {
+    fn mark(&self, event: &TraceEvent, axis: &Axis) -> Mark {
         let x = axis.x(event.reached);
         let lasted = event.left.map(|left| duration(left.saturating_sub(event.reached)));
         let barrier = self.barrier(event).unwrap_or_default();
         let (class, label) = match (event.kind, event.parity) {
-            (Kind::Stall, _) => ("stall", format!("stall {}", lasted.as_deref().unwrap_or(""))),
-            (Kind::Arrival, _) => ("arrival", format!("{ARRIVES}{barrier}")),
-            (Kind::Wait, None) => ("wait", barrier),
-            (Kind::Wait, Some(0)) => ("parity-0", format!("{barrier} p0")),
-            (Kind::Wait, Some(_)) => ("parity-1", format!("{barrier} p1")),
+            (EventKind::Stall, _) => {
+                ("stall", format!("stall {}", lasted.as_deref().unwrap_or("")))
+            }
+            (EventKind::Arrival, _) => ("arrival", format!("{ARRIVES}{barrier}")),
+            (EventKind::Wait, None) => ("wait", barrier),
+            (EventKind::Wait, Some(0)) => ("parity-0", format!("{barrier} p0")),
+            (EventKind::Wait, Some(_)) => ("parity-1", format!("{barrier} p1")),
         };
-        let is_bar = event.kind != Kind::Arrival;
+        let is_bar = event.kind != EventKind::Arrival;
         let lasted = match lasted {
             _ if !is_bar => String::new(),
             Some(lasted) => format!(", lasting {lasted}"),

@@ -6,7 +6,7 @@ use super::{duration, source};
 use crate::case::short_name;
 use crate::report::explain::{noun, numbered};
 use crate::report::render::one_line;
-use crate::trace::{Kind, Overhead, WaitRow, Waits};
+use crate::trace::{EventKind, Overhead, WaitRow, Waits};
 
 fn counted(count: u64, singular: &str) -> String {
     format!("{count} {}", noun(count as usize, singular))
@@ -58,7 +58,7 @@ fn line(f: &mut fmt::Formatter, numbers: [&str; 5], place: &str) -> fmt::Result 
 
 fn row(f: &mut fmt::Formatter, row: &WaitRow, role_warps: u64) -> fmt::Result {
     let mut place = row.place.site.clone();
-    if row.kind == Kind::Stall {
+    if row.kind == EventKind::Stall {
         place = format!("stall before {place}");
     }
     if row.warps < role_warps {

@@ -24,7 +24,7 @@ struct Tries {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Coverage {
+pub struct PairCoverage {
     tries: HashMap<Pair, Tries>,
     /// The sites whose stalls bring on a failure that has been found already.
     pub avoided: BTreeSet<usize>,
@@ -45,7 +45,7 @@ impl Tries {
     }
 }
 
-impl Coverage {
+impl PairCoverage {
     /// Once for each run that gave the pair a stall.
     pub fn record(&mut self, pair: Pair, has_fired: bool) {
         let tries = self.tries.entry(pair).or_default();

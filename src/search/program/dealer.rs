@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::coverage::{Coverage, Pair, Targets};
+use super::coverage::{Pair, PairCoverage, Targets};
 use super::recorded::RecordedKernel;
 use super::{Experiment, Kernel, MAX_ROWS, RunPlan, Stalls, everywhere};
 use crate::case::{Stall, Visits};
@@ -55,7 +55,13 @@ pub struct Dealer {
 
 impl RunPlan {
     /// `ctas` and `warps` are the most that the kernel has been seen to have.
-    pub fn dealer(&self, kernel: &Arc<Kernel>, ctas: u32, warps: u32, so_far: &Coverage) -> Dealer {
+    pub fn dealer(
+        &self,
+        kernel: &Arc<Kernel>,
+        ctas: u32,
+        warps: u32,
+        so_far: &PairCoverage,
+    ) -> Dealer {
         let salt =
             kernel.symbol.bytes().fold(0_u64, |salt, byte| salt.rotate_left(7) ^ u64::from(byte));
         let (seed, warps) = (self.seed ^ salt, warps.clamp(1, 32));
@@ -209,7 +215,7 @@ mod tests {
             &Kernel::example("k", 30),
             500,
             8,
-            &Coverage::default(),
+            &PairCoverage::default(),
         );
         let plans: Vec<_> = (0..2000).map(|launch| dealer.deal(launch)).collect();
         // Two sweeps of the same pairs may draw the same length.
@@ -227,7 +233,7 @@ mod tests {
     /// One CTA of 32 warps, launched 30 times a run. Each site is reached by four of the warps.
     #[test]
     fn short_runs_cover_every_pair_between_them_and_then_stall_those_that_are_reached() {
-        let (kernel, mut coverage) = (Kernel::example("k", 8), Coverage::default());
+        let (kernel, mut coverage) = (Kernel::example("k", 8), PairCoverage::default());
         let reaches = |site: usize| 0xf << (4 * site);
         let mut wasted = Vec::new();
         for run in 0..60 {
@@ -248,7 +254,7 @@ mod tests {
 
     #[test]
     fn an_avoided_site_gets_no_stall_and_its_kernel_can_be_spared() {
-        let (kernel, mut coverage) = (Kernel::example("k", 3), Coverage::default());
+        let (kernel, mut coverage) = (Kernel::example("k", 3), PairCoverage::default());
         let mut plan = RunPlan::drawn(1, 9, true, 500);
         coverage.avoided.insert(1);
         let dealer = plan.dealer(&kernel, 64, 4, &coverage);
@@ -257,7 +263,7 @@ mod tests {
         assert_eq!(sites, [0, 2].into());
         plan.stalls = Stalls::Drawn { with_pairs: true, shortest_ns: 500, spares_failed: true };
         assert!(!plan.dealer(&kernel, 64, 4, &coverage).has_stalls());
-        assert!(plan.dealer(&kernel, 64, 4, &Coverage::default()).has_stalls());
+        assert!(plan.dealer(&kernel, 64, 4, &PairCoverage::default()).has_stalls());
     }
 
     #[test]
@@ -271,7 +277,7 @@ mod tests {
                 &Kernel::example(symbol, sites),
                 99,
                 4,
-                &Coverage::default(),
+                &PairCoverage::default(),
             )
         };
         assert_eq!((dealer("k", 5).rows, dealer("k", 5).deal(0)), (2, vec![(1, stall.at(2))]));

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use sha2::{Digest, Sha256};
 
-pub use coverage::{Coverage, Pair};
+pub use coverage::{Pair, PairCoverage};
 pub use dealer::Dealer;
 pub use recorded::RecordedPlan;
 
@@ -100,7 +100,7 @@ pub struct Measure {
     /// Kernels that were built for it record their waits.
     pub records: bool,
     /// Each launch is timed, with this beside it.
-    pub timed: Option<CoRunner>,
+    pub timed: Option<Neighbour>,
     /// Some launches of every kernel are timed in passing, with no wait for them.
     pub samples_times: bool,
     /// The symbol of the one kernel that is measured, if not all are.
@@ -109,7 +109,7 @@ pub struct Measure {
 
 /// All but the first hold half of the SMs, and the last two read with so many warps on each.
 #[derive(Clone, Copy, Debug)]
-pub enum CoRunner {
+pub enum Neighbour {
     None,
     Sms,
     Dram(u32),

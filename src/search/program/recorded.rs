@@ -105,12 +105,12 @@ impl RecordedKernel {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Coverage, RunPlan, Stalls};
+    use super::super::{PairCoverage, RunPlan, Stalls};
     use super::*;
 
     #[test]
     fn a_stored_plan_deals_what_the_run_was_dealt_and_only_to_the_same_code() {
-        let (kernel, none) = (Kernel::example("k", 30), Coverage::default());
+        let (kernel, none) = (Kernel::example("k", 30), PairCoverage::default());
         let first = RunPlan::drawn(5, 9, true, Stall::MIN_NS).dealer(&kernel, 500, 8, &none);
         let json = serde_json::to_vec(&RecordedPlan::of(&[(&first, 40)])).unwrap();
         let stored = RecordedPlan::decode(&json).unwrap();

@@ -7,7 +7,7 @@ fn script(trouble: &str) -> String {
     format!(
         r#"read -r _; job=health; {trouble}; healthy
         while read -r line; do
-            case $line in *'"rehearsal":true'*) job=rehearsal ;; *) job=trial ;; esac
+            case $line in *'"warm-up":true'*) job=warm_up ;; *) job=trial ;; esac
             {trouble}
             [ $job = trial ] && echo "begin$turn" >> "$0/order"
             sleep 0.05
@@ -21,18 +21,18 @@ fn rig(trouble: &str) -> Rig {
     Rig::new(&script(trouble))
 }
 
-fn library() -> Option<Process> {
-    Some(Process { env: [("MODE".into(), "library".into())].into(), claimed_sms: None })
+fn library() -> Option<WorkerSetup> {
+    Some(WorkerSetup { env: [("MODE".into(), "library".into())].into(), claimed_sms: None })
 }
 
 impl Rig {
-    /// Leaves one generated trial in flight, beside the rehearsal of two calls.
-    async fn begin_rehearsal(&mut self) {
-        assert!(!self.crew.can_rehearse(), "the first worker must be up before a second");
+    /// Leaves one generated trial in flight, beside the warm-up of two calls.
+    async fn begin_warm_up(&mut self) {
+        assert!(!self.crew.can_warm_up(), "the first worker must be up before a second");
         assert!(passed(&self.run().await.unwrap().0));
         self.submit(None);
-        assert!(self.crew.can_rehearse());
-        self.crew.rehearse(vec![task(library()), task(library())]);
+        assert!(self.crew.can_warm_up());
+        self.crew.warm_up(vec![task(library()), task(library())]);
     }
 
     async fn pass(&mut self, tasks: usize) {
@@ -49,7 +49,7 @@ impl Rig {
 #[tokio::test]
 async fn the_second_gets_the_librarys_calls_and_no_two_trials_overlap() {
     let mut rig = rig(":");
-    rig.begin_rehearsal().await;
+    rig.begin_warm_up().await;
     [library(), library(), None, library()].into_iter().for_each(|process| rig.submit(process));
     rig.pass(5).await;
     assert_eq!(rig.order(), [1, 1, 2, 2, 1, 2].map(|it| format!("begin{it} end{it} ")).concat());
@@ -59,12 +59,12 @@ async fn the_second_gets_the_librarys_calls_and_no_two_trials_overlap() {
 }
 
 #[tokio::test]
-async fn a_rehearsal_that_never_ends_holds_up_neither_trials_nor_the_end() {
-    let mut rig = rig("[ $job = rehearsal ] && repeat loading");
-    rig.begin_rehearsal().await;
+async fn a_warm_up_that_never_ends_holds_up_neither_trials_nor_the_end() {
+    let mut rig = rig("[ $job = warm-up ] && repeat loading");
+    rig.begin_warm_up().await;
     [None, library(), None].into_iter().for_each(|process| rig.submit(process));
     rig.pass(2).await;
-    assert!(rig.crew.is_rehearsing());
+    assert!(rig.crew.is_warming_up());
     assert_eq!(rig.crew.withdraw_unsent(), 2);
     rig.crew.stop().await.unwrap();
     assert_eq!((rig.crew.workers(), rig.alive()), (0, 0));
@@ -75,15 +75,15 @@ async fn one_worker_does_it_all_where_a_second_cannot_be_had() {
     for trouble in [
         "{ broken; read -r _; }",
         "[ $job = health ] && repeat busy",
-        "[ $job = rehearsal ] && { fault; read -r _; }",
-        "[ $job = rehearsal ] && { no_memory; continue; }",
-        "[ $job = rehearsal ] && while loading; do sleep 0.05; done",
+        "[ $job = warm-up ] && { fault; read -r _; }",
+        "[ $job = warm-up ] && { no_memory; continue; }",
+        "[ $job = warm-up ] && while loading; do sleep 0.05; done",
     ] {
         let mut rig = rig(&format!("((turn == 2)) && {trouble}"));
-        rig.begin_rehearsal().await;
+        rig.begin_warm_up().await;
         [library(), None].into_iter().for_each(|process| rig.submit(process));
         rig.pass(2).await;
-        assert!(!rig.crew.can_rehearse());
+        assert!(!rig.crew.can_warm_up());
         rig.pass(1).await;
         assert_eq!(rig.order(), [1, 1, 3, 3].map(|it| format!("begin{it} end{it} ")).concat());
         assert_eq!(rig.alive(), 1);
@@ -91,11 +91,11 @@ async fn one_worker_does_it_all_where_a_second_cannot_be_had() {
 }
 
 #[tokio::test]
-async fn the_wait_for_a_rehearsal_ends_with_the_run() {
+async fn the_wait_for_a_warm_up_ends_with_the_run() {
     let (limit, started) = (Duration::from_secs(1), Instant::now());
-    let stuck = script("[ $job = rehearsal ] && while loading; do sleep 0.05; done");
+    let stuck = script("[ $job = warm-up ] && while loading; do sleep 0.05; done");
     let mut rig = Rig::until(Cancel::default().within(limit), &stuck);
-    rig.begin_rehearsal().await;
+    rig.begin_warm_up().await;
     rig.submit(library());
     rig.pass(2).await;
     assert!(started.elapsed() < REHEARSAL);
@@ -106,8 +106,8 @@ async fn the_seconds_health_check_counts_unless_a_trial_faulted_beside_it() {
     for (beside_a_fault, run_goes_on) in [(false, false), (false, true), (true, true)] {
         let mut rig = rig(r#"((turn == 2)) && { pass; read -r _; }
             ((turn == 1)) && [ -e "$0/break" ] && { dump 0; fault; read -r _; }"#);
-        rig.begin_rehearsal().await;
-        while rig.crew.is_rehearsing() {
+        rig.begin_warm_up().await;
+        while rig.crew.is_warming_up() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         rig.pass(1).await;
@@ -128,14 +128,14 @@ async fn the_seconds_health_check_counts_unless_a_trial_faulted_beside_it() {
 #[tokio::test]
 async fn a_trial_that_lacks_memory_leaves_the_gpu_to_one_worker() {
     let mut rig = rig(r#"((turn == 1)) && [ -e "$0/full" ] && { no_memory; continue; }"#);
-    rig.begin_rehearsal().await;
+    rig.begin_warm_up().await;
     rig.submit(library());
     rig.pass(2).await;
     std::fs::write(rig.folder.path().join("full"), "").unwrap();
     assert!(!passed(&rig.run().await.unwrap().0));
     [library(), None].into_iter().for_each(|process| rig.submit(process));
     rig.pass(1).await;
-    assert_eq!((rig.crew.can_rehearse(), rig.alive()), (false, 1));
+    assert_eq!((rig.crew.can_warm_up(), rig.alive()), (false, 1));
 }
 
 #[tokio::test]
@@ -144,7 +144,7 @@ async fn a_fault_in_either_ends_both_and_loses_no_task() {
         let mut rig = rig(&format!(
             r#"((turn == {turn})) && [ -e "$0/break" ] && {{ dump 0; fault; read -r _; }}"#
         ));
-        rig.begin_rehearsal().await;
+        rig.begin_warm_up().await;
         rig.submit(library());
         rig.pass(2).await;
         std::fs::write(rig.folder.path().join("break"), "").unwrap();

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::judge::{Judge, OUTPUT_DIFFERS};
-use super::keeper::Status;
+use super::keeper::CommandStatus;
 use super::output::Printed;
 use super::run::Run;
 use crate::case::Build;
@@ -57,7 +57,8 @@ impl Controls {
     /// After the judge has learnt that more of the output varies.
     pub fn judge_again(&mut self, judge: &Judge) {
         for Control { failure, printed, .. } in &mut self.0 {
-            let passes = |it: &mut Printed| judge.failure(Some(&Status::Code(0)), it).is_none();
+            let passes =
+                |it: &mut Printed| judge.failure(Some(&CommandStatus::Code(0)), it).is_none();
             if printed.take_if(passes).is_some() {
                 *failure = None;
             }

@@ -6,9 +6,9 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 
-use super::compilers::Module;
+use super::compilers::LoadedModule;
 use super::controls::{Controls, Setup};
-use super::run::{Ending, Run};
+use super::run::{Run, RunEnding};
 use super::runner::Runner;
 use crate::case::{Build, Builds, Part};
 use crate::error::CannotRun;
@@ -59,7 +59,11 @@ pub fn diagnose(runner: &mut Runner, failed: &Run) -> Result<Diagnosis> {
 
 /// Of a failure that one build has and `passing` has not: the fewest modules in that build that were
 /// seen to bring it on.
-pub fn modules_to_blame(runner: &mut Runner, failed: &Run, passing: Build) -> Result<Vec<Module>> {
+pub fn modules_to_blame(
+    runner: &mut Runner,
+    failed: &Run,
+    passing: Build,
+) -> Result<Vec<LoadedModule>> {
     Diagnoser::new(runner, failed)?.halve_modules(passing)
 }
 
@@ -177,10 +181,10 @@ impl<'r, 'a> Diagnoser<'r, 'a> {
         let run = self.runner.repeat_control(setup, self.failed, cancel)?;
         let is_unwatched = setup == Setup::Bare;
         let fails = match run.ending {
-            Ending::Failed(_) => true,
-            Ending::Cut(_) if cancel.is_due() => return Ok(None),
-            Ending::Cut(_) => is_unwatched && matches!(self.failure, Failure::Hang(_)),
-            Ending::Passed => false,
+            RunEnding::Failed(_) => true,
+            RunEnding::Cut(_) if cancel.is_due() => return Ok(None),
+            RunEnding::Cut(_) => is_unwatched && matches!(self.failure, Failure::Hang(_)),
+            RunEnding::Passed => false,
         };
         let is_costly = run.failure().is_some_and(Failure::is_costly);
         self.budget.spend((is_costly || is_unwatched && self.failure.is_costly()).into());
@@ -221,14 +225,14 @@ impl<'r, 'a> Diagnoser<'r, 'a> {
         Ok(cause)
     }
 
-    fn halve_modules(&mut self, passing: Build) -> Result<Vec<Module>> {
+    fn halve_modules(&mut self, passing: Build) -> Result<Vec<LoadedModule>> {
         let (failing, cancel) = (self.failed.plan.builds.usual, &self.runner.session.cancel);
         // Two builds of a module differ only if it has the sparser of them.
         let differing = self.runner.modules_with(failing.max(passing));
-        let mut suspects: Vec<Module> =
+        let mut suspects: Vec<LoadedModule> =
             differing.filter(|module| self.failed.modules.contains(module)).cloned().collect();
         'narrowing: while suspects.len() > 1 {
-            let halves: Vec<Vec<Module>> =
+            let halves: Vec<Vec<LoadedModule>> =
                 suspects.chunks(suspects.len().div_ceil(2)).map(Vec::from).collect();
             for half in halves.iter().cycle().take(2 * PASSES as usize) {
                 let exceptions = half.iter().map(|module| (module.key.clone(), failing)).collect();

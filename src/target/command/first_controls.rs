@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::judge::Judge;
-use super::run::{Ending, Run};
+use super::run::{Run, RunEnding};
 use super::runner::Runner;
 use crate::case::Build;
 use crate::error::CannotRun;
@@ -37,14 +37,14 @@ impl FirstControls {
             let measure = Measure { samples_times, ..Measure::default() };
             let run = runner.control(&RunPlan { measure, ..RunPlan::control(build) }, cancel)?;
             match run.ending {
-                Ending::Failed(_) => return Ok(Some(run)),
-                Ending::Cut(_) if runner.program.same_output => bail!(CannotRun(format!(
+                RunEnding::Failed(_) => return Ok(Some(run)),
+                RunEnding::Cut(_) if runner.program.same_output => bail!(CannotRun(format!(
                     "a control had not ended after {:.1?}, so there is no output to compare: raise \
                      --control-seconds and --minutes",
                     run.as_control.took
                 ))),
-                Ending::Cut(waited) => self.stopped = Some((run.as_control.took, waited)),
-                Ending::Passed => {}
+                RunEnding::Cut(waited) => self.stopped = Some((run.as_control.took, waited)),
+                RunEnding::Passed => {}
             }
             self.runs.push(run);
         }
@@ -67,7 +67,7 @@ impl FirstControls {
         let usual = self.only.unwrap_or(Build::AllSites);
         let Some(last) = self.runs.last() else { return Some(usual) };
         let cancel = &runner.session.cancel;
-        let (took, was_cut) = (last.as_control.took, matches!(last.ending, Ending::Cut(_)));
+        let (took, was_cut) = (last.as_control.took, matches!(last.ending, RunEnding::Cut(_)));
         let has_untouched = self.only.is_none() && runner.has_build(Build::Untouched);
         let later: &[Build] = match (runner.program.same_output, has_untouched) {
             _ if cancel.is_due() || was_cut && took > cancel.left() / 3 => &[],

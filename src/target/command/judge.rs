@@ -2,7 +2,7 @@
 
 use regex::Regex;
 
-use super::keeper::Status;
+use super::keeper::CommandStatus;
 use super::output::Printed;
 use crate::case::{Build, Program};
 use crate::error::BadInput;
@@ -120,10 +120,14 @@ impl Judge {
     }
 
     /// A run that was stopped has no status, and only a part of its output.
-    pub fn failure(&self, status: Option<&Status>, printed: &Printed) -> Option<CommandFailure> {
+    pub fn failure(
+        &self,
+        status: Option<&CommandStatus>,
+        printed: &Printed,
+    ) -> Option<CommandFailure> {
         let failure =
             |symptom: &str, output| Some(CommandFailure { symptom: symptom.into(), output });
-        if let Some(status) = status.filter(|status| **status != Status::Code(0)) {
+        if let Some(status) = status.filter(|status| **status != CommandStatus::Code(0)) {
             return failure(&status.to_string(), printed.last_words());
         }
         if let Some(line) = printed.first_match() {
@@ -152,7 +156,7 @@ mod tests {
     }
 
     fn symptom(judge: &Judge, stdout: &[u8]) -> Option<String> {
-        let failure = judge.failure(Some(&Status::Code(0)), &Printed::example(stdout, None));
+        let failure = judge.failure(Some(&CommandStatus::Code(0)), &Printed::example(stdout, None));
         failure.map(|failure| failure.symptom)
     }
 

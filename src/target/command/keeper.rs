@@ -31,27 +31,27 @@ const REAP_DEADLINE: Duration = Duration::from_secs(20);
 pub type Variables = Vec<(&'static str, OsString)>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Status {
+pub enum CommandStatus {
     Code(i32),
     Signal(String),
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for CommandStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Status::Code(code) => write!(f, "exit status {code}"),
-            Status::Signal(signal) => write!(f, "ended by {signal}"),
+            CommandStatus::Code(code) => write!(f, "exit status {code}"),
+            CommandStatus::Signal(signal) => write!(f, "ended by {signal}"),
         }
     }
 }
 
-/// What the keeper writes on its line: why the command did not start, or how it ended.
-type Report = Result<Status, String>;
+/// What the keeper writes on its socket: why the command did not start, or how it ended.
+type Report = Result<CommandStatus, String>;
 
-/// The keeper's own side. Its stdin is the line, and the end of that is the order to stop.
+/// The keeper's own side. Its stdin is the socket, and the end of that is the order to stop.
 pub fn keep(command: &[String]) -> Result<()> {
-    let mut line = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    line.set_read_timeout(Some(POLL))?;
+    let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    socket.set_read_timeout(Some(POLL))?;
     nix::sys::prctl::set_child_subreaper(true)?;
     let (program, arguments) = command.split_first().context("there is no command")?;
     // In a group of its own, a script's `kill 0` does not reach the keeper.
@@ -60,7 +60,7 @@ pub fn keep(command: &[String]) -> Result<()> {
     // `killall stressd` reaches the keeper too. The command must not inherit the mask.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
     let report: Option<Report> = match started {
-        Ok(child) => attend(Pid::from_raw(child.id().cast_signed()), &mut line).map(Ok),
+        Ok(child) => attend(Pid::from_raw(child.id().cast_signed()), &mut socket).map(Ok),
         Err(error) => Some(Err(format!("cannot start {program}: {error}"))),
     };
     while waitpid(None, Some(WaitPidFlag::WNOHANG)).is_ok() {
@@ -68,19 +68,21 @@ pub fn keep(command: &[String]) -> Result<()> {
         children().for_each(|child| _ = kill(child, Signal::SIGKILL));
         thread::sleep(POLL);
     }
-    Ok(line.write_all(&serde_json::to_vec(&report)?)?)
+    Ok(socket.write_all(&serde_json::to_vec(&report)?)?)
 }
 
-fn attend(command: Pid, line: &mut UnixStream) -> Option<Status> {
+fn attend(command: Pid, socket: &mut UnixStream) -> Option<CommandStatus> {
     loop {
         match waitpid(None, Some(WaitPidFlag::WNOHANG)).ok()? {
-            WaitStatus::Exited(pid, code) if pid == command => return Some(Status::Code(code)),
+            WaitStatus::Exited(pid, code) if pid == command => {
+                return Some(CommandStatus::Code(code));
+            }
             WaitStatus::Signaled(pid, signal, _) if pid == command => {
-                return Some(Status::Signal(signal.to_string()));
+                return Some(CommandStatus::Signal(signal.to_string()));
             }
             WaitStatus::StillAlive => {
                 let silence = [io::ErrorKind::WouldBlock, io::ErrorKind::Interrupted];
-                line.read(&mut [0]).err().filter(|error| silence.contains(&error.kind()))?;
+                socket.read(&mut [0]).err().filter(|error| silence.contains(&error.kind()))?;
             }
             _ => {}
         }
@@ -99,19 +101,19 @@ fn children() -> impl Iterator<Item = Pid> {
 }
 
 /// A command under its keeper. Dropping it ends the command too.
-pub struct Kept {
+pub struct KeptCommand {
     keeper: Child,
-    line: UnixStream,
+    socket: UnixStream,
     output: Output,
 }
 
-impl Kept {
+impl KeptCommand {
     pub fn start(
         Program { command, folder, .. }: &Program,
         variables: &[(&str, OsString)],
         fail_on: Option<&Regex>,
-    ) -> Result<Kept> {
-        let (line, far_end) = UnixStream::pair()?;
+    ) -> Result<KeptCommand> {
+        let (socket, far_end) = UnixStream::pair()?;
         let mut keeper = Command::new(std::env::current_exe()?);
         keeper.args(["worker", "keep", "--"]).args(command).current_dir(folder);
         // A terminal's Ctrl-C must not end it in the middle of a dump.
@@ -120,7 +122,7 @@ impl Kept {
         let mut keeper = keeper.with_context(|| format!("cannot start a process in {folder}"))?;
         let pipes = keeper.stdout.take().zip(keeper.stderr.take());
         let (stdout, stderr) = pipes.context("the command has no pipes")?;
-        Ok(Kept { keeper, line, output: Output::follow(stdout, stderr, fail_on) })
+        Ok(KeptCommand { keeper, socket, output: Output::follow(stdout, stderr, fail_on) })
     }
 
     pub fn has_ended(&mut self) -> Result<bool> {
@@ -128,8 +130,8 @@ impl Kept {
     }
 
     /// Ends what still runs. There is no status if the command itself had not ended.
-    pub fn end(mut self) -> Result<(Option<Status>, Printed)> {
-        let _ = self.line.shutdown(Shutdown::Write);
+    pub fn end(mut self) -> Result<(Option<CommandStatus>, Printed)> {
+        let _ = self.socket.shutdown(Shutdown::Write);
         let deadline = Instant::now() + REAP_DEADLINE;
         while !self.has_ended()? {
             if Instant::now() >= deadline {
@@ -139,7 +141,7 @@ impl Kept {
             }
             thread::sleep(POLL);
         }
-        let report: Option<Report> = serde_json::from_reader(&self.line).context(
+        let report: Option<Report> = serde_json::from_reader(&self.socket).context(
             "the process that keeps the command was lost, so parts of that may still run",
         )?;
         Ok((report.transpose().map_err(CannotRun)?, self.output.finish()))

@@ -11,7 +11,7 @@ use crate::abi::SiteId;
 use crate::abi::table::{Density, SiteInfo, Table};
 use crate::abi::wire::Introduction;
 use crate::case::{ProgramKernel, Site, demangled};
-use crate::search::program::{Coverage, Kernel};
+use crate::search::program::{Kernel, PairCoverage};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
@@ -58,7 +58,7 @@ pub struct Known {
     pub launches: Launches,
     /// Those of the search's runs, without controls and minimising.
     pub searched: Launches,
-    pub coverage: Coverage,
+    pub coverage: PairCoverage,
     /// Indexes into the kernel's sites.
     pub stalled_sites: BTreeSet<usize>,
     /// Its finding cannot be steered around, or another kernel's finding is being replayed.
@@ -170,7 +170,7 @@ impl Known {
             threads: 0,
             launches: Launches::default(),
             searched: Launches::default(),
-            coverage: Coverage::default(),
+            coverage: PairCoverage::default(),
             stalled_sites: BTreeSet::new(),
             is_left_out: false,
         }

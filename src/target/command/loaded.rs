@@ -10,22 +10,22 @@ use std::time::Duration;
 use super::kernels::{Known, Launches};
 use crate::abi::SiteId;
 use crate::abi::mailbox::{
-    FIRED_INDEXES, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, MailboxHead,
-    PROGRAM_MAILBOX_BYTES, Record,
+    FIRED_INDEXES, FuseRecord, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, MailboxHead,
+    PROGRAM_MAILBOX_BYTES,
 };
 use crate::abi::slot::{Fuses, PLANS, Slot};
 use crate::abi::table::SiteInfo;
 use crate::abi::track::TRACK_BYTES;
 use crate::abi::wire::{self, BANK, LaunchTiming, MAIL_PIECE_BYTES, Orders};
 use crate::case::Stall;
-use crate::search::program::{CoRunner, Dealer, Experiment, Pair};
+use crate::search::program::{Dealer, Experiment, Neighbour, Pair};
 use crate::trace::Trace;
 use crate::verdict::{Hang, StuckWait};
 
 /// Longer than the suspend hint of a CUTLASS wait, so that beats are about this long.
 const BEAT: Duration = Duration::from_millis(20);
 const FORCE_AFTER_BEATS: u32 = 250;
-/// A wait stands while its record has been renewed within so many pulses.
+/// A wait stands while its record has been renewed within so many heartbeats.
 const RENEWED_WITHIN: u64 = 5;
 
 const FEWEST_SMS: u32 = 16;
@@ -42,7 +42,7 @@ pub struct Loaded {
     /// The launch that each bank of slots was last planned from.
     banks: [u32; PLANS / BANK as usize],
     mailbox: Vec<u32>,
-    /// The pulse at which each record last changed.
+    /// The heartbeat at which each record last changed.
     renewed: HashMap<usize, u64>,
     /// The pairs whose stalls have a byte of their own to say that they fired: its index, and the first
     /// launch that has one.
@@ -51,7 +51,7 @@ pub struct Loaded {
     pub samples_times: bool,
     /// The warps that record their waits.
     pub tracks: u32,
-    pub timed: Option<CoRunner>,
+    pub timed: Option<Neighbour>,
     pub trace: Option<Trace>,
     /// Nanoseconds, and a co-runner's bytes.
     pub times: Vec<(u64, u64)>,
@@ -112,10 +112,10 @@ impl Loaded {
         let Dealer { launches, rows, .. } = &self.dealer;
         let idle = Slot::new(0, *rows, self.fuses, 0).words();
         let (co_runner, co_runner_warps) = match self.timed {
-            None | Some(CoRunner::None) => (wire::CoRunner::NoCoRunner, 0),
-            Some(CoRunner::Sms) => (wire::CoRunner::TakesSms, 1),
-            Some(CoRunner::Dram(warps)) => (wire::CoRunner::TakesDram, warps),
-            Some(CoRunner::L2(warps)) => (wire::CoRunner::TakesL2, warps),
+            None | Some(Neighbour::None) => (wire::CoRunnerKind::NoCoRunner, 0),
+            Some(Neighbour::Sms) => (wire::CoRunnerKind::TakesSms, 1),
+            Some(Neighbour::Dram(warps)) => (wire::CoRunnerKind::TakesDram, warps),
+            Some(Neighbour::L2(warps)) => (wire::CoRunnerKind::TakesL2, warps),
         };
         let timing = match self.timed {
             Some(_) => LaunchTiming::TimedAlone,
@@ -190,13 +190,13 @@ impl Loaded {
         }
     }
 
-    pub fn mail(&mut self, offset: usize, words: &[u32], pulse: u64) {
+    pub fn mail(&mut self, offset: usize, words: &[u32], heartbeat: u64) {
         let old = self.mailbox.iter_mut().enumerate().skip(offset);
         for ((at, old), &new) in old.zip(words).filter(|((_, old), new)| **old != **new) {
             *old = new;
             match 4 * at {
                 byte @ MAILBOX_RECORDS..MAILBOX_STALLED => {
-                    _ = self.renewed.insert((byte - MAILBOX_RECORDS) / 16, pulse)
+                    _ = self.renewed.insert((byte - MAILBOX_RECORDS) / 16, heartbeat)
                 }
                 MAILBOX_STALLED..MAILBOX_FIRED => self.stalled_launches += 1,
                 _ => {}
@@ -224,16 +224,17 @@ impl Loaded {
     }
 
     /// The oldest first. Records stop when a wait is forced, so then the latest ones count.
-    pub fn standing(&self, pulse: u64) -> Vec<Standing> {
+    pub fn standing(&self, heartbeat: u64) -> Vec<Standing> {
         let now = if self.was_forced() {
             self.renewed.values().copied().max().unwrap_or(0)
         } else {
-            pulse
+            heartbeat
         };
         let recent =
             self.renewed.iter().filter(|(_, at)| now.saturating_sub(**at) <= RENEWED_WITHIN);
         let standing = |(record, _): (&usize, _)| {
-            let record = Record(*self.mailbox[MAILBOX_RECORDS / 4 + 4 * record..].first_chunk()?);
+            let record =
+                FuseRecord(*self.mailbox[MAILBOX_RECORDS / 4 + 4 * record..].first_chunk()?);
             let mut wait = record.wait()?;
             let info = self.sites.get(&wait.site)?;
             // A record has only the low bits of its launch's number.
@@ -248,9 +249,9 @@ impl Loaded {
         waits
     }
 
-    pub fn hang(&self, pulse: u64) -> Hang {
+    pub fn hang(&self, heartbeat: u64) -> Hang {
         let mut waits: Vec<StuckWait> =
-            self.standing(pulse).into_iter().map(|it| it.wait).collect();
+            self.standing(heartbeat).into_iter().map(|it| it.wait).collect();
         waits.sort_by_key(|wait| (wait.launch, wait.cta, wait.warp));
         let mut seen = HashSet::new();
         let (mut waits, repeats): (Vec<_>, Vec<_>) =

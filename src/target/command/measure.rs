@@ -10,12 +10,12 @@ use anyhow::{Context, Result, bail};
 
 use super::diagnose::{Cause, diagnose};
 use super::kernels::{Known, Obstacle};
-use super::run::{Ending, Run};
+use super::run::{Run, RunEnding};
 use super::runner::Runner;
 use crate::cancel::Cancel;
 use crate::case::{Frame, short_name};
 use crate::error::{Cancelled, CannotRun};
-use crate::search::program::{CoRunner, Kernel, Measure, RunPlan, Stalls};
+use crate::search::program::{Kernel, Measure, Neighbour, RunPlan, Stalls};
 use crate::sync::lock;
 use crate::trace::{Overhead, Pressure, PressurePoint, Trace};
 use crate::verdict::{Failure, Hang};
@@ -69,8 +69,8 @@ impl Measurer<'_, '_> {
     fn times(&mut self, measure: Measure) -> Result<BTreeMap<String, Median>> {
         let run = self.run(&self.plan(Stalls::None), measure.clone())?;
         match &run.ending {
-            Ending::Failed(_) if self.expected.is_some() => return Ok(BTreeMap::new()),
-            Ending::Failed(hit) if matches!(hit.failure, Failure::Command(_)) => {
+            RunEnding::Failed(_) if self.expected.is_some() => return Ok(BTreeMap::new()),
+            RunEnding::Failed(hit) if matches!(hit.failure, Failure::Command(_)) => {
                 let diagnosis = diagnose(self.runner, &run)?;
                 let Cause::Parts(parts) = &diagnosis.cause else {
                     bail!(diagnosis.refusal(self.runner, &run));
@@ -78,12 +78,12 @@ impl Measurer<'_, '_> {
                 parts.iter().for_each(|part| tracing::warn!("{}", diagnosis.note(*part)));
                 return self.times(measure);
             }
-            Ending::Failed(_) => bail!(CannotRun(
+            RunEnding::Failed(_) => bail!(CannotRun(
                 "the command hangs or faults with no stalls: `stressd exec` makes a finding of that".into()
             )),
             // It shows how long a wait may rightly be under a stall.
-            Ending::Passed => self.runner.baseline = Some(run.as_control),
-            Ending::Cut(_) => {}
+            RunEnding::Passed => self.runner.baseline = Some(run.as_control),
+            RunEnding::Cut(_) => {}
         }
         let mut all: BTreeMap<String, Vec<(u64, u64)>> = BTreeMap::new();
         for kernel in run.loaded.iter().filter(|kernel| !kernel.times.is_empty()) {
@@ -103,7 +103,7 @@ impl Measurer<'_, '_> {
         original: Option<Vec<String>>,
     ) -> Result<BTreeMap<String, Overhead>> {
         self.runner.announce("timing the kernels with and without recording");
-        let timed = Measure { timed: Some(CoRunner::None), ..Measure::default() };
+        let timed = Measure { timed: Some(Neighbour::None), ..Measure::default() };
         let against_original = original.is_some();
         let own =
             original.map(|command| std::mem::replace(&mut self.runner.program.command, command));
@@ -126,8 +126,8 @@ impl Measurer<'_, '_> {
     pub fn traces(&mut self, plan: &RunPlan) -> Result<Traced> {
         let run = self.run(plan, Measure { records: true, ..Measure::default() })?;
         let failure = match run.ending {
-            Ending::Failed(hit) => Some(hit.failure),
-            Ending::Passed | Ending::Cut(_) => None,
+            RunEnding::Failed(hit) => Some(hit.failure),
+            RunEnding::Passed | RunEnding::Cut(_) => None,
         };
         let (kernels, mut untraced) =
             (lock(&self.runner.kernels), BTreeMap::<_, BTreeSet<_>>::new());
@@ -167,7 +167,7 @@ impl Measurer<'_, '_> {
     /// Of the kernel that takes the most time.
     pub fn pressure(&mut self) -> Result<Pressure> {
         self.runner.announce("timing the kernels alone");
-        let alone = self.times(Measure { timed: Some(CoRunner::None), ..Measure::default() })?;
+        let alone = self.times(Measure { timed: Some(Neighbour::None), ..Measure::default() })?;
         let longest = alone.into_iter().max_by_key(|(_, time)| time.ns * time.launches as u64);
         let none = "no launch was timed: the command has none that --kernel and --launch pick, outside graphs";
         let (symbol, alone) = longest.context(CannotRun(none.into()))?;
@@ -181,15 +181,15 @@ impl Measurer<'_, '_> {
             let stuck = "the kernel did not end beside a co-runner: it may need all SMs at once";
             self.times(measure)?.remove(&symbol).context(CannotRun(stuck.into()))
         };
-        let control_ns = beside(CoRunner::Sms)?.ns;
-        let mut curve = |co_runner: fn(u32) -> CoRunner| -> Result<Vec<PressurePoint>> {
+        let control_ns = beside(Neighbour::Sms)?.ns;
+        let mut curve = |co_runner: fn(u32) -> Neighbour| -> Result<Vec<PressurePoint>> {
             let point = |Median { ns, bytes, .. }| PressurePoint {
                 taken_gb_per_s: bytes as f64 / ns.max(1) as f64,
                 ns,
             };
             CO_RUNNER_WARPS.into_iter().map(|warps| beside(co_runner(warps)).map(point)).collect()
         };
-        let (dram, l2) = (curve(CoRunner::Dram)?, curve(CoRunner::L2)?);
+        let (dram, l2) = (curve(Neighbour::Dram)?, curve(Neighbour::L2)?);
         let took_some =
             |curve: &[PressurePoint]| curve.iter().any(|point| point.taken_gb_per_s > 0.0);
         if !(took_some(&dram) && took_some(&l2)) {

@@ -12,10 +12,10 @@ mod library_log;
 pub mod loaded;
 pub mod measure;
 mod output;
-mod patience;
 mod process;
 pub mod run;
 pub mod runner;
+mod timeouts;
 pub mod watch;
 
 pub use keeper::keep;

@@ -1,5 +1,5 @@
 //! Attends one process of a command, from its first launch until it has gone: answers it with plans,
-//! and decides from its pulses whether it hangs.
+//! and decides from its heartbeats whether it hangs.
 
 use std::collections::HashMap;
 use std::io::BufReader;
@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 
 use super::kernels::{Kernels, Obstacle};
 use super::loaded::Loaded;
-use super::patience::{Patience, Symptoms};
-use crate::abi::wire::{self, Activity, Introduction, Message, PULSE};
+use super::timeouts::{Symptoms, Timeouts};
+use crate::abi::wire::{self, Activity, HEARTBEAT, Introduction, Message};
 use crate::search::program::{Experiment, Measure, RunPlan, Stalls};
 use crate::sync::lock;
 use crate::telemetry::Monitor;
@@ -35,7 +35,7 @@ pub struct Alarm {
 
 /// What the processes of one run have shown so far.
 #[derive(Default)]
-pub struct Board {
+pub struct RunState {
     /// The first one.
     pub alarm: Option<Alarm>,
     /// The GPU that each process last met a kernel on.
@@ -51,11 +51,11 @@ pub struct Board {
 /// What the processes of one run share.
 pub struct Shared<'a> {
     pub plan: &'a RunPlan,
-    pub patience: Patience,
+    pub timeouts: Timeouts,
     pub force_waits: bool,
     pub monitors: &'a HashMap<String, Monitor>,
     pub kernels: &'a Mutex<Kernels>,
-    pub board: Mutex<Board>,
+    pub board: Mutex<RunState>,
 }
 
 struct Process<'a> {
@@ -63,17 +63,17 @@ struct Process<'a> {
     pid: u32,
     /// By the number that the process gives them.
     loaded: Vec<Loaded>,
-    /// Time is counted in pulses, so a process that was suspended does not seem to have waited.
-    pulses: u64,
+    /// Time is counted in heartbeats, so a process that was suspended does not seem to have waited.
+    heartbeats: u64,
     progress: (u32, u32, u64),
     silence: Duration,
 }
 
-pub fn attend(line: &UnixStream, shared: &Shared) -> Result<()> {
+pub fn attend(socket: &UnixStream, shared: &Shared) -> Result<()> {
     let (loaded, progress, silence) = Default::default();
-    let mut process = Process { shared, pid: 0, loaded, pulses: 0, progress, silence };
+    let mut process = Process { shared, pid: 0, loaded, heartbeats: 0, progress, silence };
     let served =
-        process.serve(line).context("a process of the command sent what stressd cannot read");
+        process.serve(socket).context("a process of the command sent what stressd cannot read");
     let mut board = lock(&shared.board);
     board.waiting.remove(&process.pid);
     board.loaded.append(&mut process.loaded);
@@ -81,27 +81,30 @@ pub fn attend(line: &UnixStream, shared: &Shared) -> Result<()> {
 }
 
 impl Process<'_> {
-    fn serve(&mut self, mut line: &UnixStream) -> Result<()> {
-        let mut reader = BufReader::new(line);
+    fn serve(&mut self, mut socket: &UnixStream) -> Result<()> {
+        let mut reader = BufReader::new(socket);
         while let Some(message) = wire::receive(&mut reader)? {
             match message {
                 Message::Hello(pid) => {
                     self.pid = pid;
-                    wire::answer(&mut line, &[wire::Settings { gap_us: self.shared.plan.gap_us }]);
+                    wire::answer(
+                        &mut socket,
+                        &[wire::Settings { gap_us: self.shared.plan.gap_us }],
+                    );
                 }
-                Message::Kernel(met) => wire::answer(&mut line, &self.meet(met)),
+                Message::Kernel(met) => wire::answer(&mut socket, &self.meet(met)),
                 Message::Refill { kernel, first } => {
-                    wire::answer(&mut line, &self.kernel(kernel)?.refill(first))
+                    wire::answer(&mut socket, &self.kernel(kernel)?.refill(first))
                 }
                 Message::Mail { kernel, offset, words } => {
-                    let pulse = self.pulses;
-                    self.kernel(kernel)?.mail(offset, &*words, pulse);
+                    let heartbeat = self.heartbeats;
+                    self.kernel(kernel)?.mail(offset, &*words, heartbeat);
                 }
                 Message::Trace { kernel, tracks } => self.kernel(kernel)?.read_tracks(&tracks),
                 Message::Time { kernel, time } => {
                     self.kernel(kernel)?.times.push((time.ns, time.bytes))
                 }
-                Message::Pulse(activity) => self.pulse(activity),
+                Message::Heartbeat(activity) => self.heartbeat(activity),
                 Message::Fault(error) => {
                     let fault = Fault::of(error, None).context("an error that is no fault")?;
                     self.raise(Failure::Fault(fault), None, None)
@@ -153,16 +156,16 @@ impl Process<'_> {
         orders
     }
 
-    fn pulse(&mut self, activity: Activity) {
-        self.pulses += 1;
+    fn heartbeat(&mut self, activity: Activity) {
+        self.heartbeats += 1;
         let started = self.loaded.iter().map(|kernel| u64::from(kernel.started())).sum();
         let progress = (activity.launches, activity.calls_returned, started);
         let is_silent = activity.waits_for_gpu != 0
             && std::mem::replace(&mut self.progress, progress) == progress;
-        self.silence = if is_silent { self.silence + PULSE } else { Duration::ZERO };
+        self.silence = if is_silent { self.silence + HEARTBEAT } else { Duration::ZERO };
 
         let standing: Vec<_> =
-            self.loaded.iter().map(|kernel| kernel.standing(self.pulses)).collect();
+            self.loaded.iter().map(|kernel| kernel.standing(self.heartbeats)).collect();
         let oldest = standing
             .iter()
             .enumerate()
@@ -192,9 +195,9 @@ impl Process<'_> {
         let trace = monitor
             .map_or(Err("the GPU is none that stressd watches".into()), |it| it.trace(since));
         let nvml = trace.as_ref().map_or(NvmlVerdict::Unknown, |trace| trace.verdict);
-        if forced.is_some() || self.shared.patience.is_hang(&symptoms, nvml) {
+        if forced.is_some() || self.shared.timeouts.is_hang(&symptoms, nvml) {
             let unfused = Hang { waits: Vec::new(), launch: None, forced: false };
-            let hang = stuck.map_or(unfused, |kernel| kernel.hang(self.pulses));
+            let hang = stuck.map_or(unfused, |kernel| kernel.hang(self.heartbeats));
             self.raise(Failure::Hang(hang), stuck, Some(trace));
         }
     }

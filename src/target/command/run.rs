@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::compilers::Module;
-use super::keeper::Status;
+use super::compilers::LoadedModule;
+use super::keeper::CommandStatus;
 use super::loaded::Loaded;
 use super::output::Printed;
 use super::process::Alarm;
@@ -24,7 +24,7 @@ pub struct Baseline {
     pub launches: u32,
 }
 
-pub enum Ending {
+pub enum RunEnding {
     Passed,
     Failed(Box<Hit>),
     /// By a time limit or a signal, after waiting this long for the GPU.
@@ -42,14 +42,14 @@ pub struct Hit {
 
 pub struct Run {
     pub plan: RunPlan,
-    pub ending: Ending,
+    pub ending: RunEnding,
     /// `None` if it was stopped.
-    pub status: Option<Status>,
+    pub status: Option<CommandStatus>,
     pub printed: Printed,
     /// The UUID of the one that failed, or else of one that it used.
     pub gpu: String,
     pub loaded: Vec<Loaded>,
-    pub modules: Vec<Module>,
+    pub modules: Vec<LoadedModule>,
     pub as_control: Baseline,
     /// Its number among the controls, if it got neither stalls nor gaps.
     pub control: Option<usize>,
@@ -59,8 +59,8 @@ pub struct Run {
 impl Run {
     pub fn hit(&self) -> Option<&Hit> {
         match &self.ending {
-            Ending::Failed(hit) => Some(hit),
-            Ending::Passed | Ending::Cut(_) => None,
+            RunEnding::Failed(hit) => Some(hit),
+            RunEnding::Passed | RunEnding::Cut(_) => None,
         }
     }
 

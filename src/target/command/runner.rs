@@ -10,17 +10,17 @@ use anyhow::{Context, Result};
 use regex::Regex;
 use tempfile::TempDir;
 
-use super::compilers::{self, Compilers, Module};
+use super::compilers::{self, Compilers, LoadedModule};
 use super::controls::{Controls, Setup};
 use super::judge::Judge;
-use super::keeper::{Kept, Status, Variables};
+use super::keeper::{CommandStatus, KeptCommand, Variables};
 use super::kernels::Kernels;
 use super::library_log;
 use super::loaded::Loaded;
-use super::patience::{Patience, Repeat};
-use super::process::{Alarm, Board, Shared};
-use super::run::{Baseline, Ending, Hit, Run};
-use super::watch::{Limit, Watch, Watched};
+use super::process::{Alarm, RunState, Shared};
+use super::run::{Baseline, Hit, Run, RunEnding};
+use super::timeouts::{Repeat, Timeouts};
+use super::watch::{Limit, RunWatch, Watched};
 use crate::cancel::Cancel;
 use crate::case::{Build, Builds, Part, Program, Stall};
 use crate::coredump::{by_process, dump_folder};
@@ -29,7 +29,7 @@ use crate::recipe::KernelSource;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
 use crate::telemetry::Monitor;
-use crate::toolkit::{Compiler, stand_in};
+use crate::toolkit::{Compiler, shim};
 use crate::verdict::{CommandFailure, Evidence, Failure};
 use crate::workload::Sources;
 
@@ -49,7 +49,7 @@ pub struct Tally {
 /// What a run is like, beside its plan.
 #[derive(Clone, Copy)]
 struct Manner<'f> {
-    patience: Patience,
+    timeouts: Timeouts,
     /// A repeat of it is not dumped.
     confirmed: Option<&'f Failure>,
     limit: Limit,
@@ -62,7 +62,7 @@ pub struct Runner<'a> {
     pub gpus: Vec<Gpu>,
     pub kernels: Mutex<Kernels>,
     /// Those with sites that any run has loaded.
-    pub modules: BTreeSet<Module>,
+    pub modules: BTreeSet<LoadedModule>,
     pub judge: Judge,
     pub controls: Controls,
     /// A run that hung or faulted while a failure of the command's own check was being repeated.
@@ -115,7 +115,7 @@ impl<'a> Runner<'a> {
             &session.machine.toolkit,
             session.config.quota.cache_mib,
         )?;
-        let driver = stand_in::library_path(&folder.path().join("driver"))?;
+        let driver = shim::library_path(&folder.path().join("driver"))?;
         let mut shim_variables = vec![("LD_LIBRARY_PATH", driver)];
         // A run that is stopped would take Python's last lines with it. Unbuffered lines of several
         // processes can mix, though.
@@ -171,8 +171,9 @@ impl<'a> Runner<'a> {
     }
 
     /// The modules that a run's choice of build reaches, and that have this one.
-    pub fn modules_with(&self, build: Build) -> impl Iterator<Item = &Module> {
-        let is_free = |module: &&Module| !self.program.builds.exceptions.contains_key(&module.key);
+    pub fn modules_with(&self, build: Build) -> impl Iterator<Item = &LoadedModule> {
+        let is_free =
+            |module: &&LoadedModule| !self.program.builds.exceptions.contains_key(&module.key);
         self.modules.iter().filter(is_free).filter(move |module| module.builds.contains(&build))
     }
 
@@ -190,18 +191,18 @@ impl<'a> Runner<'a> {
     /// A run with no stalls. One that passes is the baseline, or lengthens its waits.
     pub fn control(&mut self, plan: &RunPlan, cancel: &Cancel) -> Result<Run> {
         let limit = self.baseline.map_or(self.limit, |baseline| limit_under(plan, baseline));
-        let patience = self.patience(None, None);
+        let timeouts = self.timeouts(None, None);
         self.control_count += 1;
         let run = self.run_once(
             plan,
-            Manner { patience, confirmed: None, limit, is_bare: false },
+            Manner { timeouts, confirmed: None, limit, is_bare: false },
             cancel,
         )?;
-        if matches!(run.ending, Ending::Passed) {
+        if matches!(run.ending, RunEnding::Passed) {
             let before = self.baseline.map_or(Duration::ZERO, |known| known.longest_wait);
             let longest_wait = before.max(run.as_control.longest_wait);
             self.baseline = Some(Baseline { longest_wait, ..run.as_control });
-        } else if matches!(run.ending, Ending::Cut(_)) {
+        } else if matches!(run.ending, RunEnding::Cut(_)) {
             self.longest_for_repeats =
                 self.longest_for_repeats.max(Some(run.as_control.longest_wait));
         }
@@ -258,25 +259,25 @@ impl<'a> Runner<'a> {
         let longest_wait = self.baseline.map(|baseline| baseline.longest_wait);
         let for_repeats = confirmed.and(self.longest_for_repeats);
         Manner {
-            patience: self.patience(longest_wait.or(for_repeats), confirmed),
+            timeouts: self.timeouts(longest_wait.or(for_repeats), confirmed),
             confirmed,
             limit: self.baseline.map_or(self.limit, |baseline| limit_under(plan, baseline)),
             is_bare: false,
         }
     }
 
-    fn patience(
+    fn timeouts(
         &self,
         longest_in_controls: Option<Duration>,
         confirmed: Option<&Failure>,
-    ) -> Patience {
+    ) -> Timeouts {
         let repeats = match confirmed {
             Some(Failure::Hang(hang)) if hang.waits.is_empty() => Some(Repeat::Unfused),
             Some(Failure::Hang(_)) => Some(Repeat::Fused),
             _ => None,
         };
         let (timeout, unfused) = (self.program.timeout, self.session.config.hang.deadline);
-        Patience { timeout, longest_in_controls, unfused, repeats }
+        Timeouts { timeout, longest_in_controls, unfused, repeats }
     }
 
     fn variables(&self, plan: &RunPlan, manner: Manner, folder: &Path) -> Result<Variables> {
@@ -319,26 +320,27 @@ impl<'a> Runner<'a> {
         listener.set_nonblocking(true)?;
         let variables = self.variables(plan, manner, folder.path())?;
         let Runner { program, monitors, kernels, compilers, .. } = &*self;
-        let (Manner { patience, limit, .. }, force_waits) = (manner, program.force_waits);
+        let (Manner { timeouts, limit, .. }, force_waits) = (manner, program.force_waits);
         let shared =
-            Shared { plan, patience, force_waits, monitors, kernels, board: Mutex::default() };
-        let kept = Kept::start(program, &variables, self.judge.fail_on.as_ref())?;
+            Shared { plan, timeouts, force_waits, monitors, kernels, board: Mutex::default() };
+        let kept = KeptCommand::start(program, &variables, self.judge.fail_on.as_ref())?;
         let dumps = manner.confirmed.is_none() && self.has(Part::Coredumps, manner);
         let watch =
-            Watch { shared: &shared, folder: folder.path(), dumps, limit, compilers, cancel };
+            RunWatch { shared: &shared, folder: folder.path(), dumps, limit, compilers, cancel };
         let Watched { status, printed, waited, dump } = watch.until_the_end(kept, &listener)?;
 
-        let Board { alarm, gpus, longest_wait, loaded, .. } =
+        let RunState { alarm, gpus, longest_wait, loaded, .. } =
             std::mem::take(&mut *lock(&shared.board));
         let launches = self.account(plan, &loaded);
         let modules = compilers::modules_loaded(folder.path());
         self.modules.extend(modules.clone());
         // A service manager sends its signal to the command too.
-        let status = status.filter(|status| *status == Status::Code(0) || !cancel.was_signalled());
+        let status =
+            status.filter(|status| *status == CommandStatus::Code(0) || !cancel.was_signalled());
         let last_gpu = gpus.into_values().next().unwrap_or_default();
         let mut run = Run {
             plan: plan.clone(),
-            ending: if status.is_some() { Ending::Passed } else { Ending::Cut(waited) },
+            ending: if status.is_some() { RunEnding::Passed } else { RunEnding::Cut(waited) },
             status,
             printed,
             gpu: alarm.as_ref().map_or(last_gpu, |alarm| alarm.gpu.clone()),
@@ -355,7 +357,8 @@ impl<'a> Runner<'a> {
             Some(alarm) => run.ending = self.failed(alarm.failure.clone(), Some(alarm), dump, &run),
             None if cancel.was_signalled() && run.status.is_none() => {}
             None => {
-                let teaches = is_control && !manner.is_bare && run.status == Some(Status::Code(0));
+                let teaches =
+                    is_control && !manner.is_bare && run.status == Some(CommandStatus::Code(0));
                 if teaches && self.judge.learn_more(plan.builds.usual, &run.printed) {
                     self.controls.judge_again(&self.judge);
                 }
@@ -396,7 +399,7 @@ impl<'a> Runner<'a> {
         alarm: Option<Alarm>,
         dump: Option<Result<PathBuf>>,
         run: &Run,
-    ) -> Ending {
+    ) -> RunEnding {
         let started = Instant::now().checked_sub(run.as_control.took).unwrap_or_else(Instant::now);
         let xids = self.monitors.get(&run.gpu).map(|it| it.xids_since(started)).unwrap_or_default();
         let mut evidence = Evidence { xids, ..Evidence::default() };
@@ -409,7 +412,7 @@ impl<'a> Runner<'a> {
                 .ok()
         });
         let cublaslt_log = library_log::tail(run.folder.path(), alarm.as_ref().map(|it| it.pid));
-        Ending::Failed(Hit { failure, alarm, evidence, dump, cublaslt_log }.into())
+        RunEnding::Failed(Hit { failure, alarm, evidence, dump, cublaslt_log }.into())
     }
 
     /// Returns the launches of the run.

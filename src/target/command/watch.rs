@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use super::compilers::Compilers;
-use super::keeper::{Kept, Status};
+use super::keeper::{CommandStatus, KeptCommand};
 use super::library_log;
 use super::output::Printed;
 use super::process::{self, Alarm, Shared};
@@ -27,7 +27,7 @@ const SUSPICIOUS: Duration = Duration::from_millis(300);
 /// What such a run still gets when the time for all is up.
 const GRACE: Duration = Duration::from_secs(4);
 
-/// A process that is none of the command's may have its environment, and stay on the line.
+/// A process that is none of the command's may have its environment, and stay connected.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(2);
 
 /// What a process that is about to be stopped gets to send its traces.
@@ -60,7 +60,7 @@ impl Limit {
     }
 }
 
-pub struct Watch<'a> {
+pub struct RunWatch<'a> {
     pub shared: &'a Shared<'a>,
     pub folder: &'a Path,
     pub dumps: bool,
@@ -71,23 +71,23 @@ pub struct Watch<'a> {
 
 pub struct Watched {
     /// `None` if it was stopped.
-    pub status: Option<Status>,
+    pub status: Option<CommandStatus>,
     pub printed: Printed,
     /// How long it had been waiting for the GPU then.
     pub waited: Duration,
     pub dump: Option<Result<PathBuf>>,
 }
 
-impl Watch<'_> {
-    pub fn until_the_end(&self, mut kept: Kept, listener: &UnixListener) -> Result<Watched> {
+impl RunWatch<'_> {
+    pub fn until_the_end(&self, mut kept: KeptCommand, listener: &UnixListener) -> Result<Watched> {
         thread::scope(|scope| {
             let mut attendants = Vec::new();
             let mut take_in = || {
-                while let Ok((line, _)) = listener.accept() {
-                    let ours = line.try_clone()?;
+                while let Ok((socket, _)) = listener.accept() {
+                    let ours = socket.try_clone()?;
                     let attend = move || {
-                        let served = process::attend(&line, self.shared);
-                        let _ = line.shutdown(Shutdown::Both);
+                        let served = process::attend(&socket, self.shared);
+                        let _ = socket.shutdown(Shutdown::Both);
                         served
                     };
                     attendants.push((ours, scope.spawn(attend)));
@@ -102,11 +102,11 @@ impl Watch<'_> {
             let ended = kept.end();
             let mut served = Ok(());
             let drained_by = Instant::now() + DRAIN_DEADLINE;
-            for (line, attendant) in attendants {
+            for (socket, attendant) in attendants {
                 while !attendant.is_finished() && Instant::now() < drained_by {
                     thread::sleep(POLL);
                 }
-                let _ = line.shutdown(Shutdown::Both);
+                let _ = socket.shutdown(Shutdown::Both);
                 served = served
                     .and(attendant.join().unwrap_or_else(|_| Err(anyhow!("stressd panicked"))));
             }
@@ -117,7 +117,11 @@ impl Watch<'_> {
         })
     }
 
-    fn wait(&self, kept: &mut Kept, take_in: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+    fn wait(
+        &self,
+        kept: &mut KeptCommand,
+        take_in: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Duration> {
         let (started, mut looked, mut due) = (Instant::now(), Instant::now(), None);
         loop {
             take_in()?;

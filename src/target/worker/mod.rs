@@ -17,12 +17,12 @@ use crate::case::{Case, Invalid, Site, Stall};
 use crate::error::{Cancelled, CannotRun};
 use crate::finding::Environment;
 use crate::machine::{Event, Events, Gpu, Session, harness_source};
-use crate::protocol::{Ending, Job, Pulse, Report, Spent};
+use crate::protocol::{Heartbeat, Job, JobEnding, Report, Spent};
 use crate::recipe::Recipe;
 use crate::search::{self, Learner, Lesson};
-use crate::supervisor::{Answer, Capture, Crew, Limits, Process, Settings, Task};
+use crate::supervisor::{Answer, Capture, Crew, Limits, Task, WorkerSettings, WorkerSetup};
 use crate::telemetry::Monitor;
-use crate::toolkit::{Build, Compiler, Tool};
+use crate::toolkit::{Compiled, Compiler, Tool};
 use crate::verdict::{Failure, Hang, StuckWait};
 use crate::workload::{self, recipe_for};
 
@@ -68,7 +68,7 @@ struct Pending {
     case: Case,
     mode: Mode,
     /// Or why the case was not sent.
-    build: Result<Option<Arc<Build>>, Outcome>,
+    build: Result<Option<Arc<Compiled>>, Outcome>,
 }
 
 pub struct Executor {
@@ -112,7 +112,7 @@ impl Executor {
         let compiler =
             Arc::new(Compiler::new(machine.toolkit.clone(), sources.clone(), &gpu.device.arch())?);
         let harness = compiler.build(&harness_source(), &cancel.without_deadline())?;
-        let settings = Settings {
+        let settings = WorkerSettings {
             command: machine.worker.clone(),
             gpu: gpu.uuid.clone(),
             limits: Limits::new(config.hang.deadline, gpu.watchdog),
@@ -171,23 +171,23 @@ impl Executor {
         Ok(())
     }
 
-    pub fn can_rehearse(&self) -> bool {
+    pub fn can_warm_up(&self) -> bool {
         !self.gpu.exclusive
             && self.gpu.device.memory_budget >= 2 * search::MOST_MEMORY
-            && self.crew.can_rehearse()
+            && self.crew.can_warm_up()
     }
 
-    pub fn is_rehearsing(&self) -> bool {
-        self.crew.is_rehearsing()
+    pub fn is_warming_up(&self) -> bool {
+        self.crew.is_warming_up()
     }
 
     /// Has a second worker get ready for these library calls, beside the trials of the first. A
     /// case that cannot run is left out, and says why in its turn.
-    pub fn rehearse(&mut self, cases: &[Case], mode: Mode) {
+    pub fn warm_up(&mut self, cases: &[Case], mode: Mode) {
         let task = |case| Some(self.task(case, mode, &self.session.cancel).ok()?.0);
         let tasks = cases.iter().filter_map(task).collect();
         let _in_runtime = self.runtime.enter();
-        self.crew.rehearse(tasks);
+        self.crew.warm_up(tasks);
     }
 
     /// What a worker would be sent for `case`.
@@ -195,7 +195,12 @@ impl Executor {
         Ok(self.task(case, Mode::InPlace, cancel)?.0.job)
     }
 
-    fn task(&self, case: &Case, mode: Mode, cancel: &Cancel) -> Result<(Task, Option<Arc<Build>>)> {
+    fn task(
+        &self,
+        case: &Case,
+        mode: Mode,
+        cancel: &Cancel,
+    ) -> Result<(Task, Option<Arc<Compiled>>)> {
         let recipe = self.recipe(case)?;
         let build =
             recipe.source.as_ref().map(|source| self.compiler.build(source, cancel)).transpose()?;
@@ -211,7 +216,7 @@ impl Executor {
         let (mut process, mut cublaslt) = (None, None);
         if recipe.calls_a_library() {
             let env = recipe.env.clone().into_iter().chain(self.extra_env.clone()).collect();
-            process = Some(Process { env, claimed_sms: case.conditions.claimed_sms });
+            process = Some(WorkerSetup { env, claimed_sms: case.conditions.claimed_sms });
             cublaslt = Some(
                 self.cublaslt
                     .as_ref()
@@ -230,7 +235,7 @@ impl Executor {
             harness: harness.cubin.clone(),
             cubin: build.as_ref().map(|build| build.cubin.clone()),
             cublaslt,
-            rehearsal: false,
+            is_warm_up: false,
             recipe,
         };
         Ok((Task { process, dump_faults: mode == Mode::InPlace, job }, build))
@@ -305,8 +310,8 @@ impl Executor {
 
     /// Starts a worker unless there is one, so that the next trial's time is its own. It will not
     /// dump a fault.
-    pub fn warm_up(&mut self) -> Result<()> {
-        self.runtime.block_on(self.crew.warm_up())
+    pub fn start_worker(&mut self) -> Result<()> {
+        self.runtime.block_on(self.crew.start_worker())
     }
 
     /// Ends the workers and forgets the cases in flight.
@@ -333,7 +338,7 @@ impl Executor {
 }
 
 /// A stall whose site is gone would test nothing, so the case is not run.
-pub fn number_stalls(case: &Case, build: Option<&Build>) -> Result<Vec<Stall<SiteId>>, Invalid> {
+pub fn number_stalls(case: &Case, build: Option<&Compiled>) -> Result<Vec<Stall<SiteId>>, Invalid> {
     let sites = build.map_or(&[][..], |build| &build.sites);
     let mut numbers: HashMap<*const Site, Option<usize>> = HashMap::new();
     let number = |stall: &Stall| {
@@ -360,7 +365,7 @@ impl Trial {
         }
     }
 
-    fn interpret(&mut self, answer: Answer, build: Option<&Build>) -> Result<()> {
+    fn interpret(&mut self, answer: Answer, build: Option<&Compiled>) -> Result<()> {
         let hang = |waits: Vec<StuckWait<SiteId>>, launch, forced| {
             let named = waits.into_iter().filter_map(|wait| {
                 let info = build?.sites.get(usize::from(wait.site).checked_sub(1)?)?;
@@ -368,7 +373,7 @@ impl Trial {
             });
             Outcome::Failed(Failure::Hang(Hang { waits: named.collect(), launch, forced }))
         };
-        if let Answer::Hung(Pulse { algorithm: Some(chosen), .. })
+        if let Answer::Hung(Heartbeat { algorithm: Some(chosen), .. })
         | Answer::Reported(Report { algorithm: Some(chosen), .. }) = &answer
         {
             self.case.params = workload::named(&self.case.workload)?.pin(&self.case.params, chosen);
@@ -389,24 +394,26 @@ impl Trial {
             |id: &SiteId| Some(build?.sites.get(usize::from(*id).checked_sub(1)?)?.site.clone());
         self.close_waits = report.close_waits.iter().filter_map(site).collect();
         self.burst_ns = report.burst_ns;
-        self.costly =
-            matches!(report.ending, Ending::Fault(_) | Ending::Forced { context_lost: true, .. });
+        self.costly = matches!(
+            report.ending,
+            JobEnding::Fault(_) | JobEnding::Forced { context_lost: true, .. }
+        );
         let missing = &mut self.capture.evidence.missing;
         self.outcome = match report.ending {
-            Ending::Pass => Outcome::Pass,
-            Ending::Refused(reason) => Outcome::NotRun(reason),
-            Ending::Wrong(wrong) => Outcome::Failed(Failure::WrongResult(wrong)),
-            Ending::Forced { waits, .. } => {
+            JobEnding::Pass => Outcome::Pass,
+            JobEnding::Refused(reason) => Outcome::NotRun(reason),
+            JobEnding::Wrong(wrong) => Outcome::Failed(Failure::WrongResult(wrong)),
+            JobEnding::Forced { waits, .. } => {
                 if self.mode == Mode::InPlace {
                     missing.push("No coredump and no NVML trace: the fuse's last resort ended the wait first".into());
                 }
                 hang(waits, None, true)
             }
-            Ending::Fault(fault) if fault.error == "CUDA_ERROR_LAUNCH_TIMEOUT" => {
+            JobEnding::Fault(fault) if fault.error == "CUDA_ERROR_LAUNCH_TIMEOUT" => {
                 missing.push("The driver's watchdog ended the kernel, so the hang is suspected and was not watched".into());
                 hang(Vec::new(), fault.launch, false)
             }
-            Ending::Fault(fault) => Outcome::Failed(Failure::Fault(fault)),
+            JobEnding::Fault(fault) => Outcome::Failed(Failure::Fault(fault)),
         };
         Ok(())
     }

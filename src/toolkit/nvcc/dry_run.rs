@@ -10,14 +10,14 @@ use std::path::PathBuf;
 pub const FLAG_VARIABLES: [&str; 2] = ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"];
 
 /// What `nvcc --dryrun` printed.
-pub struct DryRun {
+pub struct NvccDryRun {
     pub variables: BTreeMap<OsString, OsString>,
     pub steps: Vec<String>,
 }
 
-impl DryRun {
-    pub fn parse(printed: &[u8]) -> DryRun {
-        let mut dry_run = DryRun { variables: BTreeMap::new(), steps: Vec::new() };
+impl NvccDryRun {
+    pub fn parse(printed: &[u8]) -> NvccDryRun {
+        let mut dry_run = NvccDryRun { variables: BTreeMap::new(), steps: Vec::new() };
         let lines = printed.split(|&byte| byte == b'\n');
         for line in lines.filter_map(|line| line.strip_prefix(b"#$ ")) {
             let in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'_';

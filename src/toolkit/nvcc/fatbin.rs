@@ -14,11 +14,11 @@ use std::process::{Command, ExitStatus};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::kept::Kept;
+use super::kept::KeptBuilds;
 use crate::case::Build;
-use crate::toolkit::listing::{Listing, letter};
+use crate::toolkit::listing::{ModuleListing, letter};
 
-const CHOICE: &str = include_str!("../../../standin/choice.h");
+const CHOICE: &str = include_str!("../../../shim/choice.h");
 const REGISTER: &str = include_str!("register.h");
 const EMBEDDED: &str = "--embedded-fatbin=";
 
@@ -30,8 +30,8 @@ pub enum Argument<'a> {
     Image {
         kind: &'a str,
         extension: &'static str,
-        kept: Kept,
-        listing: Listing,
+        kept: KeptBuilds,
+        listing: ModuleListing,
     },
 }
 
@@ -93,8 +93,8 @@ fn is_linked_later(arguments: &[Argument]) -> bool {
 }
 
 /// The module's key and its listing, if this build gave it sites.
-fn listed(arguments: &[Argument]) -> Result<Option<(String, Listing)>> {
-    let (mut key, mut all) = (Sha256::new(), Listing::default());
+fn listed(arguments: &[Argument]) -> Result<Option<(String, ModuleListing)>> {
+    let (mut key, mut all) = (Sha256::new(), ModuleListing::default());
     for argument in arguments {
         if let Argument::Image { extension, kept, listing, .. } = argument {
             key.update(fs::read(kept.file(Build::Untouched, extension))?);
@@ -114,7 +114,7 @@ fn listed(arguments: &[Argument]) -> Result<Option<(String, Listing)>> {
 /// `register.h` says what it needs.
 fn host_code(
     key: &str,
-    listing: &Listing,
+    listing: &ModuleListing,
     others: &[(Build, Vec<u8>)],
     is_linked_later: bool,
 ) -> Result<String> {

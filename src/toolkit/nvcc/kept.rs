@@ -9,22 +9,22 @@ use anyhow::Result;
 use sha2::{Digest, Sha256};
 
 use crate::case::Build;
-use crate::toolkit::listing::{Listing, letter};
-use crate::toolkit::ptxas::Module;
+use crate::toolkit::listing::{ModuleListing, letter};
+use crate::toolkit::ptxas::InstrumentedModule;
 
 const LISTING: &str = "listing";
 
-pub struct Kept(PathBuf);
+pub struct KeptBuilds(PathBuf);
 
-impl Kept {
-    pub fn of_ptx(folder: &Path, original: &str, target: &str) -> Kept {
+impl KeptBuilds {
+    pub fn of_ptx(folder: &Path, original: &str, target: &str) -> KeptBuilds {
         let key = Sha256::new().chain_update(original).chain_update(target).finalize();
-        Kept(folder.join(hex::encode(&key[..16])))
+        KeptBuilds(folder.join(hex::encode(&key[..16])))
     }
 
     /// By the cubin with all sites, which is the one that nvcc has.
-    pub fn of_cubin(folder: &Path, cubin: &[u8]) -> Kept {
-        Kept(folder.join(hex::encode(&Sha256::digest(cubin)[..16])))
+    pub fn of_cubin(folder: &Path, cubin: &[u8]) -> KeptBuilds {
+        KeptBuilds(folder.join(hex::encode(&Sha256::digest(cubin)[..16])))
     }
 
     pub fn exists(&self) -> bool {
@@ -32,8 +32,8 @@ impl Kept {
     }
 
     /// Under `--threads`, another step may be reading it, or putting the same.
-    pub fn put(&self, folder: &Path, module: Option<&Module>) -> Result<()> {
-        let draft = Kept(tempfile::tempdir_in(folder)?.keep());
+    pub fn put(&self, folder: &Path, module: Option<&InstrumentedModule>) -> Result<()> {
+        let draft = KeptBuilds(tempfile::tempdir_in(folder)?.keep());
         let mut names = vec![self.0.clone()];
         if let Some(module) = module {
             for (build, assembled) in module.builds() {
@@ -41,7 +41,7 @@ impl Kept {
                 fs::copy(&assembled.cubin, draft.file(build, "cubin"))?;
             }
             fs::write(draft.0.join(LISTING), module.listing().to_string())?;
-            names.push(Kept::of_cubin(folder, &fs::read(&module.all_sites.cubin)?).0);
+            names.push(KeptBuilds::of_cubin(folder, &fs::read(&module.all_sites.cubin)?).0);
         }
         for name in names {
             symlink(&draft.0, &name).or_else(|error| name.exists().then_some(()).ok_or(error))?;
@@ -49,8 +49,8 @@ impl Kept {
         Ok(())
     }
 
-    pub fn listing(&self) -> Option<Listing> {
-        Listing::parse(&fs::read_to_string(self.0.join(LISTING)).ok()?)
+    pub fn listing(&self) -> Option<ModuleListing> {
+        ModuleListing::parse(&fs::read_to_string(self.0.join(LISTING)).ok()?)
     }
 
     pub fn file(&self, build: Build, extension: &str) -> PathBuf {

@@ -1,7 +1,7 @@
-//! Lets the real nvcc drive a build, with stressd standing in for the steps that take PTX.
+//! Lets the real nvcc drive a build, with stressd wrapping the steps that take PTX.
 //!
 //! nvcc's profile puts its own folder first on `PATH`. So a dry run tells what the profile sets,
-//! and the build runs with those variables, a folder of stand-ins before them, and no profile.
+//! and the build runs with those variables, a folder of wrappers before them, and no profile.
 
 mod dry_run;
 mod fatbin;
@@ -18,14 +18,14 @@ use std::{env, fs, iter};
 
 use anyhow::Result;
 
-use dry_run::DryRun;
-pub use steps::stand_in;
+use dry_run::NvccDryRun;
+pub use steps::run_as_wrapper;
 
 use crate::error::CannotRun;
 
-/// Tells the stand-ins their folder, where `real/` links to the tools that they stand in for.
+/// Tells the wrappers their folder, where `real/` links to the tools that they wrap.
 const FOLDER: &str = "STRESSD_NVCC_FOLDER";
-/// Files in that folder: the build compiles kernels, and a stand-in has run.
+/// Files in that folder: the build compiles kernels, and a wrapper has run.
 const HAS_KERNELS: &str = "has-kernels";
 const STOOD_IN: &str = "stood-in";
 
@@ -47,7 +47,7 @@ pub fn command(
     let printed = printed.map_err(|error| {
         CannotRun(format!("cannot start {}: {error}", build.get_program().display()))
     })?;
-    let dry_run = DryRun::parse(&printed.stderr);
+    let dry_run = NvccDryRun::parse(&printed.stderr);
     if ["-olto", "-lto", "-dlto"].iter().any(|option| dry_run.passes(option)) {
         warn("kernels that are linked with -dlto are not rewritten, and cannot be stalled");
     }
@@ -61,8 +61,8 @@ pub fn command(
     let takes_ptx =
         dry_run.runs("fatbinary") || dry_run.steps_of("ptxas").any(|step| step.contains(" -o "));
     if printed.status.success() && (takes_ptx || dry_run.runs("cicc")) {
-        let stand_ins: &[&str] = if takes_ptx { &["ptxas", "fatbinary"] } else { &["cicc"] };
-        let bin = install(stand_ins, &dry_run, folder)?;
+        let wrapped: &[&str] = if takes_ptx { &["ptxas", "fatbinary"] } else { &["cicc"] };
+        let bin = install(wrapped, &dry_run, folder)?;
         let path = env::join_paths(iter::once(bin.clone()).chain(dry_run.folders("PATH")))?;
         build.envs(&dry_run.variables).env("PATH", path).env(FOLDER, folder);
         if !takes_ptx {
@@ -93,17 +93,17 @@ pub fn warn_if_passed_by(folder: &Path) {
     }
 }
 
-fn install(stand_ins: &[&str], dry_run: &DryRun, folder: &Path) -> Result<PathBuf> {
+fn install(wrapped: &[&str], dry_run: &NvccDryRun, folder: &Path) -> Result<PathBuf> {
     let (bin, real) = (folder.join("bin"), folder.join("real"));
     fs::create_dir(&bin)?;
     fs::create_dir(&real)?;
     let searched = [dry_run.folders("CICC_PATH"), dry_run.folders("PATH")].concat();
-    for &tool in stand_ins.iter().chain(stand_ins.contains(&"cicc").then_some(&"ptxas")) {
+    for &tool in wrapped.iter().chain(wrapped.contains(&"cicc").then_some(&"ptxas")) {
         let found = searched.iter().map(|folder| folder.join(tool)).find(|path| path.is_file());
         let found = found.ok_or_else(|| CannotRun(format!("this nvcc has no {tool}")))?;
         symlink(std::path::absolute(found)?, real.join(tool))?;
     }
-    for tool in stand_ins {
+    for tool in wrapped {
         symlink(env::current_exe()?, bin.join(tool))?;
     }
     Ok(bin)

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use super::dry_run::{DryRun, FLAG_VARIABLES};
+use super::dry_run::{FLAG_VARIABLES, NvccDryRun};
 use super::warn;
 use crate::toolkit::run_bounded;
 
@@ -21,7 +21,7 @@ pub fn capabilities(bin: &Path) -> Vec<u32> {
 }
 
 /// Gives `build` the arguments, and nvcc's variables of flags, with the GPUs' targets for `native`.
-pub fn spell_out(build: &mut Command, arguments: &[OsString], dry_run: &DryRun) {
+pub fn spell_out(build: &mut Command, arguments: &[OsString], dry_run: &NvccDryRun) {
     let targets = || {
         let is_built = |gpu: &u32| dry_run.steps.iter().any(|it| it.contains(&format!("_{gpu}")));
         let of_gpus = dry_run.folders("_HERE_").into_iter().flat_map(|bin| capabilities(&bin));

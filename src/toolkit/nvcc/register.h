@@ -1,5 +1,5 @@
 
-// Ends the source that fatbinary makes for a host object, after standin/choice.h. fatbin.rs defines
+// Ends the source that fatbinary makes for a host object, after shim/choice.h. fatbin.rs defines
 // the module's key, its listing, and its fat binary for the letter of each build but nvcc's own.
 #if __STRESSD_IS_LINKED_LATER
 __attribute__((__constructor__)) static void __stressd_announce(void) {

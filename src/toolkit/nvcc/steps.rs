@@ -8,17 +8,17 @@ use std::{env, fs};
 use anyhow::Result;
 
 use super::fatbin::{self, Argument};
-use super::kept::Kept;
+use super::kept::KeptBuilds;
 use super::{FOLDER, STOOD_IN, native, warn};
 use crate::toolkit::ptxas::{
-    Gives, Module, Ptxas, delivery_for, is_rewritten, read_ptx, trace_asked_for,
+    Gives, InstrumentedModule, Ptxas, delivery_for, is_rewritten, read_ptx, trace_asked_for,
 };
 
 /// Which GPU embedded PTX is taken to be for, on a machine that has none.
 const ASSUMED_CAPABILITY: u32 = 90;
 
-/// Plays the step called `tool`. `None` if it is not one of a build's stand-ins.
-pub fn stand_in(tool: &str, arguments: &[OsString]) -> Option<Result<ExitStatus>> {
+/// Plays the step called `tool`. `None` if it is not one of a build's wrappers.
+pub fn run_as_wrapper(tool: &str, arguments: &[OsString]) -> Option<Result<ExitStatus>> {
     let step = Step { folder: env::var_os(FOLDER)?.into() };
     let play = match tool {
         "ptxas" => Step::assemble,
@@ -56,17 +56,18 @@ impl Step {
         original: &str,
         target: &str,
         options: &[OsString],
-    ) -> Result<Option<Module>> {
+    ) -> Result<Option<InstrumentedModule>> {
         let options = [options, &[format!("-arch={target}").into()]].concat();
         Ok(self.ptxas(options)?.rewrite(original))
     }
 
     fn assemble(&self, arguments: &[OsString]) -> Result<ExitStatus> {
         let target = arguments.iter().find_map(|word| word.to_str()?.strip_prefix("-arch="));
-        let keep = |ptx: &str, module: Option<&Module>| {
-            Kept::of_ptx(&self.folder, ptx, target.unwrap_or_default()).put(&self.folder, module)
+        let keep = |ptx: &str, module: Option<&InstrumentedModule>| {
+            KeptBuilds::of_ptx(&self.folder, ptx, target.unwrap_or_default())
+                .put(&self.folder, module)
         };
-        self.ptxas(arguments.into())?.stand_in(Gives::Rewritten, &keep)?;
+        self.ptxas(arguments.into())?.wrap(Gives::Rewritten, &keep)?;
         Ok(ExitStatus::default())
     }
 
@@ -86,7 +87,7 @@ impl Step {
         let (kind, extension, content, kept) = match image {
             Some((kind, file)) if kind.starts_with("--image3=kind=elf,") => {
                 let cubin = fs::read(file).unwrap_or_default();
-                let kept = Kept::of_cubin(&self.folder, &cubin);
+                let kept = KeptBuilds::of_cubin(&self.folder, &cubin);
                 (kind, "cubin", cubin, kept)
             }
             // The driver assembles embedded PTX for a GPU that the build has no code for.
@@ -95,7 +96,7 @@ impl Step {
                     return Ok(Argument::Plain(word));
                 };
                 let target = self.likely_target(&ptx)?;
-                let kept = Kept::of_ptx(&self.folder, &ptx, &target);
+                let kept = KeptBuilds::of_ptx(&self.folder, &ptx, &target);
                 if !kept.exists() {
                     kept.put(&self.folder, self.rewrite(&ptx, &target, options)?.as_ref())?;
                 }

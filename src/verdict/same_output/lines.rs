@@ -34,22 +34,22 @@ pub struct Field {
 }
 
 #[derive(Clone)]
-pub struct Line {
+pub struct OutputLine {
     pub number: usize,
     pub text: String,
     pub fields: Vec<Field>,
 }
 
 /// By their pattern, which has a space after each of its tokens and a `0` for each field.
-pub type Lines = BTreeMap<String, Vec<Line>>;
+pub type OutputLines = BTreeMap<String, Vec<OutputLine>>;
 
-pub fn lines(text: &str) -> Lines {
-    let mut all = Lines::new();
+pub fn lines(text: &str) -> OutputLines {
+    let mut all = OutputLines::new();
     for (number, line) in (1..).zip(text.lines()) {
         // A progress bar is drawn more often in a slower run, and only its last frame stays.
         if let Some(text) = line.split('\r').rfind(|text| !text.trim().is_empty()) {
             let (pattern, fields) = Tokens::of(text).split();
-            all.entry(pattern).or_default().push(Line { number, text: text.into(), fields });
+            all.entry(pattern).or_default().push(OutputLine { number, text: text.into(), fields });
         }
     }
     all

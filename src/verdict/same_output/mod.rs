@@ -10,7 +10,7 @@ mod lines;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use column::Column;
-use lines::{Line, Lines, lines};
+use lines::{OutputLine, OutputLines, lines};
 
 /// The share by which a decimal may differ, unless the user or the controls ask for more.
 pub const TOLERANCE: f64 = 1e-3;
@@ -31,19 +31,19 @@ pub struct SameOutput {
 
 /// One control's lines of a pattern.
 struct Steady {
-    lines: Vec<Line>,
+    lines: Vec<OutputLine>,
     columns: Vec<Column>,
     has_words: bool,
 }
 
 impl Steady {
-    fn learn(pattern: &str, controls: &[&[Line]], tolerance: f64) -> Steady {
+    fn learn(pattern: &str, controls: &[&[OutputLine]], tolerance: f64) -> Steady {
         let (lines, has_words) = (controls[0].to_vec(), pattern.contains(char::is_alphabetic));
         let fields = lines[0].fields.len();
         let columns = vec![Column { tolerance, lines: lines.len() }; fields];
         let first = Steady { lines, columns, has_words };
         let in_order = |own| first.in_its_order(own).unwrap_or_else(|_| Vec::from_iter(own));
-        let controls: Vec<Vec<&Line>> = controls.iter().copied().map(in_order).collect();
+        let controls: Vec<Vec<&OutputLine>> = controls.iter().copied().map(in_order).collect();
         let column = |field: usize| {
             let row = |at: usize| controls.iter().map(|it| &*it[at].fields[field].text).collect();
             Column::learn(&Vec::from_iter((0..first.lines.len()).map(row)), tolerance)
@@ -52,7 +52,10 @@ impl Steady {
     }
 
     /// Or else the first line that has no match, with the one that was due in its place.
-    fn in_its_order<'a>(&self, got: &'a [Line]) -> Result<Vec<&'a Line>, (&'a Line, &Line)> {
+    fn in_its_order<'a>(
+        &self,
+        got: &'a [OutputLine],
+    ) -> Result<Vec<&'a OutputLine>, (&'a OutputLine, &OutputLine)> {
         let (mut due, mut matched) = (VecDeque::from_iter(0..self.lines.len()), BTreeMap::new());
         for line in got.iter().take(self.lines.len()) {
             let agrees = |&at: &usize| {
@@ -76,7 +79,7 @@ fn first_word(pattern: &str) -> &str {
     pattern.split(' ').find(|token| token.contains(char::is_alphabetic)).unwrap_or_default()
 }
 
-fn unique_lines(all: &[Lines]) -> BTreeMap<String, usize> {
+fn unique_lines(all: &[OutputLines]) -> BTreeMap<String, usize> {
     let is_unique = |pattern| all.iter().filter(|lines| lines.contains_key(pattern)).count() == 1;
     let each: Vec<Vec<&str>> = (all.iter().filter(|_| all.len() > 1))
         .map(|lines| {
@@ -104,10 +107,10 @@ fn unique_lines(all: &[Lines]) -> BTreeMap<String, usize> {
 
 impl SameOutput {
     pub fn learn(controls: &[&str], tolerance: f64) -> SameOutput {
-        let all: Vec<Lines> = controls.iter().map(|text| lines(text)).collect();
+        let all: Vec<OutputLines> = controls.iter().map(|text| lines(text)).collect();
         let (mut steady, mut unsteady) = (BTreeMap::new(), BTreeSet::new());
-        for pattern in all.iter().flat_map(Lines::keys).collect::<BTreeSet<_>>() {
-            let each: Vec<&[Line]> =
+        for pattern in all.iter().flat_map(OutputLines::keys).collect::<BTreeSet<_>>() {
+            let each: Vec<&[OutputLine]> =
                 all.iter().map(|lines| lines.get(pattern).map_or(&[][..], Vec::as_slice)).collect();
             if each.iter().all(|lines| lines.len() == each[0].len()) {
                 steady.insert(pattern.clone(), Steady::learn(pattern, &each, tolerance));
@@ -119,10 +122,10 @@ impl SameOutput {
     }
 
     /// Those of a pattern that no control has, beyond as many as the controls have of their own.
-    fn new_lines<'a>(&self, got: &'a Lines) -> Vec<&'a Line> {
+    fn new_lines<'a>(&self, got: &'a OutputLines) -> Vec<&'a OutputLine> {
         let is_known =
             |pattern| self.steady.contains_key(pattern) || self.unsteady.contains(pattern);
-        let mut by_start: BTreeMap<&str, Vec<&Line>> = BTreeMap::new();
+        let mut by_start: BTreeMap<&str, Vec<&OutputLine>> = BTreeMap::new();
         for (pattern, lines) in got.iter().filter(|(pattern, _)| !is_known(*pattern)) {
             let word = Some(first_word(pattern)).filter(|it| self.unique_lines.contains_key(*it));
             by_start.entry(word.unwrap_or_default()).or_default().extend(lines);
@@ -170,7 +173,7 @@ impl SameOutput {
     }
 }
 
-fn quoted(line: Option<&Line>) -> String {
+fn quoted(line: Option<&OutputLine>) -> String {
     line.map_or("(nothing)", |line| line.text.trim_end()).chars().take(QUOTED_CHARS).collect()
 }
 

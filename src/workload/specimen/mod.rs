@@ -11,7 +11,7 @@ use super::{Domain, Knob, Workload, parts};
 use crate::case::{Invalid, Params};
 use crate::device::Device;
 use crate::recipe::{Arg, Buffer, Dtype, Launch, Layout, Order, Problem, Recipe, Step};
-use crate::verdict::Kind;
+use crate::verdict::FailureKind;
 
 /// A specimen, or with `fixed` its twin.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub struct Specimen {
     /// Its own name and its twin's. The first, with underscores, also names the file and the entry.
     names: [&'static str; 2],
     bug: &'static str,
-    kind: Kind,
+    kind: FailureKind,
     needs_stall: bool,
     fixed: bool,
     capability: u32,
@@ -97,7 +97,7 @@ impl Workload for Specimen {
         true
     }
 
-    fn planted_failure(&self) -> Option<Kind> {
+    fn planted_failure(&self) -> Option<FailureKind> {
         (!self.fixed).then_some(self.kind)
     }
 

@@ -1,13 +1,13 @@
 //! The specimens, as data.
 
 use super::{Depth, Shape, Specimen, Words};
-use crate::verdict::Kind;
+use crate::verdict::FailureKind;
 
 /// What a specimen has unless it says otherwise.
 pub const USUAL: Specimen = Specimen {
     names: ["", ""],
     bug: "",
-    kind: Kind::Hang,
+    kind: FailureKind::Hang,
     needs_stall: false,
     fixed: false,
     capability: 80,
@@ -29,14 +29,14 @@ pub const PLANTED: [Specimen; 14] = [
     Specimen {
         names: ["refill-race", "refill-race-fixed"],
         bug: "a tile is refilled while a slow warpgroup reads it",
-        kind: Kind::WrongResult,
+        kind: FailureKind::WrongResult,
         needs_stall: true,
         ..USUAL
     },
     Specimen {
         names: ["barrier-mismatch", "barrier-mismatch-fixed"],
         bug: "with a ragged K, warps reach one named barrier with different counts",
-        kind: Kind::Fault,
+        kind: FailureKind::Fault,
         // What older GPUs make of different counts is not known, and it may be a hang with no end.
         capability: 90,
         width: 32,
@@ -47,7 +47,7 @@ pub const PLANTED: [Specimen; 14] = [
     Specimen {
         names: ["burst-overlap", "burst-overlap-fixed"],
         bug: "a barrier count is read while the previous launch, on a rare path, still changes it",
-        kind: Kind::Fault,
+        kind: FailureKind::Fault,
         capability: 90,
         width: 32,
         threads: 128,
@@ -66,7 +66,7 @@ pub const PLANTED: [Specimen; 14] = [
     Specimen {
         names: ["empty-count", "empty-count-fixed"],
         bug: "a ring's empty barrier counts only one of two warpgroups",
-        kind: Kind::WrongResult,
+        kind: FailureKind::WrongResult,
         needs_stall: true,
         capability: 90,
         threads: 288,
@@ -93,7 +93,7 @@ pub const PLANTED: [Specimen; 14] = [
     Specimen {
         names: ["peer-read", "peer-read-fixed"],
         bug: "a cluster peer's shared memory is read before the peer has written it",
-        kind: Kind::WrongResult,
+        kind: FailureKind::WrongResult,
         needs_stall: true,
         capability: 90,
         depth: Depth::Tiles(8),
@@ -103,7 +103,7 @@ pub const PLANTED: [Specimen; 14] = [
     Specimen {
         names: ["early-read", "early-read-fixed"],
         bug: "a dependent launch reads the previous kernel's output before it waits for it",
-        kind: Kind::WrongResult,
+        kind: FailureKind::WrongResult,
         needs_stall: true,
         capability: 90,
         scratch: &[("halves", Words::ForEachCta(256))],
@@ -125,7 +125,7 @@ pub const PLANTED: [Specimen; 14] = [
     Specimen {
         names: ["early-flag", "early-flag-fixed"],
         bug: "a flag is raised before a slow warp has written its data",
-        kind: Kind::WrongResult,
+        kind: FailureKind::WrongResult,
         needs_stall: true,
         scratch: &[
             ("tickets", Words::InAll(1)),
@@ -150,7 +150,7 @@ pub const PLANTED: [Specimen; 14] = [
     Specimen {
         names: ["split-tail", "split-tail-fixed"],
         bug: "a split rounds its share down and drops the tail of K",
-        kind: Kind::WrongResult,
+        kind: FailureKind::WrongResult,
         width: 64,
         depth: Depth::Mostly(4),
         ..USUAL

@@ -1,4 +1,4 @@
-//! In place of `stressd exec`, for what no summary shows: each message of the stand-in.
+//! In place of `stressd exec`, for what no summary shows: each message of the shim.
 
 use std::io::{Read, Write};
 use std::os::unix::fs::symlink;
@@ -39,7 +39,7 @@ pub fn listen(scenario: &str, timing: u32) -> (Heard, Ledger) {
     let front = machine.path("front");
     std::fs::create_dir(&front).unwrap();
     symlink(Path::new(env!("OUT_DIR")).join("libcuda.so.1"), front.join("libcuda.so.1")).unwrap();
-    symlink(BUILT.join("libcuda.so.1"), front.join(env!("STAND_IN_DRIVER"))).unwrap();
+    symlink(BUILT.join("libcuda.so.1"), front.join(env!("SHIM_DRIVER"))).unwrap();
     let listener = UnixListener::bind(machine.path("socket")).unwrap();
     let attendant = thread::spawn(move || attend(listener.accept().unwrap().0, timing));
     let mut program = machine.program(machine.path("program").to_str().unwrap());
@@ -48,16 +48,16 @@ pub fn listen(scenario: &str, timing: u32) -> (Heard, Ledger) {
     (attendant.join().unwrap(), ledgers(&machine).remove(0))
 }
 
-fn attend(mut line: UnixStream, timing: u32) -> Heard {
+fn attend(mut socket: UnixStream, timing: u32) -> Heard {
     let word = |bytes: &[u8], at: usize| u32::from_ne_bytes(bytes.as_chunks().0[at]);
     let (mut heard, mut header) = (Heard::default(), [0; 12]);
-    while line.read_exact(&mut header).is_ok() {
+    while socket.read_exact(&mut header).is_ok() {
         let mut payload = vec![0; word(&header, 2) as usize];
-        line.read_exact(&mut payload).unwrap();
+        socket.read_exact(&mut payload).unwrap();
         let kernel = word(&header, 1) as usize;
         let mut answer = |words: &[u32]| {
             let all = [4 * words.len() as u32].into_iter().chain(words.iter().copied());
-            line.write_all(&all.flat_map(u32::to_ne_bytes).collect::<Vec<u8>>()).unwrap();
+            socket.write_all(&all.flat_map(u32::to_ne_bytes).collect::<Vec<u8>>()).unwrap();
         };
         match word(&header, 0) {
             1 => answer(&[0]),

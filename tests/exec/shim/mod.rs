@@ -1,4 +1,4 @@
-//! The stand-in for the driver, on the strict mock of `tests/fixtures/shim`. `program.c` has the scenarios.
+//! The shim, on the strict mock of `tests/fixtures/shim`. `program.c` has the scenarios.
 
 mod faults;
 mod lifetimes;

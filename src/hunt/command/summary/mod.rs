@@ -12,7 +12,7 @@ use serde::Serialize;
 use checks::Checks;
 use kernels::{KernelTable, StalledShare, percent};
 
-use super::Progress;
+use super::HuntProgress;
 use crate::error::{CannotRun, Exit};
 use crate::findings::Found;
 use crate::hunt::{GpuSummary, Summary};
@@ -42,10 +42,10 @@ impl ExecSummary {
         runner: &Runner,
         seed: u64,
         took: Duration,
-        progress: Progress,
+        progress: HuntProgress,
         ended: Result<()>,
     ) -> ExecSummary {
-        let Progress { runs, ended_runs, findings, mut notes, is_flaky, .. } = progress;
+        let HuntProgress { runs, ended_runs, findings, mut notes, is_flaky, .. } = progress;
         let findings: Vec<Found> = findings.all.into_iter().map(|met| met.found).collect();
         let kernels = KernelTable::of(&lock(&runner.kernels));
         let stalled_launches = kernels.0.iter().map(|kernel| kernel.stalled_launches).sum();

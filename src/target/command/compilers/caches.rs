@@ -1,5 +1,5 @@
 //! Keeps a stash and the command's compile caches from one hunt to the next, on one [`Shelf`] for
-//! each set of tools. A cubin in a cache is not compiled again, so its twins must last as it does.
+//! each set of tools. A cubin in a cache is not compiled again, so its instrumented builds must last as it does.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use object::elf::{ELFMAG, EM_CUDA};
 use sha2::{Digest, Sha256};
 
-use super::stash::{Stash, Tools};
+use super::stash::{RewriteTools, Stash};
 use crate::case::Part;
 use crate::target::command::keeper::Variables;
 use crate::toolkit::ptxas::delivery_for;
@@ -37,7 +37,7 @@ pub struct Caches {
 
 impl Caches {
     /// In stressd's `cache` if that can be used, and otherwise in the hunt's `folder`.
-    pub fn open(cache: Option<&Path>, folder: &Path, tools: &Tools) -> io::Result<Caches> {
+    pub fn open(cache: Option<&Path>, folder: &Path, tools: &RewriteTools) -> io::Result<Caches> {
         match cache.map(|cache| Caches::kept(cache, tools)) {
             Some(Ok(caches)) => return Ok(caches),
             Some(Err(error)) => tracing::debug!("compile caches are not kept: {error}"),
@@ -46,7 +46,7 @@ impl Caches {
         Caches::at(tempfile::tempdir_in(folder)?.keep(), None, tools)
     }
 
-    fn kept(cache: &Path, tools: &Tools) -> io::Result<Caches> {
+    fn kept(cache: &Path, tools: &RewriteTools) -> io::Result<Caches> {
         // Older Tritons hand the path of ptxas to a shell, and all load host code from their cache.
         let is_plain =
             |byte: &u8| !byte.is_ascii_whitespace() && !br#"!"$&'()*;<>?[\`|"#.contains(byte);
@@ -64,14 +64,15 @@ impl Caches {
         // Triton's and Inductor's files refer to each other, so none can go alone.
         if !lone_cubins(&Stash(path.clone()), Part::Triton).is_empty() {
             drop(shelf);
-            let in_use = || io::Error::other("they have a cubin with no twin, and are in use");
+            let in_use =
+                || io::Error::other("they have a cubin with no instrumented build, and are in use");
             Shelf::take(&path)?.ok_or_else(in_use)?.discard()?;
             shelf = Shelf::share(cache, &name)?;
         }
         Caches::at(path, Some(shelf), tools)
     }
 
-    fn at(path: PathBuf, shelf: Option<Shelf>, tools: &Tools) -> io::Result<Caches> {
+    fn at(path: PathBuf, shelf: Option<Shelf>, tools: &RewriteTools) -> io::Result<Caches> {
         let stash = Stash(path);
         stash.install(tools)?;
         CACHES.iter().try_for_each(|(name, _)| fs::create_dir_all(cache_in(&stash, name)))?;
@@ -96,7 +97,7 @@ fn cache_in(stash: &Stash, variable: &str) -> PathBuf {
 }
 
 /// It changes with any of the programs, stressd among them, and so also stands for the stash's format.
-fn name_for(tools: &Tools) -> io::Result<String> {
+fn name_for(tools: &RewriteTools) -> io::Result<String> {
     let mut name = Sha256::new_with_prefix(format!("{:?}", delivery_for(&tools.trace)));
     for (link, program) in &tools.links {
         let file = program.metadata()?;
@@ -111,7 +112,7 @@ fn name_for(tools: &Tools) -> io::Result<String> {
 fn lone_cubins(stash: &Stash, part: Part) -> Vec<PathBuf> {
     let caches = CACHES.iter().filter(|(_, owner)| *owner == part);
     let files = caches.flat_map(|(name, _)| files_in(&cache_in(stash, name))).map(|(path, _)| path);
-    files.filter(|path| cubin_in(path).is_some_and(|cubin| stash.lacks_twins_of(&cubin))).collect()
+    files.filter(|path| cubin_in(path).is_some_and(|cubin| stash.lacks_builds_of(&cubin))).collect()
 }
 
 fn cubin_in(path: &Path) -> Option<Vec<u8>> {

@@ -1,10 +1,10 @@
 //! Tells a command which build of each module to load in one run, and hears which modules it met.
 //!
-//! `standin/choice.h` is the other side, in the shim and in every program that `stressd nvcc` built.
+//! `shim/choice.h` is the other side, in the shim and in every program that `stressd nvcc` built.
 //! [`VARIABLE`] names a folder, which has:
 //!
 //! - `wanted/usual` and `wanted/KEY`, each with the letter of a build;
-//! - `loaded/KEY`, where the command leaves the [`Listing`] of each module that it loads.
+//! - `loaded/KEY`, where the command leaves the [`ModuleListing`] of each module that it loads.
 
 use std::fs;
 use std::path::Path;
@@ -13,14 +13,14 @@ use anyhow::{Context, Result};
 
 use crate::case::{Build, Builds};
 use crate::target::command::keeper::Variables;
-use crate::toolkit::listing::{Listing, letter};
+use crate::toolkit::listing::{ModuleListing, letter};
 
 const VARIABLE: &str = "STRESSD_BUILDS_V1";
 const FOLDER: &str = "builds";
 
 /// A module with sites that a run loaded, in whichever build.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Module {
+pub struct LoadedModule {
     /// As in [`Builds::exceptions`].
     pub key: String,
     /// The symbols of its entries.
@@ -48,14 +48,15 @@ pub fn choosing(builds: &Builds, run_folder: &Path) -> Result<Variables> {
 }
 
 /// Each once, by its key.
-pub fn modules_loaded(run_folder: &Path) -> Vec<Module> {
+pub fn modules_loaded(run_folder: &Path) -> Vec<LoadedModule> {
     let module = |entry: fs::DirEntry| {
         let key = entry.file_name().into_string().ok().filter(|key| is_key(key))?;
-        let Listing { builds, kernels } = Listing::parse(&fs::read_to_string(entry.path()).ok()?)?;
-        Some(Module { key, kernels: Vec::from_iter(kernels), builds: Vec::from_iter(builds) })
+        let ModuleListing { builds, kernels } =
+            ModuleListing::parse(&fs::read_to_string(entry.path()).ok()?)?;
+        Some(LoadedModule { key, kernels: Vec::from_iter(kernels), builds: Vec::from_iter(builds) })
     };
     let entries = fs::read_dir(run_folder.join(FOLDER).join("loaded")).into_iter().flatten();
-    let mut modules: Vec<Module> = entries.flatten().filter_map(module).collect();
+    let mut modules: Vec<LoadedModule> = entries.flatten().filter_map(module).collect();
     modules.sort();
     modules
 }

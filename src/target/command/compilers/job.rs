@@ -1,4 +1,4 @@
-//! What `standin/nvrtc.c` and `standin/modules.c` say of a module that is to be rewritten.
+//! What `shim/nvrtc.c` and `shim/modules.c` say of a module that is to be rewritten.
 
 use std::path::Path;
 
@@ -15,9 +15,9 @@ pub struct Load {
 
 /// Fields that each start with a tag and end with a zero: the `p`tx and, if NVRTC made it, the
 /// `l`ibrary, each `o`ption, and the `n`ame and `t`ext of the source and of each header.
-pub struct Job<'a>(pub &'a str);
+pub struct RewriteJob<'a>(pub &'a str);
 
-impl Job<'_> {
+impl RewriteJob<'_> {
     pub fn fields(&self, tag: char) -> impl Iterator<Item = &str> {
         self.0.split('\0').filter_map(move |field| field.strip_prefix(tag))
     }
@@ -70,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_twin_is_assembled_as_its_original_was() {
+    fn an_instrumented_build_is_assembled_as_its_original_was() {
         let cubin = Load { is_ptx: false, capability: Some(90), registers: None, links: false };
         let jit = Load { is_ptx: true, registers: Some(40), ..cubin };
         for (target, load, given, expected) in [
@@ -84,7 +84,7 @@ mod tests {
                 "-arch=sm_90 -O2 -v --fmad=false -maxrregcount=64 -lineinfo",
             ),
         ] {
-            let options = Job(given).ptxas_options(target, load);
+            let options = RewriteJob(given).ptxas_options(target, load);
             assert_eq!(options.join(" "), expected);
         }
     }

@@ -1,7 +1,7 @@
 //! Rewrites the kernels that a program compiles as it runs, with Triton or NVRTC.
 //!
 //! The program always gets the original, so no cache of its own can come to hold a rewritten kernel.
-//! The rewritten twins wait in the [`stash`], and `standin/modules.c` swaps in the one that the run
+//! The instrumented builds wait in the [`stash`], and `shim/modules.c` swaps in the one that the run
 //! wants as the original is loaded.
 
 mod caches;
@@ -22,9 +22,9 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 
 use caches::Caches;
-pub use choice::{Module, choosing, modules_loaded};
-use stash::Tools;
-pub use stash::stand_in;
+pub use choice::{LoadedModule, choosing, modules_loaded};
+use stash::RewriteTools;
+pub use stash::run_as_wrapper;
 
 use super::keeper::Variables;
 use crate::case::Part;
@@ -39,7 +39,7 @@ const WARNINGS: &str = "warnings";
 pub struct Compilers {
     /// The hunt's own.
     folder: PathBuf,
-    tools: Tools,
+    tools: RewriteTools,
     caches: Caches,
     /// When the stash had last changed as this hunt began.
     found_at: Option<SystemTime>,
@@ -67,10 +67,10 @@ impl Compilers {
     pub fn install(folder: &Path, toolkit: &Toolkit, quota_mib: u32) -> Result<Compilers> {
         let cache = cache_dir().ok().and_then(|cache| cache.canonicalize().ok());
         let cache = cache.map(|folder| Cache { folder, quota_mib });
-        Compilers::with(folder, Tools::find(toolkit, &env::current_exe()?), cache)
+        Compilers::with(folder, RewriteTools::find(toolkit, &env::current_exe()?), cache)
     }
 
-    fn with(folder: &Path, tools: Tools, cache: Option<Cache>) -> Result<Compilers> {
+    fn with(folder: &Path, tools: RewriteTools, cache: Option<Cache>) -> Result<Compilers> {
         let folder = std::path::absolute(folder)?;
         let failed = || format!("cannot write to {}", folder.display());
         fs::create_dir_all(folder.join(WARNINGS)).with_context(failed)?;

@@ -1,13 +1,13 @@
-//! The stash: a folder that holds the rewritten twins of the modules that are compiled at run time.
+//! The stash: a folder that holds the instrumented builds of the modules that are compiled at run time.
 //!
-//! - `KEY.job` is what NVRTC, or the shim, knows of the original with this key. See [`Job`]. Its
-//!   twins are made at its first load, under a name that the shim derives from the job and the load.
+//! - `KEY.job` is what NVRTC, or the shim, knows of the original with this key. See [`RewriteJob`]. Its
+//!   instrumented builds are made at its first load, under a name that the shim derives from the job and the load.
 //!   Those of Triton's cubins are made as it compiles, and their name is the key.
-//! - `NAME.a` and `NAME.s` are the twins with all sites and with those at synchronisation.
+//! - `NAME.a` and `NAME.s` are the builds with all sites and with those at synchronisation.
 //! - `NAME.warnings` is for each hunt that loads the module.
-//! - `NAME.listing` is written last. It is empty if there are no twins.
+//! - `NAME.listing` is written last. It is empty if there are no instrumented builds.
 //!
-//! All that decides what a twin is lies in the folder too, so that no variable of a run can change it.
+//! All that decides what an instrumented build is lies in the folder too, so that no variable of a run can change it.
 
 use std::cell::RefCell;
 use std::ffi::OsString;
@@ -21,12 +21,12 @@ use std::{env, iter};
 
 use anyhow::{Context, Result, bail};
 
-use super::job::{Job, Load};
+use super::job::{Load, RewriteJob};
 use super::warnings;
 use crate::case::Build;
 use crate::toolkit::Toolkit;
 use crate::toolkit::listing::letter;
-use crate::toolkit::ptxas::{Gives, Module, Ptxas, delivery_for, trace_asked_for};
+use crate::toolkit::ptxas::{Gives, InstrumentedModule, Ptxas, delivery_for, trace_asked_for};
 
 /// The names under which stressd is linked into the stash.
 const REWRITE: &str = "stressd-rewrite";
@@ -36,16 +36,16 @@ const TRITON_TOOLS: [(&str, &str); 2] =
 const TOOLKIT_PTXAS: &str = "toolkit-ptxas";
 const TRACE: &str = "trace";
 
-/// What a stash's twins are made with.
-pub struct Tools {
+/// What a stash's instrumented builds are made with.
+pub struct RewriteTools {
     /// Each program, and the name of the link to it.
     pub links: Vec<(String, PathBuf)>,
     /// As the value of `STRESSD_TRACE`.
     pub trace: String,
 }
 
-impl Tools {
-    pub fn find(toolkit: &Toolkit, stressd: &Path) -> Tools {
+impl RewriteTools {
+    pub fn find(toolkit: &Toolkit, stressd: &Path) -> RewriteTools {
         let mut links = vec![(REWRITE.into(), stressd.into())];
         links.extend(toolkit.ptxas().map(|ptxas| (TOOLKIT_PTXAS.into(), ptxas.path.clone())));
         for (variable, tool) in TRITON_TOOLS {
@@ -54,12 +54,12 @@ impl Tools {
             let chosen = chosen.and_then(|path| path.canonicalize().ok());
             links.extend(chosen.map(|path| (format!("chosen-{tool}"), path)));
         }
-        Tools { links, trace: trace_asked_for() }
+        RewriteTools { links, trace: trace_asked_for() }
     }
 }
 
 /// Plays the part that `program` names. `None` if it is not one of the stash's links.
-pub fn stand_in(program: &Path, arguments: &[OsString]) -> Option<Result<ExitStatus>> {
+pub fn run_as_wrapper(program: &Path, arguments: &[OsString]) -> Option<Result<ExitStatus>> {
     let (stash, name) = (Stash(program.parent()?.into()), program.file_name()?.to_str()?);
     let done = match name.strip_prefix(TRITON_PREFIX) {
         Some(tool) => stash.assemble_for_triton(tool, arguments),
@@ -73,7 +73,7 @@ pub struct Stash(pub PathBuf);
 
 impl Stash {
     /// Another hunt may be doing the same, with the same tools.
-    pub fn install(&self, tools: &Tools) -> io::Result<()> {
+    pub fn install(&self, tools: &RewriteTools) -> io::Result<()> {
         fs::create_dir_all(&self.0)?;
         for (name, program) in &tools.links {
             match symlink(program, self.0.join(name)) {
@@ -106,7 +106,7 @@ impl Stash {
     }
 
     /// One that was cut short as it was written is never loaded, and lacks nothing.
-    pub fn lacks_twins_of(&self, cubin: &[u8]) -> bool {
+    pub fn lacks_builds_of(&self, cubin: &[u8]) -> bool {
         let is_known = |key| ["listing", "job"].iter().any(|it| self.file(key, it).exists());
         key_of_cubin(cubin).is_some_and(|key| !is_known(key))
     }
@@ -127,14 +127,15 @@ impl Stash {
     fn store(
         &self,
         listing: &Path,
-        module: Option<&Module>,
+        module: Option<&InstrumentedModule>,
         as_ptx: bool,
         warnings: &str,
     ) -> Result<()> {
-        let twins = module.iter().flat_map(|module| module.builds());
-        for (build, twin) in twins.filter(|(build, _)| *build != Build::Untouched) {
-            let twin = fs::read(if as_ptx { &twin.ptx } else { &twin.cubin })?;
-            self.put(&listing.with_extension(letter(build).to_string()), &twin)?;
+        let builds = module.iter().flat_map(|module| module.builds());
+        for (build, instrumented) in builds.filter(|(build, _)| *build != Build::Untouched) {
+            let instrumented =
+                fs::read(if as_ptx { &instrumented.ptx } else { &instrumented.cubin })?;
+            self.put(&listing.with_extension(letter(build).to_string()), &instrumented)?;
         }
         let of_warnings = listing.with_extension("warnings");
         if !warnings.is_empty() || of_warnings.exists() {
@@ -158,14 +159,14 @@ impl Stash {
         Ok(Ptxas { program, options: Vec::new(), delivery, warn })
     }
 
-    /// Triton gets its cubin, and so can cache it, only once the twins are stored.
+    /// Triton gets its cubin, and so can cache it, only once the instrumented builds are stored.
     fn assemble_for_triton(&self, tool: &str, arguments: &[OsString]) -> Result<()> {
         let said = RefCell::new(String::new());
         let warn = |text: &str| *said.borrow_mut() += &format!("{text}\n");
         let chosen = self.0.join(format!("chosen-{tool}"));
         let mut ptxas = self.ptxas(iter::once(chosen).chain(of_calling_triton(tool)), &warn)?;
         ptxas.options = arguments.into();
-        ptxas.stand_in(Gives::Original, &|_, module| {
+        ptxas.wrap(Gives::Original, &|_, module| {
             let Some(module) = module else {
                 warnings::add(&said.borrow());
                 return Ok(());
@@ -197,9 +198,14 @@ impl Stash {
         self.store(listing.as_ref(), module.as_ref(), load.is_ptx, &said.take())
     }
 
-    fn rewrite(&self, job: &Path, load: &Load, warn: &dyn Fn(&str)) -> Result<Option<Module>> {
+    fn rewrite(
+        &self,
+        job: &Path,
+        load: &Load,
+        warn: &dyn Fn(&str),
+    ) -> Result<Option<InstrumentedModule>> {
         let fields = fs::read(job)?;
-        let job = Job(&String::from_utf8_lossy(&fields));
+        let job = RewriteJob(&String::from_utf8_lossy(&fields));
         let original = job.fields('p').next().context("it has no PTX")?;
         let beside_nvrtc = job.fields('l').map(|it| Path::new(it).with_file_name("../bin/ptxas"));
         let mut ptxas = self.ptxas(beside_nvrtc, warn)?;
@@ -217,7 +223,7 @@ fn of_calling_triton(tool: &str) -> Option<PathBuf> {
     Some(Path::new(&line[line.find('/')?..]).join("backends/nvidia/bin").join(tool))
 }
 
-/// As in `standin/stash.h`.
+/// As in `shim/stash.h`.
 fn key_of_cubin(cubin: &[u8]) -> Option<u64> {
     let offset = |at: usize| Some(u64::from_le_bytes(*cubin.get(at..)?.first_chunk()?));
     let content = cubin.get(..offset(32)?.max(offset(40)?) as usize)?;

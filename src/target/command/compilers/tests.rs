@@ -30,7 +30,7 @@ fn stressd() -> PathBuf {
 }
 
 /// With the cache in `root`.
-fn hunt(root: &Path, tools: Tools, quota_mib: u32) -> Compilers {
+fn hunt(root: &Path, tools: RewriteTools, quota_mib: u32) -> Compilers {
     let cache = Cache { folder: root.into(), quota_mib };
     Compilers::with(&tempfile::tempdir_in(root).unwrap().keep(), tools, Some(cache)).unwrap()
 }
@@ -39,22 +39,22 @@ impl Machine {
     fn new() -> Machine {
         let (root, toolkit) = (TempDir::new().unwrap(), Toolkit::locate(None, None));
         let nvrtc = toolkit.nvrtc().unwrap().path.clone();
-        let compilers = hunt(root.path(), Tools::find(&toolkit, &stressd()), 1024);
+        let compilers = hunt(root.path(), RewriteTools::find(&toolkit, &stressd()), 1024);
         let mut machine = Machine { root, nvrtc, toolkit, compilers, parts: Vec::new() };
-        let (sources, nvrtc) = (format!("{FIXTURES}/standin"), machine.nvrtc.display());
+        let (sources, nvrtc) = (format!("{FIXTURES}/loading"), machine.nvrtc.display());
         machine.shell(&format!(
             "cc '{sources}/loading_driver.c' -shared -fPIC -Wl,-Bsymbolic -o {} && cp '{}/libcuda.so.1' . && \
              cc '{sources}/compiling_client.c' -ldl -o opening && \
              cc '{sources}/compiling_client.c' -DLINKED '{nvrtc}' -ldl -o linked",
-            env!("STAND_IN_DRIVER"),
+            env!("SHIM_DRIVER"),
             env!("OUT_DIR"),
         ));
         machine.parts = Part::ALL.into();
         machine
     }
 
-    fn tools(&self) -> Tools {
-        Tools::find(&self.toolkit, &stressd())
+    fn tools(&self) -> RewriteTools {
+        RewriteTools::find(&self.toolkit, &stressd())
     }
 
     /// Ends the hunt, and begins another.
@@ -93,7 +93,7 @@ impl Machine {
     }
 
     #[track_caller]
-    fn run(&self, script: &str, builds: &Builds) -> Vec<Module> {
+    fn run(&self, script: &str, builds: &Builds) -> Vec<LoadedModule> {
         let folder = TempDir::new().unwrap();
         self.shell_with(script, choosing(builds, folder.path()).unwrap());
         modules_loaded(folder.path())
@@ -146,7 +146,7 @@ fn the_driver_gets_nvrtcs_output_rewritten_and_the_program_never_does() {
     assert_eq!(frames, ["wait.h:1", "k.cu:3"]);
     assert_eq!(wait.site.frames[1].text, "wait(flag); // in memory");
 
-    // A later run finds the twin without the rewriter.
+    // A later run finds the instrumented build without the rewriter.
     machine.shell("rm loaded $STRESSD_STASH/stressd-rewrite && ./opening load cuModuleLoadData");
     assert!(machine.is_rewritten("loaded"));
     machine.shell("REFUSE=1 ./opening load cuModuleLoadData && cmp kept loaded");
@@ -172,7 +172,7 @@ fn what_a_closed_library_compiles_or_loads_is_neither_changed_nor_kept() {
 }
 
 #[test]
-fn tritons_ptxas_answers_as_the_real_one_and_leaves_a_twin() {
+fn tritons_ptxas_answers_as_the_real_one_and_leaves_an_instrumented_build() {
     let machine = Machine::new();
     let ptxas = machine.toolkit.ptxas().unwrap().path.display();
     let version = machine.shell(&format!("'{ptxas}' --version"));
@@ -199,7 +199,7 @@ fn each_run_gets_the_build_that_it_asks_for_and_hears_of_the_module() {
     let machine = Machine::new();
     machine.compile_for_triton(MATMUL);
     let modules = machine.run(LOAD, &Builds::default());
-    let [Module { key, kernels, builds }] = &modules[..] else { panic!("{modules:?}") };
+    let [LoadedModule { key, kernels, builds }] = &modules[..] else { panic!("{modules:?}") };
     assert_eq!(kernels, &["mm"]);
     assert_eq!(builds, &[Build::AllSites, Build::SyncSites, Build::Untouched]);
     let all = machine.loaded_table("mm");

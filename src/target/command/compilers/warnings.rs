@@ -1,5 +1,5 @@
 //! The folder in which a hunt's processes leave what its user must be told, a line for each thing.
-//! `standin/stash.h` writes there too, and the shim links in the warnings of each module it loads.
+//! `shim/stash.h` writes there too, and the shim links in the warnings of each module it loads.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};

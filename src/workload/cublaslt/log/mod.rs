@@ -13,7 +13,7 @@ use regex::bytes::Regex;
 
 use crate::case::{Invalid, Params};
 use crate::error::BadInput;
-use trace::Trace;
+use trace::TraceLine;
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// Several times the longest line that the library writes for a call.
@@ -46,7 +46,7 @@ impl Tally {
     fn count(&mut self, line: &[u8]) {
         self.log.calls += 1;
         let line = String::from_utf8_lossy(line);
-        if let Err(Invalid(reason)) = Trace::parse(&line).and_then(|trace| self.fold(&trace)) {
+        if let Err(Invalid(reason)) = TraceLine::parse(&line).and_then(|trace| self.fold(&trace)) {
             let printable = reason.chars().filter(|c| !c.is_control());
             let mut reason: String = printable.take(MAX_REASON_CHARS).collect();
             if self.log.skipped.len() >= MAX_REASONS && !self.log.skipped.contains_key(&reason) {
@@ -56,7 +56,7 @@ impl Tally {
         }
     }
 
-    fn fold(&mut self, trace: &Trace) -> Result<(), Invalid> {
+    fn fold(&mut self, trace: &TraceLine) -> Result<(), Invalid> {
         let hash = self.hasher.hash_one(trace);
         if let Some(outcome) = self.remembered.get(&hash) {
             return outcome.clone();

@@ -11,7 +11,7 @@ use crate::workload::cublaslt::{MAX_WORKSPACE, checked, choice};
 
 /// The parts of a line that bear on its case, so that equal traces are repeats of one call.
 #[derive(Hash)]
-pub struct Trace<'a> {
+pub struct TraceLine<'a> {
     /// A, B, C and D.
     matrices: [Matrix<'a>; 4],
     operation: Fields<'a>,
@@ -92,9 +92,9 @@ fn is(dtype: Dtype, logged: &str) -> bool {
     dtype.cuda().name.strip_prefix("CUDA_") == Some(logged)
 }
 
-impl<'a> Trace<'a> {
+impl<'a> TraceLine<'a> {
     /// `line` is what follows the function's name.
-    pub fn parse(mut line: &'a str) -> Result<Trace<'a>, Invalid> {
+    pub fn parse(mut line: &'a str) -> Result<TraceLine<'a>, Invalid> {
         let rest = &mut line;
         let mut matrix = |pointer, descriptor| {
             let address = take(rest, pointer, ' ')?.get(2..).ok_or_else(damaged)?;
@@ -112,7 +112,14 @@ impl<'a> Trace<'a> {
         let adds_c = take(rest, "beta=", ' ')?.parse() != Ok(0.0);
         let out_of_place = take(rest, "outOfPlace=", ' ')? != "0";
         let c = if c.layout.0.is_empty() { d } else { c };
-        Ok(Trace { matrices: [a, b, c, d], operation, algorithm, workspace, adds_c, out_of_place })
+        Ok(TraceLine {
+            matrices: [a, b, c, d],
+            operation,
+            algorithm,
+            workspace,
+            adds_c,
+            out_of_place,
+        })
     }
 
     pub fn params(&self) -> Result<Params, Invalid> {

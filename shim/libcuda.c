@@ -1,4 +1,4 @@
-// A stand-in for libcuda.so.1. It can report a lower SM count, as an MPS limit would, and under
+// The shim: a libcuda.so.1 in front of the driver. It can report a lower SM count, as an MPS limit would, and under
 // `stressd exec` it sees a program's launches.
 //
 // It depends on the real driver under the name DRIVER, so every function that it lacks is the
@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "standin.h"
+#include "shim.h"
 
 enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2, CU_STREAM_PER_THREAD = 2 };
 

@@ -1,6 +1,6 @@
-// A kernel that the program has launched, as the parts of the stand-in share it.
+// A kernel that the program has launched, as the parts of the shim share it.
 #pragma once
-#include "standin.h"
+#include "shim.h"
 
 enum { CU_STREAM_NON_BLOCKING = 1, CU_STREAM_CAPTURE_MODE_RELAXED = 2 };
 

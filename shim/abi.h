@@ -11,13 +11,13 @@
 
 enum table_number { TABLE_VERSION = 1, FIRST_FUNC_BASE = 32768, UNNUMBERED = 49152 };
 
-enum size { PLANS = 1024, BANK = 256, STATE_BYTES = 18432, MAILBOX_BYTES = 49152, MAIL_PIECE_BYTES = 256, PULSE_US = 20000 };
+enum size { PLANS = 1024, BANK = 256, STATE_BYTES = 18432, MAILBOX_BYTES = 49152, MAIL_PIECE_BYTES = 256, HEARTBEAT_US = 20000 };
 
-enum message_kind { HELLO = 1, KERNEL = 2, REFILL = 3, MAIL = 4, PULSE = 5, FAULT = 6, UNARMED = 7, TRACE = 8, TIME = 9 };
+enum message_kind { HELLO = 1, KERNEL = 2, REFILL = 3, MAIL = 4, HEARTBEAT = 5, FAULT = 6, UNARMED = 7, TRACE = 8, TIME = 9 };
 
 enum launch_timing { UNTIMED = 0, TIMED_ALONE = 1, TIMED_IN_PASSING = 2 };
 
-enum co_runner { NO_CO_RUNNER = 0, TAKES_SMS = 1, TAKES_DRAM = 2, TAKES_L2 = 3 };
+enum co_runner_kind { NO_CO_RUNNER = 0, TAKES_SMS = 1, TAKES_DRAM = 2, TAKES_L2 = 3 };
 
 struct table_head {
   uint32_t version;

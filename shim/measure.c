@@ -8,7 +8,7 @@
 #include "kernel.h"
 
 enum { MULTIPROCESSOR_COUNT = 16, L2_CACHE_SIZE = 38, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97 };
-enum { CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, VECTOR_BYTES = 16, POLL_US = 100, PATIENCE_POLLS = 50000 };
+enum { CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, VECTOR_BYTES = 16, POLL_US = 100, MAX_POLLS = 50000 };
 
 struct page {
   uint32_t queued, finished;
@@ -39,7 +39,7 @@ static uint32_t attribute(int which) {
   return (uint32_t)value;
 }
 
-static CUresult set_up(enum co_runner co_runner) {
+static CUresult set_up(enum co_runner_kind co_runner) {
   // A buffer of a few eighths of L2 stays in it, and one of many times its size cannot.
   const uint64_t l2 = attribute(L2_CACHE_SIZE), wanted = co_runner == TAKES_DRAM ? 16 * l2 : l2 / 6;
   uint64_t bytes = 1 << 20;
@@ -80,7 +80,7 @@ static CUresult time_launch(struct kernel *kernel, Word stream, Call *real, Word
   const CUresult result = may_block(real, args);
   if (!error) error = start(tools.mark_end, 1, 1, 0, stream, (void *[]){&tools.page_on_gpu, &number});
   tools.page->queued = number;
-  for (int polls = 0; !error && tools.page->finished != number && polls < PATIENCE_POLLS; polls++) usleep(POLL_US);
+  for (int polls = 0; !error && tools.page->finished != number && polls < MAX_POLLS; polls++) usleep(POLL_US);
   __sync_synchronize();
   if (!error && !result && tools.page->finished == number)
     tell(TIME, kernel->id, &(struct launch_time){tools.page->ns, tools.page->bytes}, sizeof(struct launch_time));

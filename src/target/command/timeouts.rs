@@ -19,7 +19,7 @@ const REPEATED_WAIT: Duration = Duration::from_millis(200);
 const REPEATED_SILENCE: Duration = Duration::from_millis(600);
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Patience {
+pub struct Timeouts {
     pub timeout: Option<Duration>,
     /// The longest wait of the controls, if they ran to their end.
     pub longest_in_controls: Option<Duration>,
@@ -54,7 +54,7 @@ impl Symptoms {
     }
 }
 
-impl Patience {
+impl Timeouts {
     /// `nvml` judges the time of the longest symptom.
     pub fn is_hang(&self, symptoms: &Symptoms, nvml: NvmlVerdict) -> bool {
         let Symptoms { standing, polls_memory, silence, unseen_launches, stalled } = *symptoms;
@@ -96,7 +96,7 @@ mod tests {
 
     /// The tenths of a second after which it is a hang, if within half an hour.
     fn after(
-        patience: Patience,
+        timeouts: Timeouts,
         stands: bool,
         awaited: bool,
         like: Symptoms,
@@ -104,7 +104,7 @@ mod tests {
     ) -> Option<u32> {
         (1..18_000).find(|&tenths| {
             let age = |counts: bool| Duration::from_millis(100) * tenths * counts.into();
-            patience
+            timeouts
                 .is_hang(&Symptoms { standing: age(stands), silence: age(awaited), ..like }, nvml)
         })
     }
@@ -112,15 +112,15 @@ mod tests {
     #[test]
     fn the_limit_depends_on_the_controls_the_fuses_and_nvml() {
         let seconds = Duration::from_secs;
-        let control = Patience { unfused: seconds(2), ..Patience::default() };
-        let stalled = Patience { longest_in_controls: Some(Duration::ZERO), ..control };
-        let slow = Patience { longest_in_controls: Some(seconds(3)), ..control };
-        let timed = Patience { timeout: Some(seconds(5)), ..control };
-        let repeat = Patience { repeats: Some(Repeat::Fused), ..stalled };
+        let control = Timeouts { unfused: seconds(2), ..Timeouts::default() };
+        let stalled = Timeouts { longest_in_controls: Some(Duration::ZERO), ..control };
+        let slow = Timeouts { longest_in_controls: Some(seconds(3)), ..control };
+        let timed = Timeouts { timeout: Some(seconds(5)), ..control };
+        let repeat = Timeouts { repeats: Some(Repeat::Fused), ..stalled };
         let (plain, polls) =
             (Symptoms::default(), Symptoms { polls_memory: true, ..Symptoms::default() });
         let queue = Symptoms { unseen_launches: 50, ..plain };
-        for (row, (patience, stands, awaited, like, nvml, expected)) in [
+        for (row, (timeouts, stands, awaited, like, nvml, expected)) in [
             (stalled, true, false, plain, HangSignature, Some(10)),
             (stalled, true, true, polls, HangSignature, Some(30)),
             (stalled, true, true, plain, Working, Some(100)),
@@ -147,7 +147,7 @@ mod tests {
         .into_iter()
         .enumerate()
         {
-            assert_eq!(after(patience, stands, awaited, like, nvml), expected, "row {row}");
+            assert_eq!(after(timeouts, stands, awaited, like, nvml), expected, "row {row}");
         }
     }
 }

@@ -1,4 +1,4 @@
-// The stash: a folder in which each module that is compiled at run time has its rewritten twins,
+// The stash: a folder in which each module that is compiled at run time has its instrumented builds,
 // under a key made from the original. src/target/command/compilers/stash.rs describes it.
 #pragma once
 #include <elf.h>

@@ -8,7 +8,7 @@
 
 #include "choice.h"
 #include "closed.h"
-#include "standin.h"
+#include "shim.h"
 #include "stash.h"
 
 enum { CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76 };
@@ -82,7 +82,7 @@ static void add_job(uint64_t key, const char *ptx, size_t size) {
 }
 
 // Returns the name in the stash of what the job gives, and has that made if it is not there. The same
-// original gets other twins from another source text, for another GPU or under another register limit.
+// original gets other instrumented builds from another source text, for another GPU or under another register limit.
 static uint64_t do_job(uint64_t key, bool is_ptx, struct loader loader, const Word *args) {
   struct path program, job = in_stash(key, "job");
   struct image fields = read_image(job.text);
@@ -106,7 +106,7 @@ static uint64_t do_job(uint64_t key, bool is_ptx, struct loader loader, const Wo
   return name;
 }
 
-// What the stash has of an original. Its listing has no bytes if it has no twins.
+// What the stash has of an original. Its listing has no bytes if it has no instrumented builds.
 struct module {
   char key[17];
   uint64_t name;
@@ -139,15 +139,15 @@ static struct module find_module(const char *bytes, size_t size, struct loader l
   return module;
 }
 
-static CUresult load_twin(Call *real, const Word *args, struct loader loader, const struct path *path) {
-  struct image twin = read_image(path->text);
-  if (!twin.bytes) return CUDA_ERROR_NOT_FOUND;
+static CUresult load_build(Call *real, const Word *args, struct loader loader, const struct path *path) {
+  struct image instrumented = read_image(path->text);
+  if (!instrumented.bytes) return CUDA_ERROR_NOT_FOUND;
   Word swapped[MAX_ARGS];
   memcpy(swapped, args, sizeof swapped);
-  swapped[loader.image] = (Word)(loader.from_file ? path->text : twin.bytes);
-  if (loader.size) swapped[loader.size] = twin.size + is_text(twin.bytes, twin.size);
+  swapped[loader.image] = (Word)(loader.from_file ? path->text : instrumented.bytes);
+  if (loader.size) swapped[loader.size] = instrumented.size + is_text(instrumented.bytes, instrumented.size);
   const CUresult result = forward(real, swapped);
-  if (result != CUDA_SUCCESS || !loader.keeps_image) free(twin.bytes);
+  if (result != CUDA_SUCCESS || !loader.keeps_image) free(instrumented.bytes);
   return result;
 }
 
@@ -161,9 +161,9 @@ static CUresult load(Call *real, Word *args, struct loader loader) {
   if (!module.listing.bytes) return forward(real, args);
 
   const char build[] = {__stressd_wanted_build(module.key, module.listing.bytes), 0};
-  const struct path twin = in_stash(module.name, build);
+  const struct path instrumented = in_stash(module.name, build);
   const bool is_untouched = *build == 'u';
-  CUresult result = is_untouched ? forward(real, args) : load_twin(real, args, loader, &twin);
+  CUresult result = is_untouched ? forward(real, args) : load_build(real, args, loader, &instrumented);
   if (result == CUDA_SUCCESS) __stressd_note_loaded(module.key, module.listing.bytes, module.listing.size);
   free(module.listing.bytes);
   if (result == CUDA_SUCCESS || is_untouched) return result;

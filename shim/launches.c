@@ -52,7 +52,7 @@ CUresult synchronize(Call *real, Word *args) {
   CUresult result = may_block(real, args);
   launches_at_sync = launched;
   read_times(current_context());
-  // A worker of a pool gets no last pulse, and its whole life can lie between two others.
+  // A worker of a pool gets no last heartbeat, and its whole life can lie between two others.
   if (is_forked()) send_mail_of_new_launches();
   return result;
 }

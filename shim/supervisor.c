@@ -1,5 +1,5 @@
-// The line to `stressd exec`. A thread sends a pulse on it and never calls the driver, so it goes on
-// while the GPU hangs. If the line breaks, nobody watches this process any more, and it ends.
+// The socket to `stressd exec`. A thread sends a heartbeat on it and never calls the driver, so it goes on
+// while the GPU hangs. If the socket breaks, nobody watches this process any more, and it ends.
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
@@ -15,21 +15,21 @@
 
 struct settings settings;
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
-static int line = -1;
-// A child that was made without `fork`'s handlers still has the line, and must leave it alone.
+static int connection = -1;
+// A child that was made without `fork`'s handlers still has the socket, and must leave it alone.
 static _Atomic pid_t owner;
 static atomic_bool awaits_answer, has_reported_fault, was_forked;
-static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER, asking = PTHREAD_MUTEX_INITIALIZER, pulsing = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t sending = PTHREAD_MUTEX_INITIALIZER, asking = PTHREAD_MUTEX_INITIALIZER, beating = PTHREAD_MUTEX_INITIALIZER;
 static pthread_once_t connecting = PTHREAD_ONCE_INIT;
 
-// It gets a line of its own if it ever launches. Kept open, its parent's would outlive the parent.
+// It gets a socket of its own if it ever launches. Kept open, its parent's would outlive the parent.
 IN_FORKED_CHILD {
-  if (line >= 0) close(line);
-  line = -1, owner = 0;
+  if (connection >= 0) close(connection);
+  connection = -1, owner = 0;
   awaits_answer = has_reported_fault = was_forked = false;
   pthread_mutex_init(&sending, NULL);
   pthread_mutex_init(&asking, NULL);
-  pthread_mutex_init(&pulsing, NULL);
+  pthread_mutex_init(&beating, NULL);
   connecting = (pthread_once_t)PTHREAD_ONCE_INIT;
 }
 
@@ -55,7 +55,7 @@ void *or_die(void *allocated) {
 
 static void transfer(char *bytes, size_t left, bool is_out) {
   while (left) {
-    ssize_t moved = is_out ? send(line, bytes, left, MSG_NOSIGNAL) : recv(line, bytes, left, 0);
+    ssize_t moved = is_out ? send(connection, bytes, left, MSG_NOSIGNAL) : recv(connection, bytes, left, 0);
     if (moved < 0 && errno == EINTR) continue;
     if (moved <= 0) die("the supervisor has gone");
     bytes += moved, left -= (size_t)moved;
@@ -85,21 +85,21 @@ char *ask(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t
   return answer;
 }
 
-static void pulse(void) {
+static void heartbeat(void) {
   if (!is_connected()) return;
-  pthread_mutex_lock(&pulsing);
+  pthread_mutex_lock(&beating);
   send_mail();
   struct activity now = activity();
   // The time that stressd takes over its plans is no sign of a hang.
   if (awaits_answer) now.waits_for_gpu = false;
-  tell(PULSE, 0, &now, sizeof now);
-  pthread_mutex_unlock(&pulsing);
+  tell(HEARTBEAT, 0, &now, sizeof now);
+  pthread_mutex_unlock(&beating);
 }
 
-static void *keep_pulsing(void *unused) {
+static void *send_heartbeats(void *unused) {
   while (true) {
-    usleep(PULSE_US);
-    pulse();
+    usleep(HEARTBEAT_US);
+    heartbeat();
   }
   return unused;
 }
@@ -127,8 +127,8 @@ static bool has_not_executed(void) {
 }
 
 static void connect_now(void) {
-  line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (line < 0 || connect(line, (struct sockaddr *)&address, sizeof address)) die("cannot reach the supervisor");
+  connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (connection < 0 || connect(connection, (struct sockaddr *)&address, sizeof address)) die("cannot reach the supervisor");
   const pid_t pid = getpid();
   uint32_t bytes = 0;
   char *answer = ask(HELLO, 0, &pid, sizeof pid, &bytes);
@@ -137,12 +137,12 @@ static void connect_now(void) {
   free(answer);
   owner = pid;
   was_forked = has_not_executed();
-  start_thread(keep_pulsing);
+  start_thread(send_heartbeats);
   watch_for_late_faults();
 }
 
-// A program's own clean-up can still launch, so the last pulse comes after that.
-__attribute__((destructor)) static void last_pulse(void) { pulse(); }
+// A program's own clean-up can still launch, so the last heartbeat comes after that.
+__attribute__((destructor)) static void last_heartbeat(void) { heartbeat(); }
 
 void connect_once(void) { pthread_once(&connecting, connect_now); }
 
@@ -156,6 +156,6 @@ bool is_fault(CUresult result) {
 
 void report_fault(CUresult error) {
   if (!is_connected() || atomic_exchange(&has_reported_fault, true)) return;
-  pulse();
+  heartbeat();
   tell(FAULT, 0, &error, sizeof error);
 }

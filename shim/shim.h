@@ -1,4 +1,4 @@
-// What the parts of the libcuda.so.1 stand-in share. A machine that builds stressd need not have
+// What the parts of the shim share. A machine that builds stressd need not have
 // cuda.h, so the few things that they need of it are spelled out.
 #pragma once
 #include <pthread.h>

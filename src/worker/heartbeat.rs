@@ -7,8 +7,8 @@ use std::thread;
 use super::Replies;
 use super::driver::HostMemory;
 use crate::abi::SiteId;
-use crate::abi::mailbox::{MAILBOX_BYTES, MAILBOX_RECORDS, RECORDS, Record};
-use crate::protocol::{PULSE, Phase, Pulse, Reply};
+use crate::abi::mailbox::{FuseRecord, MAILBOX_BYTES, MAILBOX_RECORDS, RECORDS};
+use crate::protocol::{HEARTBEAT, Heartbeat, Phase, Reply};
 use crate::recipe::AlgoConfig;
 use crate::sync::lock;
 use crate::verdict::{Hang, StuckWait};
@@ -30,8 +30,8 @@ impl Mailbox {
         self.0.read::<1>(1) != [0]
     }
 
-    pub fn records(self) -> Vec<Record> {
-        (0..RECORDS).map(|index| Record(self.0.read(MAILBOX_RECORDS / 4 + 4 * index))).collect()
+    pub fn records(self) -> Vec<FuseRecord> {
+        (0..RECORDS).map(|index| FuseRecord(self.0.read(MAILBOX_RECORDS / 4 + 4 * index))).collect()
     }
 }
 
@@ -47,7 +47,7 @@ pub fn some_of(mut waits: Vec<StuckWait<SiteId>>) -> Vec<StuckWait<SiteId>> {
 }
 
 #[derive(Clone, Default)]
-pub struct Progress(Arc<Mutex<State>>);
+pub struct JobProgress(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -57,7 +57,7 @@ struct State {
     algorithm: Option<AlgoConfig>,
 }
 
-impl Progress {
+impl JobProgress {
     fn lock(&self) -> MutexGuard<'_, State> {
         lock(&self.0)
     }
@@ -83,13 +83,13 @@ impl Progress {
     pub fn report(self, mailbox: Mailbox, replies: Replies) {
         let mut before = mailbox.records();
         loop {
-            thread::sleep(PULSE);
+            thread::sleep(HEARTBEAT);
             let now = mailbox.records();
-            // Sent under the lock, so that no pulse of one job follows its report.
+            // Sent under the lock, so that no heartbeat of one job follows its report.
             let progress = self.lock();
             if let State { phase: Some(phase), steps, algorithm } = *progress {
-                let standing = some_of(Record::renewed(&before, &now));
-                replies.send(&Reply::Pulse(Pulse {
+                let standing = some_of(FuseRecord::renewed(&before, &now));
+                replies.send(&Reply::Heartbeat(Heartbeat {
                     phase,
                     steps,
                     launch: mailbox.last_launch(),

@@ -1,4 +1,4 @@
-//! Puts the stand-in of `standin/libcuda.c` in front of the driver, for a child process.
+//! Puts the shim of `shim/libcuda.c` in front of the driver, for a child process.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -14,19 +14,19 @@ use anyhow::Context;
 use super::run_bounded;
 use crate::error::CannotRun;
 
-const STAND_IN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so.1"));
+const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so.1"));
 const LDCONFIG_DEADLINE: Duration = Duration::from_secs(10);
 const SONAME: &str = "libcuda.so.1";
-/// The name under which the stand-in depends on the real driver.
-const DRIVER_LINK: &str = env!("STAND_IN_DRIVER");
+/// The name under which the shim depends on the real driver.
+const DRIVER_LINK: &str = env!("SHIM_DRIVER");
 
-/// Writes the stand-in into `folder`, and returns the variables under which a child is told that
+/// Writes the shim into `folder`, and returns the variables under which a child is told that
 /// each GPU has `claimed_sms` SMs at most. Children that already run from `folder` are not disturbed.
 pub fn variables(folder: &Path, claimed_sms: u32) -> anyhow::Result<Vec<(&'static str, OsString)>> {
     install(folder, claimed_sms, &env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
 }
 
-/// Writes the stand-in into `folder`, and returns the `LD_LIBRARY_PATH` under which a child gets it.
+/// Writes the shim into `folder`, and returns the `LD_LIBRARY_PATH` under which a child gets it.
 pub fn library_path(folder: &Path) -> anyhow::Result<OsString> {
     put_in_front(folder, &env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
 }
@@ -48,7 +48,7 @@ fn put_in_front(folder: &Path, library_path: &OsStr) -> anyhow::Result<OsString>
         env::split_paths(library_path).filter(|entry| !entry.as_os_str().is_empty()).collect();
     let driver = find_driver(&searched)?;
     let folder = std::path::absolute(folder)?;
-    let failed = || format!("cannot put the driver's stand-in in {}", folder.display());
+    let failed = || format!("cannot put the shim in {}", folder.display());
     write(&folder, &driver).with_context(failed)?;
     env::join_paths(iter::once(&folder).chain(&searched)).with_context(failed)
 }
@@ -58,7 +58,7 @@ fn write(folder: &Path, driver: &Path) -> std::io::Result<()> {
     fs::create_dir_all(folder)?;
     let staging = tempfile::tempdir_in(folder)?;
     symlink(driver, staging.path().join(DRIVER_LINK))?;
-    fs::write(staging.path().join(SONAME), STAND_IN)?;
+    fs::write(staging.path().join(SONAME), SHIM)?;
     symlink(SONAME, staging.path().join("libcuda.so"))?;
     [DRIVER_LINK, SONAME, "libcuda.so"]
         .iter()
@@ -67,7 +67,7 @@ fn write(folder: &Path, driver: &Path) -> std::io::Result<()> {
 
 /// The driver that the loader would find, without loading it into this process.
 fn find_driver(searched: &[PathBuf]) -> anyhow::Result<PathBuf> {
-    // Where a stand-in is in force already, its link leads to the driver.
+    // Where a shim is in force already, its link leads to the driver.
     let listed = searched.iter().flat_map(|folder| [DRIVER_LINK, SONAME].map(|it| folder.join(it)));
     let multiarch = format!("/usr/lib/{}-linux-gnu", env::consts::ARCH);
     let defaults = [&multiarch, "/usr/lib64", "/usr/lib"].map(|it| Path::new(it).join(SONAME));
@@ -100,8 +100,8 @@ fn drivers_in(listing: &str) -> Vec<PathBuf> {
 fn is_for_this_machine(path: &Path) -> bool {
     let mut header = [0; 20];
     File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_ok()
-        && header[..6] == STAND_IN[..6]
-        && header[18..] == STAND_IN[18..20]
+        && header[..6] == SHIM[..6]
+        && header[18..] == SHIM[18..20]
 }
 
 #[cfg(test)]
@@ -112,7 +112,7 @@ mod tests {
     fn machine() -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         fs::create_dir(root.path().join("driver")).unwrap();
-        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/standin");
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/loading");
         for (source, flags) in [
             ("driver.c", "-shared -fPIC -Wl,-soname,libcuda.so.1 -o driver/libcuda.so.1"),
             ("client.c", "-ldl -o client"),
@@ -150,10 +150,10 @@ mod tests {
     }
 
     #[test]
-    fn another_stand_in_or_a_foreign_library_is_not_taken_for_the_driver() {
+    fn another_shim_or_a_foreign_library_is_not_taken_for_the_driver() {
         let machine = machine();
         let root = machine.path();
-        let mut foreign = STAND_IN.to_vec();
+        let mut foreign = SHIM.to_vec();
         foreign[4] = 1;
         fs::write(root.join(SONAME), foreign).unwrap();
         let path = env::join_paths([root, &root.join("driver")]).unwrap();
