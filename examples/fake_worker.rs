@@ -199,7 +199,8 @@ impl Gpu {
             return done(ending, &[], &Value::Null);
         };
         thread::sleep(TRIAL_TIME);
-        let refuse = |reason: &str| done(json!({ "refused": reason }), &[], &Value::Null);
+        let refuse =
+            |reason: &str| done(json!({ "refused": { "unsupported": reason } }), &[], &Value::Null);
         if job["is_warm_up"] == true {
             self.note("warm-up");
             return refuse("it was only a warm-up");
@@ -248,7 +249,7 @@ impl Gpu {
                 wrong(problem, Some(1))
             }
             ("fault", _) if !number(&problem["k"]).is_multiple_of(4) => self.fault(&algorithm),
-            ("refuse", _) => return refuse("the GPU is out of memory"),
+            ("refuse", _) => return done(json!({ "refused": "out-of-memory" }), &[], &Value::Null),
             ("crash", _) => process::exit(9),
             ("crash-once", _) if fs::create_dir(self.folder.join("crashed")).is_ok() => {
                 process::exit(9)

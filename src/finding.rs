@@ -49,6 +49,9 @@ pub struct Finding {
     /// What was left unmeasured, and why.
     #[serde(default)]
     pub not_covered: Vec<String>,
+    /// The run ended before the work on it had.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_cut_short: bool,
 }
 
 /// What the runs of a user's command have shown, beside the minimal case or in its place.
@@ -128,6 +131,9 @@ pub struct Variation {
     pub change: String,
     /// With no trials, the budget did not reach it.
     pub rate: Rate,
+    /// It is the case with no stall.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_control: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +151,9 @@ pub struct Workaround {
     pub relative_time: Option<f64>,
     /// Why it could not be tried.
     pub not_tried: Option<String>,
+    /// It only lets the library choose its algorithm again, as some of the others do too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_control: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,6 +170,12 @@ pub enum Reproducer {
     NotVerified {
         reason: String,
     },
+}
+
+impl Variation {
+    pub fn control(rate: Rate) -> Variation {
+        Variation { change: "no stall".into(), rate, is_control: true }
+    }
 }
 
 impl Sighting {
@@ -210,6 +225,7 @@ impl Finding {
             reproducer: None,
             muted: None,
             not_covered: Vec::new(),
+            is_cut_short: false,
         }
     }
 
@@ -268,6 +284,34 @@ impl Finding {
         let known = self.sightings.iter().position(|known| known.key() == sighting.key());
         let first = known.map_or(Sighting { hits: 1, ..sighting }, |at| self.sightings.remove(at));
         self.sightings.insert(0, first);
+    }
+
+    /// How often it failed with no stall, where that was tried.
+    pub fn control(&self) -> Option<Rate> {
+        self.experiments.iter().find(|tried| tried.is_control).map(|control| control.rate)
+    }
+
+    /// What was left unmeasured, as the work on it ends.
+    pub fn set_not_covered(&mut self, gaps: Vec<String>, is_cut_short: bool) {
+        let cut_short = "The run ended before all was measured; `stressd minimize` completes it";
+        self.not_covered = gaps.into_iter().chain(is_cut_short.then(|| cut_short.into())).collect();
+        self.is_cut_short = is_cut_short;
+    }
+
+    /// How far the work on it has come. A newer case replaces a stored one that has come no further.
+    pub fn progress(&self) -> impl PartialOrd + use<> {
+        let minimal = self.minimal.as_ref().map(|it| (it.rate.hits > 0, it.complete));
+        (self.is_verified(), minimal)
+    }
+
+    /// What a maintainer values in a report, the weightiest first.
+    pub fn merit(&self) -> impl PartialOrd + use<> {
+        let minimal = self.minimal.as_ref().map(|minimal| {
+            let (at_least, _) = minimal.rate.interval();
+            let few_stalls = std::cmp::Reverse(minimal.case.plan.stalls.len());
+            (minimal.rate.hits > 0, at_least >= 0.5, minimal.complete, few_stalls, at_least)
+        });
+        (self.is_verified(), minimal, self.evidence.triage.is_some(), self.experiments.len())
     }
 
     pub fn is_verified(&self) -> bool {

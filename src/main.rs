@@ -21,6 +21,8 @@ mod hunt;
 mod known;
 mod machine;
 mod minimize;
+#[cfg(test)]
+mod properties;
 mod protocol;
 mod ptx;
 mod recipe;

@@ -18,10 +18,19 @@ use crate::verdict::{Fault, StuckWait, WrongResult};
 /// How often a worker reports while it has a job.
 pub const HEARTBEAT: Duration = Duration::from_millis(50);
 
-/// How a refusal starts that is none: the library failed to run an algorithm that it had offered.
-pub const LIBRARY_ERROR: &str = "an algorithm that the library offered returned an error: ";
-
-pub const OUT_OF_MEMORY: &str = "the GPU is out of memory";
+/// Why a case did not run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "kebab-case")]
+pub enum Refusal {
+    /// It is invalid here, or the library or the device does not take it.
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("the GPU is out of memory")]
+    OutOfMemory,
+    /// With the library's status.
+    #[error("an algorithm that the library offered returned an error: {0}")]
+    LibraryError(String),
+}
 
 /// What `worker list` prints: the GPUs that CUDA sees, in its order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -136,8 +145,7 @@ impl AddAssign for Spent {
 pub enum JobEnding {
     /// Every element of every launch was compared, and was right.
     Pass,
-    /// The library or the device would not run it.
-    Refused(String),
+    Refused(Refusal),
     /// A fuse forced these waits through. What followed from that is not looked at.
     Forced {
         waits: Vec<StuckWait<SiteId>>,

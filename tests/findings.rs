@@ -129,6 +129,7 @@ fn a_library_bug_gets_its_algorithm_its_log_and_its_workarounds() {
             items(&finding["workarounds"]).iter().find(|row| row["change"] == change).unwrap();
         assert!(row["rate"]["trials"].as_u64() >= Some(20) && row["relative_time"].is_number());
         assert_eq!(row["rate"]["hits"] == 0, cures, "{row}");
+        assert_eq!(row["is_control"] == true, change.contains("first choice"), "{row}");
     }
 }
 

@@ -24,12 +24,11 @@ pub fn trials_for(finding: &Finding) -> u32 {
     if finding.program.is_some() { runs_to_show_fixed(rate) } else { trials_to_show_fixed(rate) }
 }
 
-/// A failure of another kind in the finding's own case is no sign of a fix.
 pub fn verdict(finding: &Finding, replay: &Replay) -> CheckVerdict {
-    match replay.rate.hits + replay.other_failures {
-        0 => CheckVerdict::NotSeen { rate: replay.rate },
-        hits => CheckVerdict::StillFails {
-            rate: Rate { hits, ..replay.rate },
+    match replay.failures() {
+        rate @ Rate { hits: 0, .. } => CheckVerdict::NotSeen { rate },
+        rate => CheckVerdict::StillFails {
+            rate,
             muted: finding.muted.is_some() && replay.other_failures == 0,
         },
     }

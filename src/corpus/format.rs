@@ -81,11 +81,12 @@ fn decode(bytes: &[u8]) -> Result<Finding> {
         );
     }
 
-    let finding: Finding = serde_json::from_str(text).context("finding.json is damaged")?;
+    let mut finding: Finding = serde_json::from_str(text).context("finding.json is damaged")?;
     ensure!(!finding.sightings.is_empty(), "finding.json is damaged: it has no sighting");
     ensure!(
         finding.minimal.iter().all(|minimal| minimal.rate.hits <= minimal.rate.trials),
         "finding.json is damaged: its rate has more hits than trials"
     );
+    super::migrate::read_sentences(&mut finding);
     Ok(finding)
 }

@@ -14,7 +14,7 @@ pub fn join(
     theirs: Stored,
     count: fn(&mut Finding, Sighting),
 ) -> Result<Stored> {
-    let adopt = merit(&theirs.finding) > merit(&ours.finding);
+    let adopt = theirs.finding.merit() > ours.finding.merit();
     let same = same_investigation(&ours.finding, &theirs.finding);
     let muted = ours.finding.muted.clone();
     // The kept finding's sightings stay in front: its evidence comes from the first of them.
@@ -35,17 +35,6 @@ pub fn join(
         }
     }
     Ok(joined)
-}
-
-/// What a maintainer values in a report, the weightiest first.
-fn merit(finding: &Finding) -> impl PartialOrd + use<> {
-    let verified = finding.is_verified();
-    let minimal = finding.minimal.as_ref().map(|minimal| {
-        let (at_least, _) = minimal.rate.interval();
-        let few_stalls = std::cmp::Reverse(minimal.case.plan.stalls.len());
-        (minimal.rate.hits > 0, at_least >= 0.5, minimal.complete, few_stalls, at_least)
-    });
-    (verified, minimal, finding.evidence.triage.is_some(), finding.experiments.len())
 }
 
 /// Whether the attachments of either describe the other too.

@@ -3,6 +3,7 @@
 
 mod format;
 mod join;
+mod migrate;
 mod prune;
 #[cfg(test)]
 mod tests;

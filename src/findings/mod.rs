@@ -10,12 +10,11 @@ use std::time::SystemTime;
 
 pub use found::Found;
 pub use replay::Replay;
+use replay::Replaying;
 
 use crate::finding::{Environment, Sighting};
 
 pub const DUMP_FILE: &str = "dump.nvcudmp";
-pub const CUT_SHORT: &str =
-    "The run ended before all was measured; `stressd minimize` completes it";
 
 pub fn sighting(environment: Environment, hits: u64) -> Sighting {
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();

@@ -57,12 +57,13 @@ pub fn no_timeline(error: &anyhow::Error) -> String {
 
 /// Keeps what was read of a coredump, or else why nothing was.
 pub fn note_triage(evidence: &mut Evidence, read: Result<Triage>) {
-    const UNREAD: &str = "The coredump was not read";
-    evidence.missing.retain(|missing| !missing.starts_with(UNREAD));
+    let before = evidence.why_dump_is_unread.take();
+    evidence.missing.retain(|missing| Some(missing) != before.as_ref());
     match read.map_err(|error| without_paths(&format!("{error:#}"))) {
         Ok(triage) => evidence.triage = Some(triage),
-        Err(why) => evidence.missing.push(format!("{UNREAD}: {why}")),
+        Err(why) => evidence.why_dump_is_unread = Some(format!("The coredump was not read: {why}")),
     }
+    evidence.missing.extend(evidence.why_dump_is_unread.clone());
 }
 
 #[cfg(test)]

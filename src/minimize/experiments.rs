@@ -67,7 +67,9 @@ pub fn what_matters(
             0 => change,
             others => format!("{change} ({others} of these trials failed in another way)"),
         };
-        (!run.invalid).then_some(Variation { change, rate: run.rate })
+        let is_control =
+            run.others == 0 && case.plan.stalls.is_empty() && !minimal.plan.stalls.is_empty();
+        (!run.invalid).then_some(Variation { change, rate: run.rate, is_control })
     };
     changes.into_iter().filter_map(run).collect()
 }

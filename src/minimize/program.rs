@@ -405,7 +405,11 @@ mod tests {
     }
 
     fn exit_status() -> Failure {
-        Failure::Command(CommandFailure { symptom: "exit status 1".into(), output: String::new() })
+        Failure::Command(CommandFailure {
+            check: Default::default(),
+            symptom: "exit status 1".into(),
+            output: String::new(),
+        })
     }
 
     #[test]

@@ -107,16 +107,11 @@ mod tests {
 
     #[test]
     fn no_order_of_summation_leaves_the_exact_range() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for output in [Dtype::Bf16, Dtype::F16, Dtype::E4m3, Dtype::F32].repeat(10) {
-            let shape = [rng.u32(1..40), rng.u32(1..5), rng.u32(1..6000)];
-            let problem = Problem {
-                alpha: rng.i32(1..4),
-                beta: -2,
-                bias: Some(output),
-                ..problem(shape, output)
-            };
-            let inputs = Inputs::for_launch(&problem, rng.u32(..), 0);
+        let outputs = proptest::sample::select(&[Dtype::Bf16, Dtype::F16, Dtype::E4m3, Dtype::F32]);
+        let values = (outputs, [1..40, 1..5, 1..6000_u32], 1..4, 0..u32::MAX);
+        crate::properties::for_all(40, values, |(output, shape, alpha, seed)| {
+            let problem = Problem { alpha, beta: -2, bias: Some(output), ..problem(shape, output) };
+            let inputs = Inputs::for_launch(&problem, seed, 0);
             for (row, column) in classes(&problem) {
                 let terms: i64 = (0..problem.k).map(|i| inputs.term(row, column, i).abs()).sum();
                 assert!(
@@ -124,7 +119,7 @@ mod tests {
                     "{problem:?}"
                 );
             }
-        }
+        });
     }
 
     #[test]

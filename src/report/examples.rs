@@ -99,6 +99,7 @@ pub fn hang() -> Finding {
             .map(|(change, hits, trials)| Variation {
                 change: change.into(),
                 rate: rate(hits, trials),
+                is_control: trials == 2000,
             })
             .into();
     let barrier = Site::example("bar.sync", 32, "__syncthreads();");
@@ -168,6 +169,7 @@ pub fn wrong_result() -> Finding {
         rate: rate(hits, 50),
         relative_time: Some(time),
         not_tried: None,
+        is_control: false,
     };
     finding.workarounds = vec![
         tried("no workspace", 0, 2.4),

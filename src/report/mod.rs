@@ -13,13 +13,14 @@ mod junit;
 mod paste;
 mod render;
 mod repro;
+mod stall_source;
 mod trace;
 
 pub use bundle::{Private, bundle};
 pub use document::{Context, html, markdown};
 pub use explain::leads::leads_in_brief;
 pub use explain::program::to_paste;
-pub use explain::{CONTROL, explain, parameters};
+pub use explain::{explain, parameters};
 pub use junit::{Check, CheckVerdict, junit};
 pub use repro::{PtxFallback, Repro, nvcc_arguments, parse_hits, reproducer};
 pub use trace::{pressure_page, timeline_svg};

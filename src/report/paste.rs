@@ -1,5 +1,6 @@
 //! A stall as a line that a user pastes into their own kernel, so that it fails without stressd.
 
+use super::stall_source::{LaunchShape, some_warps, stall_line, visits_test};
 use crate::case::{Frame, Pick, ProgramKernel, Stall};
 
 pub struct Paste<'a> {
@@ -16,32 +17,17 @@ pub fn paste<'a>(stall: &'a Stall, kernel: &ProgramKernel) -> Option<Paste<'a>> 
     let at = stall.site.own_frame()?;
     let side = if kernel.stalls_inside_a_line { "below" } else { "above" };
     let threads = kernel.block.into_iter().fold(1, u32::saturating_mul);
-    let all = u32::MAX.checked_shr(32_u32.saturating_sub(threads.div_ceil(32))).unwrap_or(0);
-    let warps = Some(stall.warps & all).filter(|&warps| warps != all);
+    let warps = threads.div_ceil(32);
     if at.file.ends_with(".py") {
-        return Some(Paste { at, side, line: triton(warps, stall.ctas, stall.ns), counter: None });
+        let line = triton(some_warps(stall, warps), stall.ctas, stall.ns);
+        return Some(Paste { at, side, line, counter: None });
     }
-    let linear = |index: &str, size: &str, sides: [u32; 3]| match sides {
-        [_, 1, 1] => format!("{index}.x"),
-        _ => format!("({index}.x + {size}.x * ({index}.y + {size}.y * {index}.z))"),
-    };
-    let (thread, cta) =
-        (linear("threadIdx", "blockDim", kernel.block), linear("blockIdx", "gridDim", kernel.grid));
-    let (skip, count) = (stall.visits.skip, stall.visits.count);
-    let tests = [
-        (stall.ctas.every > 1)
-            .then(|| format!("{cta} % {} == {}", stall.ctas.every, stall.ctas.first)),
-        warps.map(|warps| match warps.is_power_of_two() {
-            true => format!("{thread} / 32 == {}", warps.ilog2()),
-            false => format!("({warps:#x} >> {thread} / 32 & 1)"),
-        }),
-        (skip > 0).then(|| format!("visits++ - {skip} < {count}")),
-    ];
-    let tests: Vec<String> = tests.into_iter().flatten().collect();
-    let test =
-        if tests.is_empty() { String::new() } else { format!("if ({}) ", tests.join(" && ")) };
-    let counter = (skip > 0).then_some("unsigned visits = 0;");
-    Some(Paste { at, side, line: format!("{test}__nanosleep({});", stall.ns), counter })
+    // Other launches of the kernel may have a larger grid.
+    let is_deep = [kernel.grid, kernel.block].map(|sides| sides[1..] != [1, 1]);
+    let shape = LaunchShape { is_deep, ctas: u32::MAX, warps };
+    let counter = (stall.visits.skip > 0).then_some("unsigned visits = 0;");
+    let of_visits = counter.map(|_| visits_test("visits", stall.visits));
+    Some(Paste { at, side, line: stall_line(stall, &shape, Vec::from_iter(of_visits)), counter })
 }
 
 /// Triton has no word for a warp or for a sleep.

@@ -206,6 +206,8 @@ pub fn default_workloads() -> Vec<&'static dyn Workload> {
 
 #[cfg(test)]
 mod tests {
+    use sha2::{Digest, Sha256};
+
     use super::*;
 
     fn planned(search: &Search, index: u64) -> Vec<Case> {
@@ -229,6 +231,25 @@ mod tests {
         let cases = |seed| planned(&search(seed, Device::h100()), 1);
         assert_eq!(cases(4), cases(4));
         assert_ne!(cases(4), cases(5));
+    }
+
+    /// A crash record names its cases by a seed, and a stored case may name its algorithm by one.
+    #[test]
+    fn a_seed_gives_the_cases_that_it_gave_in_release_0_1_0() {
+        let search = Search {
+            material: Material::Workloads(default_workloads()),
+            ..search(1, Device::h100())
+        };
+        let mut hash = Sha256::new();
+        for case in (0..8).flat_map(|index| planned(&search, index)) {
+            let stalls =
+                case.plan.stalls.iter().map(|it| (it.site.frames[0].line, it.warps, it.ns));
+            let Case { params, data_seed, conditions, .. } = &case;
+            let text =
+                format!("{params} {data_seed} {} {:?}", conditions.burst, Vec::from_iter(stalls));
+            hash.update(text);
+        }
+        assert_eq!(hex::encode(&hash.finalize()[..8]), "70fa67a5850b3559");
     }
 
     #[test]

@@ -66,7 +66,7 @@ impl<'a> Pursuit<'a> {
                 pursued.elapsed = started.elapsed();
                 match &trial.outcome {
                     Outcome::Interrupted => return Err(Cancelled.into()),
-                    Outcome::NotRun(reason) => pursued.refusal = Some(reason.clone()),
+                    Outcome::NotRun(reason) => pursued.refusal = Some(reason.to_string()),
                     Outcome::Pass => pursued.launches += u64::from(case.conditions.burst),
                     Outcome::Failed(failure) => {
                         pursued.launches += u64::from(case.conditions.burst);

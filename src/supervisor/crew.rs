@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Answer, Capture, OutOfUse, Supervisor, Task, WorkerSettings};
 use crate::cancel::Cancel;
 use crate::error::Cancelled;
-use crate::protocol::{JobEnding, OUT_OF_MEMORY, Report};
+use crate::protocol::{JobEnding, Refusal, Report};
 use crate::telemetry::Monitor;
 
 pub struct Crew {
@@ -128,7 +128,7 @@ impl Crew {
         // whose next trial would then seem to fault.
         let lost_one = acting.worker.is_none() || acting.starts.contains(&true);
         if were_two && lacks_memory(&answer) {
-            self.give_up(OUT_OF_MEMORY);
+            self.give_up(&Refusal::OutOfMemory.to_string());
         }
         if were_two && (lost_one || lacks_memory(&answer)) {
             self.stop_both().await?;
@@ -190,7 +190,10 @@ impl Crew {
 }
 
 fn lacks_memory(answer: &Answer) -> bool {
-    matches!(answer, Answer::Reported(Report { ending: JobEnding::Refused(why), .. }) if why == OUT_OF_MEMORY)
+    matches!(
+        answer,
+        Answer::Reported(Report { ending: JobEnding::Refused(Refusal::OutOfMemory), .. })
+    )
 }
 
 /// Unless it goes well, it leaves no worker and no task behind.
@@ -203,7 +206,9 @@ async fn warm_up(
     let bounded = timeout(limit.min(cancel.left()), go_through(second, tasks));
     let warmed_up = match call_off.run_until_cancelled(bounded).await {
         Some(Ok(warmed_up)) => warmed_up,
-        Some(Err(_)) if !cancel.is_due() => Err(anyhow!("a second was not ready after {limit:?}")),
+        Some(Err(_)) if !cancel.is_due() => {
+            Err(anyhow!("the second worker was not ready after {limit:?}"))
+        }
         _ => Err(Cancelled.into()),
     };
     if warmed_up.is_err() {
@@ -221,8 +226,8 @@ async fn go_through(second: &mut Supervisor, tasks: Vec<Task>) -> Result<()> {
     while !second.queue.is_empty() {
         let (answer, _) = second.next().await?;
         ensure!(!second.cancel.was_signalled(), Cancelled);
-        ensure!(!lacks_memory(&answer), OUT_OF_MEMORY);
-        ensure!(second.worker.is_some(), "the second was lost in a warm-up");
+        ensure!(!lacks_memory(&answer), Refusal::OutOfMemory);
+        ensure!(second.worker.is_some(), "the second worker was lost in a warm-up");
     }
     Ok(())
 }

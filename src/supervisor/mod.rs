@@ -222,9 +222,10 @@ impl Supervisor {
                 tracing::debug!(took = ?started.elapsed(), "a worker is ready");
                 return self.send().map(|()| None);
             }
-            End::Reported(Report { ending: JobEnding::Refused(why), .. }) | End::Broken(why)
-                if !self.ever_healthy =>
-            {
+            End::Broken(why) if !self.ever_healthy => {
+                bail!(CannotRun(format!("the GPU cannot be used: {why}")))
+            }
+            End::Reported(Report { ending: JobEnding::Refused(why), .. }) if !self.ever_healthy => {
                 bail!(CannotRun(format!("the GPU cannot be used: {why}")))
             }
             // Another process may have taken the memory.
@@ -235,7 +236,7 @@ impl Supervisor {
             End::Reported(_) => "it did not see that nothing had been written".into(),
             // Beside a warm-up, NVML's readings are those of the other worker's trials.
             End::Hung { .. } if self.queue.front().is_some_and(|task| task.job.is_warm_up) => {
-                bail!("the health check of a second did not end")
+                bail!("the health check of the second worker did not end")
             }
             End::Hung { .. } => "it hangs".into(),
             end => return Ok(Some(end)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::error::Exit;
-use crate::protocol::{OUT_OF_MEMORY, Phase, Reply};
+use crate::protocol::{Phase, Refusal, Reply};
 use crate::verdict::{ErrorClass, Fault, StuckWait, WrongResult};
 
 const REHEARSAL: Duration = Duration::from_secs(8);
@@ -54,7 +54,7 @@ fn prelude() -> String {
                 standing: Vec::new(),
             }),
         ),
-        ("no_memory", Reply::Done(Report::of(JobEnding::Refused(OUT_OF_MEMORY.into())).into())),
+        ("no_memory", Reply::Done(Report::of(JobEnding::Refused(Refusal::OutOfMemory)).into())),
         ("loading", Reply::Heartbeat(Heartbeat::default())),
         ("broken", Reply::Broken("all CUDA-capable devices are busy".into())),
     ];

@@ -15,6 +15,9 @@ pub struct Evidence {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeline: Option<crate::trace::Trace>,
     pub missing: Vec<String>,
+    /// The one of those that reading the coredump takes away.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub why_dump_is_unread: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -18,7 +18,7 @@ pub use evidence::{
 pub use fault::Fault;
 pub use non_finite::NonFinite;
 pub use nvml::power_range;
-pub use outcome::{CommandFailure, Failure, Hang};
+pub use outcome::{CommandCheck, CommandFailure, Failure, Hang};
 pub use rate::{Excess, Rate};
 pub use same_output::{SameOutput, TOLERANCE};
 pub use signature::{FailureKind, SIGNATURE_VERSION, Signature};

@@ -14,9 +14,22 @@ pub enum Failure {
     Command(CommandFailure),
 }
 
+/// What judges a user's command, beside hangs and faults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CommandCheck {
+    #[default]
+    ExitStatus,
+    Output,
+    FailOn,
+    NonFinite,
+}
+
 /// A user's command ended, and its own check or its output says that its result was wrong.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommandFailure {
+    #[serde(default)]
+    pub check: CommandCheck,
     /// Such as `exit status 1`.
     pub symptom: String,
     /// The last that it printed, or where its output first differs.

@@ -20,7 +20,7 @@ use crate::abi::mailbox::{CLOSE_SITES, FuseRecord, STATE_BYTES, STATE_FIRED};
 use crate::abi::slot::{Burst, HEADER_WORDS};
 use crate::case::{CoRunner, Conditions, Invalid, Plan};
 use crate::device::Device;
-use crate::protocol::{Job, JobEnding, OUT_OF_MEMORY, Phase, Report};
+use crate::protocol::{Job, JobEnding, Phase, Refusal, Report};
 use crate::recipe::Step;
 use crate::verdict::Fault;
 
@@ -145,7 +145,7 @@ impl JobRunner {
             || steps.iter().try_for_each(|step| step.enqueue(&buffers, &bindings[0], main));
         if job.is_warm_up {
             main.warm_up(first_call)?;
-            return Ok(JobEnding::Refused("it was only a warm-up".into()));
+            return Ok(JobEnding::Refused(Refusal::Unsupported("it was only a warm-up".into())));
         }
         if job.recipe.calls_a_library() && job.conditions.co_runner != CoRunner::None {
             // A library loads a kernel at its first call, which would wait for the co-runner to end.
@@ -187,10 +187,12 @@ impl JobRunner {
 }
 
 /// The reason, if the error only means that this case cannot run here.
-fn refusal(error: anyhow::Error) -> Result<String> {
+fn refusal(error: anyhow::Error) -> Result<Refusal> {
     match error.downcast_ref::<DriverError>().map(|error| error.0) {
-        Some(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => Ok(OUT_OF_MEMORY.into()),
-        _ => error.downcast::<Invalid>().map(|invalid| invalid.0),
+        Some(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => Ok(Refusal::OutOfMemory),
+        _ => error
+            .downcast()
+            .or_else(|error| Ok(Refusal::Unsupported(error.downcast::<Invalid>()?.0))),
     }
 }
 

@@ -6,8 +6,7 @@ use cudarc::driver::sys;
 use super::cublaslt::{Library, LtError, Pointers, Prepared};
 use super::driver::{DriverKernel, Stream, argument};
 use super::harness::Buffers;
-use crate::case::Invalid;
-use crate::protocol::LIBRARY_ERROR;
+use crate::protocol::Refusal;
 use crate::recipe::{Arg, Buffer, Launch, TensorMap};
 
 /// A step with its code loaded.
@@ -65,8 +64,8 @@ impl Ready<'_> {
                 // A call that returns an error has not failed silently. If a device exception is
                 // behind it, the context's own error says so afterwards.
                 Ok(queued.map_err(|error| match error {
-                    LtError::Refused(status) => Invalid(status),
-                    LtError::Failed(status) => Invalid(format!("{LIBRARY_ERROR}{status}")),
+                    LtError::Refused(status) => Refusal::Unsupported(status),
+                    LtError::Failed(status) => Refusal::LibraryError(status),
                 })?)
             }
         }

@@ -27,6 +27,14 @@ use crate::device::Device;
 use crate::recipe::{AlgoConfig, Recipe};
 use crate::verdict::FailureKind;
 
+/// A case with one thing changed that a user could change.
+pub struct Remedy {
+    pub change: String,
+    pub params: Params,
+    /// As [`crate::finding::Workaround::is_control`].
+    pub is_control: bool,
+}
+
 pub trait Workload: Sync {
     fn name(&self) -> &'static str;
 
@@ -77,8 +85,8 @@ pub trait Workload: Sync {
         params.clone()
     }
 
-    /// What a user could change to avoid a failure of this case: a name and the changed case.
-    fn workarounds(&self, _params: &Params) -> Vec<(String, Params)> {
+    /// What a user could change to avoid a failure of this case.
+    fn workarounds(&self, _params: &Params) -> Vec<Remedy> {
         Vec::new()
     }
 }

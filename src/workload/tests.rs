@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::prelude::{Just, Strategy, any, prop_oneof};
+use proptest::sample::Index;
 
 use super::*;
 use crate::case::Value;
+use crate::properties::for_all;
 use crate::recipe::{Arg, Buffer};
 
-fn bytes(rng: &mut Rng) -> Vec<u8> {
-    let length = *rng.choice(&[0, 3, 64, 64, 64, 64, 64, 64]).unwrap();
-    std::iter::repeat_with(|| rng.u8(..)).take(length).collect()
+/// Some run out early.
+fn bytes() -> impl Strategy<Value = Vec<u8>> + Clone {
+    prop_oneof![1 => vec(any::<u8>(), 0..4), 3 => vec(any::<u8>(), 64)]
 }
 
 fn drawn(workload: &dyn Workload, variant: &[u8], shape: &[u8], device: &Device) -> Case {
@@ -29,15 +32,18 @@ fn valid(case: &Case, device: &Device) -> Recipe {
 }
 
 /// Calls `check` for each workload on each profile that it supports, with many SM counts.
-fn for_each(rounds: u32, mut check: impl FnMut(&dyn Workload, &Device, &mut Rng)) {
-    let mut rng = Rng::with_seed(7);
+fn for_each<S: Strategy + Clone>(
+    rounds: u32,
+    values: S,
+    mut check: impl FnMut(&dyn Workload, &Device, S::Value),
+) {
     for profile in Device::profiles() {
         for workload in generated().filter(|workload| workload.supports(&profile).is_ok()) {
-            for _ in 0..if workload.is_specimen() { rounds / 10 } else { rounds } {
-                let counts = [1, rng.u32(1..=profile.sms), profile.sms];
-                let device = Device { sms: rng.choice(counts).unwrap(), ..profile.clone() };
-                check(workload, &device, &mut rng);
-            }
+            let rounds = if workload.is_specimen() { rounds / 10 } else { rounds };
+            let counts = prop_oneof![Just(1), 1..=profile.sms, Just(profile.sms)];
+            for_all(rounds, (counts, values.clone()), |(sms, value)| {
+                check(workload, &Device { sms, ..profile.clone() }, value);
+            });
         }
     }
 }
@@ -71,8 +77,8 @@ fn assert_launchable(recipe: &Recipe) {
 #[test]
 fn every_draw_is_valid_and_small() {
     let (mut draws, mut large) = (0, 0);
-    for_each(400, |workload, device, rng| {
-        let case = drawn(workload, &bytes(rng), &bytes(rng), device);
+    for_each(400, [bytes(), bytes()], |workload, device, [variant, shape]| {
+        let case = drawn(workload, &variant, &shape, device);
         let recipe = valid(&case, device);
         assert_launchable(&recipe);
         let output = recipe.problem.matrix(Buffer::D).unwrap().bytes();
@@ -86,25 +92,26 @@ fn every_draw_is_valid_and_small() {
 
 #[test]
 fn the_shape_never_changes_what_is_compiled() {
-    for_each(50, |workload, device, rng| {
-        let variant = bytes(rng);
-        let mut source = || valid(&drawn(workload, &variant, &bytes(rng), device), device).source;
-        assert_eq!(source(), source());
+    for_each(50, [bytes(), bytes(), bytes()], |workload, device, [variant, one, other]| {
+        let source = |shape| valid(&drawn(workload, &variant, shape, device), device).source;
+        assert_eq!(source(&one), source(&other));
     });
 }
 
 #[test]
 fn any_mix_of_values_is_launchable_or_refused() {
     let mut accepted = 0;
-    for_each(600, |workload, device, rng| {
-        let params = workload.knobs().iter().fold(Params::default(), |params, knob| {
+    for_each(600, vec(any::<[Index; 2]>(), 32), |workload, device, choices| {
+        assert!(workload.knobs().len() <= choices.len());
+        let knobs = workload.knobs().iter().zip(choices);
+        let params = knobs.fold(Params::default(), |params, (knob, [choice, size])| {
             let value = match knob.domain {
                 Domain::Size { min, max } => {
-                    let sizes = [min, max, rng.i64(min..=max), rng.i64(min..=max.min(300))];
-                    Value::Int(rng.choice(sizes).unwrap())
+                    let up_to = |most: i64| min + size.index((most - min + 1) as usize) as i64;
+                    Value::Int(*choice.get(&[min, max, up_to(max), up_to(max.min(300))]))
                 }
-                Domain::Opaque => Value::Int(rng.i64(0..3)),
-                _ => rng.choice(knob.choices()).unwrap(),
+                Domain::Opaque => Value::Int(choice.index(3) as i64),
+                _ => choice.get(&knob.choices()).clone(),
             };
             params.with(knob.name, value)
         });
@@ -118,17 +125,19 @@ fn any_mix_of_values_is_launchable_or_refused() {
 
 #[test]
 fn the_simplest_case_is_valid() {
-    for_each(10, |workload, device, _| {
+    for_each(10, Just(()), |workload, device, ()| {
         valid(&Case::plain(workload.name(), Params::default()), device);
     });
 }
 
 #[test]
 fn draws_reach_every_listed_value_and_the_edges() {
-    let (device, mut rng) = (Device::h100(), Rng::with_seed(3));
+    let device = Device::h100();
     for workload in generated().filter(|workload| !workload.is_specimen()) {
-        let draw = |_| drawn(workload, &bytes(&mut rng), &bytes(&mut rng), &device);
-        let cases: Vec<Case> = (0..1500).map(draw).collect();
+        let mut cases = Vec::new();
+        for_all(1500, [bytes(), bytes()], |[variant, shape]| {
+            cases.push(drawn(workload, &variant, &shape, &device));
+        });
         for knob in workload.knobs() {
             for value in knob.choices() {
                 let reached = cases.iter().any(|case| case.params.get(knob.name) == Some(&value));

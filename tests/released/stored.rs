@@ -59,6 +59,28 @@ fn each_finding_keeps_its_id_and_every_value_when_it_is_written_again() {
 }
 
 #[test]
+fn what_it_stored_as_sentences_is_read_as_state() {
+    let sandbox = Sandbox::new();
+    unpack(&sandbox);
+    let shown = |folder: &str| {
+        sandbox.run(&format!("corpus show stored/{folder} --json")).exits(0).json()["finding"]
+            .take()
+    };
+    let controls = |rows: &Value| {
+        let controls = items(rows).iter().filter(|row| row["is_control"] == true);
+        Value::from_iter(controls.map(|row| row["change"].clone()))
+    };
+    let (whole, cut) = (shown(&format!("corpus/{HANG}")), shown(&format!("cut-short/{HANG}")));
+    assert_eq!([&whole["is_cut_short"], &cut["is_cut_short"]], [&json!(null), &json!(true)]);
+    assert_eq!(controls(&whole["experiments"]), json!(["no stall"]));
+    assert!(
+        items(&whole["evidence"]["missing"]).contains(&whole["evidence"]["why_dump_is_unread"])
+    );
+    let library = shown("corpus/cublaslt-fault-7310e634");
+    assert_eq!(controls(&library["workarounds"]), json!(["the heuristics' first choice"]));
+}
+
+#[test]
 fn its_findings_fail_again() {
     for (bug, id) in [("hang", HANG), ("wrong", "gemm-wrong-result"), ("fault", "gemm-fault")] {
         let sandbox = Sandbox::with_gpus(bug);

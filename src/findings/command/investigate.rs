@@ -13,9 +13,8 @@ use crate::cancel::Cancel;
 use crate::case::{ProgramKernel, Site};
 use crate::error::CannotRun;
 use crate::finding::{Finding, Minimal, Suspect, Variation};
-use crate::findings::{CUT_SHORT, reports};
+use crate::findings::reports;
 use crate::minimize::{FailedRun, Probe, ShrunkRun, shrink_run};
-use crate::report::CONTROL;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
 use crate::target::Budget;
@@ -320,13 +319,10 @@ impl<'r, 'a> CommandInvestigation<'r, 'a> {
             }
         }
         let is_whole = finding.minimal.is_some() && *complete && rate.trials > 0;
-        if !is_whole && self.runner.session.cancel.is_due() {
-            finding.not_covered.push(CUT_SHORT.into());
-        }
+        let gaps = std::mem::take(&mut finding.not_covered);
+        finding.set_not_covered(gaps, !is_whole && self.runner.session.cancel.is_due());
         if self.control_rate().hits == 0 || !suspects.is_empty() {
-            finding
-                .experiments
-                .push(Variation { change: CONTROL.into(), rate: self.control_rate() });
+            finding.experiments.push(Variation::control(self.control_rate()));
         }
         let leads = finding.leads.get_or_insert_default();
         leads.stalled_runs = self.stalled_runs;

@@ -7,18 +7,16 @@ use crate::case::Build;
 use crate::corpus::Stored;
 use crate::error::CannotRun;
 use crate::finding::Finding;
-use crate::findings::Replay;
-use crate::report::CONTROL;
+use crate::findings::{Replay, Replaying};
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
-use crate::target::Budget;
 use crate::target::command::diagnose::{Cause, diagnose};
 use crate::target::command::first_controls::FirstControls;
 use crate::target::command::loaded::Loaded;
 use crate::target::command::run::RunEnding;
 use crate::target::command::runner::Runner;
 use crate::target::command::watch::Limit;
-use crate::verdict::{Excess, Failure, Rate, Signature};
+use crate::verdict::{Excess, Failure, Rate};
 
 /// A [`CannotRun`] means that nothing was tested, which is never the same as fixed. A command that
 /// has no end has passed after the runner's limit, unless it was its own verdict that failed.
@@ -32,10 +30,16 @@ pub fn replay(
     case.plan.validate().and(case.conditions.validate()).map_err(|invalid| CannotRun(invalid.0))?;
     let own_plan = store::plan_of(stored)?;
     runner.announce(&format!("replaying {}", finding.id()));
-    let mut count = Count::new(finding, runner);
-    if !count.controls(runner)? {
-        count.replay.cut_short = Some("it fails with no stalls".into());
-        return Ok(count.replay);
+    let mut replaying = Replaying::new(finding, runs, stop_at_hits, session);
+    let mut by_itself = ByItself::of(finding, runner);
+    if let Some(failure) = by_itself.first_controls(finding, runner)? {
+        replaying.failed(failure, false);
+        return Ok(Replay {
+            cut_short: Some("it fails with no stalls".into()),
+            ..replaying.replay
+        });
+    } else if by_itself.is_flaky {
+        replaying.stop_at_hits = runs;
     }
 
     let needs_stalls = finding.minimal.is_none() || !case.plan.stalls.is_empty();
@@ -43,11 +47,8 @@ pub fn replay(
         own_plan.as_ref().is_none_or(|plan| needs_stalls && has_changed(finding, plan, runner));
     let builds = runner.program.builds.clone();
     let (mut stored_fired, mut any_fired, mut any_stopped, mut any_sites) = Default::default();
-    while count.replay.rate.trials < runs
-        && (count.replay.rate.hits < stop_at_hits || count.is_flaky)
-        && count.budget.left > 0
-    {
-        let run = count.replay.rate.trials;
+    while replaying.wants_more() {
+        let run = replaying.replay.rate.trials;
         let own = (own_plan.clone())
             .filter(|_| !searches || run.is_multiple_of(2) && (run == 0 || stored_fired));
         let is_own = own.is_some();
@@ -55,16 +56,19 @@ pub fn replay(
             RunPlan::drawn(case.data_seed.into(), run.into(), true, runner.shortest_stall_ns())
         });
         plan.builds.usual = builds.usual;
-        let ran = runner.run(&plan, count.confirmed.as_ref(), &session.cancel)?;
+        let ran = runner.run(&plan, replaying.confirmed.as_ref(), &session.cancel)?;
         let fired =
             ran.loaded.iter().any(|kernel| kernel.stalled_launches > 0) || ran.hit().is_some();
         (stored_fired, any_fired) = (stored_fired || fired && is_own, any_fired || fired);
         any_sites = any_sites || ran.loaded.iter().any(Loaded::is_rewritten);
         match ran.ending {
-            RunEnding::Failed(hit) => count.record(Some(hit.failure)),
+            RunEnding::Failed(hit) => {
+                let is_costly = hit.failure.is_costly();
+                replaying.failed(hit.failure, is_costly);
+            }
             _ if session.cancel.is_due() => break,
-            RunEnding::Cut(_) if count.needs_its_end || runner.baseline.is_some() => {
-                count.replay.cut_short = Some(format!(
+            RunEnding::Cut(_) if by_itself.needs_its_end || runner.baseline.is_some() => {
+                replaying.replay.cut_short = Some(format!(
                     "a run had not ended in {:.0?}, so it never checked its result",
                     ran.as_control.took
                 ));
@@ -72,27 +76,20 @@ pub fn replay(
             }
             ending => {
                 any_stopped = any_stopped || matches!(ending, RunEnding::Cut(_));
-                count.record(None);
+                replaying.passed();
             }
         }
-        if count.is_flaky {
+        if by_itself.is_flaky {
             let control =
-                runner.control(&RunPlan::control(count.control_build), &session.cancel)?;
-            count.controls.record(control.hit().is_some());
+                runner.control(&RunPlan::control(by_itself.control_build), &session.cancel)?;
+            by_itself.controls.record(control.hit().is_some());
         }
     }
-    let Count { mut replay, budget, is_flaky, controls, .. } = count;
-    if session.cancel.is_due() {
-        replay.cut_short = Some("it was interrupted".into());
-    } else if budget.left == 0 && replay.rate.trials < runs {
-        replay.cut_short = Some(format!("`{}` allows no more hits", budget.setting));
-    }
-    let failed = Rate { hits: replay.rate.hits + replay.other_failures, ..replay.rate };
+    let (mut replay, ByItself { is_flaky, controls, .. }) = (replaying.finish()?, by_itself);
+    let failed = replay.failures();
     if failed.hits == 0 {
         let needs_sites = builds.usual != Build::Untouched && passing_build(finding).is_some();
-        if let Some(why) = &replay.cut_short {
-            bail!(CannotRun(format!("after {} runs, {why}", replay.rate.trials)));
-        } else if lock(&runner.kernels).all.is_empty() {
+        if lock(&runner.kernels).all.is_empty() {
             bail!(CannotRun("the command launched no kernel, so nothing was tested".into()));
         } else if needs_stalls && !any_fired || needs_sites && !any_sites {
             let lack = if needs_stalls { "no stall fired" } else { "no kernel had sites" };
@@ -150,51 +147,44 @@ fn has_changed(finding: &Finding, plan: &RunPlan, runner: &Runner) -> bool {
         .any(|known| (&known.stored.symbol, &known.stored.code) == (&stored.symbol, &stored.code))
 }
 
-struct Count<'a> {
-    finding: &'a Finding,
-    replay: Replay,
-    budget: Budget,
-    /// A hang is caught early only once it has been seen to stand here.
-    confirmed: Option<Failure>,
+/// What the command does by itself.
+struct ByItself {
+    /// The finding is a failure of its own check, which a run that is stopped may never come to.
     needs_its_end: bool,
     control_build: Build,
-    /// The command fails now and then by itself, so controls take turns with the replays.
+    /// It fails now and then, so controls take turns with the replays.
     is_flaky: bool,
     controls: Rate,
 }
 
-impl<'a> Count<'a> {
-    fn new(finding: &'a Finding, runner: &Runner) -> Count<'a> {
+impl ByItself {
+    fn of(finding: &Finding, runner: &Runner) -> ByItself {
         let needs_its_end = matches!(finding.failure(), Failure::Command(_));
-        let mut experiments = finding.experiments.iter();
-        Count {
-            finding,
-            replay: Replay::default(),
-            budget: Budget::for_failure(finding.failure(), &runner.session.config.minimize),
-            confirmed: None,
+        ByItself {
             needs_its_end,
             control_build: passing_build(finding).unwrap_or(runner.program.builds.usual),
-            is_flaky: needs_its_end
-                && experiments.any(|it| it.change == CONTROL && it.rate.hits > 0),
+            is_flaky: needs_its_end && finding.control().is_some_and(|rate| rate.hits > 0),
             controls: Rate::default(),
         }
     }
 
-    /// Says whether none of them hung, faulted or printed the NaN of the finding.
-    fn controls(&mut self, runner: &mut Runner) -> Result<bool> {
+    /// Returns the failure if one of them hung, faulted or printed the NaN of the finding.
+    fn first_controls(
+        &mut self,
+        finding: &Finding,
+        runner: &mut Runner,
+    ) -> Result<Option<Failure>> {
         let length = runner.session.config.run.length;
         let whole = Limit::exactly(length);
         runner.limit = if runner.program.same_output { whole } else { Limit::within(length) };
         let mut first = FirstControls::new(Some(self.control_build), runner);
         while let Some(failed) = first.go_on(runner)? {
             if !matches!(failed.failure(), Some(Failure::Command(_))) {
-                self.record(failed.failure().cloned());
-                return Ok(false);
+                return Ok(failed.failure().cloned());
             }
             let diagnosis = diagnose(runner, &failed)?;
             if let Some(worse) = runner.met_in_passing.take() {
-                self.record(worse.failure().cloned());
-                return Ok(false);
+                return Ok(worse.failure().cloned());
             }
             match diagnosis.cause {
                 Cause::Chance => self.is_flaky = true,
@@ -203,30 +193,14 @@ impl<'a> Count<'a> {
                 _ => bail!(diagnosis.refusal(runner, &failed)),
             }
         }
-        if let Failure::Command(failure) = self.finding.failure()
+        if let Failure::Command(failure) = finding.failure()
             && runner.judge.takes_for_usual(failure)
         {
-            self.record(Some(self.finding.failure().clone()));
-            return Ok(false);
+            return Ok(Some(finding.failure().clone()));
         }
         if first.stopped.is_some() && self.needs_its_end {
             runner.limit = whole;
         }
-        Ok(true)
-    }
-
-    fn record(&mut self, failure: Option<Failure>) {
-        let is_hit =
-            failure.as_ref().is_some_and(|failure| self.finding.failure().is_like(failure));
-        self.replay.rate.record(is_hit);
-        let Some(failure) = failure else { return };
-        self.budget.spend(failure.is_costly().into());
-        if !is_hit {
-            self.replay.other_failures += 1;
-            self.replay
-                .other
-                .get_or_insert_with(|| Signature::of(&self.finding.signature.family, &failure));
-        }
-        self.confirmed = Some(failure);
+        Ok(None)
     }
 }

@@ -115,7 +115,7 @@ impl Begun {
     /// that got less far. `to_replay` is the latest run that failed, if there is no minimal case.
     pub fn finish(self, finding: Finding, first: &Run, to_replay: Option<&Run>) -> Result<Found> {
         let renew = |old: &mut Finding| {
-            if progress(&finding) >= progress(old) {
+            if finding.progress() >= old.progress() {
                 let (sightings, muted) = (std::mem::take(&mut old.sightings), old.muted.take());
                 *old = Finding { sightings, muted, ..finding.clone() };
                 old.measured_in(finding.sightings[0].clone());
@@ -137,15 +137,6 @@ impl Begun {
         reports::write(&stored)?;
         Ok(Found::of_first_hit(&stored, !self.ids_before.contains(&finding.id())))
     }
-}
-
-fn progress(finding: &Finding) -> impl PartialOrd + use<> {
-    let minimal = finding.minimal.as_ref();
-    (
-        minimal.is_some(),
-        minimal.is_some_and(|it| it.complete),
-        minimal.is_some_and(|it| it.rate.hits > 0),
-    )
 }
 
 /// Counts a hit of a finding of this hunt, and notes the stall that brought it on.

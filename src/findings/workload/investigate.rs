@@ -16,7 +16,7 @@ use crate::case::{Case, Site};
 use crate::config::Config;
 use crate::corpus::{self, Stored};
 use crate::finding::{Finding, Minimal, Observation};
-use crate::findings::{CUT_SHORT, DUMP_FILE, reports, sighting};
+use crate::findings::{DUMP_FILE, reports, sighting};
 use crate::minimize::{self, Effort};
 use crate::supervisor::{Capture, OutOfUse};
 use crate::target::worker::prober::Prober;
@@ -342,16 +342,15 @@ impl<'a> WorkloadInvestigation<'a> {
 
     fn finish(mut self) -> Result<(Stored, Budget)> {
         let budget = self.prober.budget;
-        if self.cancel.is_due() {
-            self.not_covered.push(CUT_SHORT.into());
-        } else if budget.every_hit {
+        let is_cut_short = self.cancel.is_due();
+        if budget.every_hit && !is_cut_short {
             self.not_covered.push(format!(
                 "Each hit costs a worker, so rates rest on the few hits that `{}` allows",
                 budget.setting
             ));
         }
         let not_covered = std::mem::take(&mut self.not_covered);
-        self.save(|finding| finding.not_covered = not_covered)?;
+        self.save(|finding| finding.set_not_covered(not_covered, is_cut_short))?;
         reports::write(&self.stored)?;
         Ok((self.stored, budget))
     }

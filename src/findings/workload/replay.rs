@@ -6,12 +6,10 @@ use super::investigate::{CONFIRM_ATTEMPTS, WorkloadInvestigation};
 use crate::corpus::Stored;
 use crate::error::CannotRun;
 use crate::finding::Finding;
-use crate::findings::{CUT_SHORT, Replay, reports};
+use crate::findings::{Replay, Replaying, reports};
 use crate::machine::Session;
 use crate::target::Budget;
-use crate::target::worker::prober::Prober;
 use crate::target::worker::{Executor, Mode, Outcome};
-use crate::verdict::Signature;
 
 /// Edited kernels are stored with a finding to be read. They run only from the user's own folder,
 /// since a finding can come from anywhere.
@@ -36,52 +34,31 @@ pub fn replay(
 ) -> Result<Replay> {
     require_its_kernels(finding, session)?;
     executor.announce(format!("replaying {}", finding.id()));
-    let (case, budget) =
-        (finding.case(), Budget::for_failure(finding.failure(), &session.config.minimize));
-    let mut prober =
-        Prober::new(executor, finding.signature.clone(), budget, session.cancel.clone());
-    let mut replay = Replay::default();
+    let (case, mut replaying) =
+        (finding.case(), Replaying::new(finding, trials, stop_at_hits, session));
     let mut fired = vec![false; case.plan.stalls.len()];
-    while replay.rate.trials < trials && replay.rate.hits < stop_at_hits {
-        // A hang is forced through only once it has been seen to stand here.
-        let mode = if replay.rate.hits + replay.other_failures == 0 {
-            Mode::InPlace
-        } else {
-            Mode::Forcing
-        };
-        let Some(trial) = prober.run(case, mode) else { break };
-        replay.rate.record(prober.is_hit(&trial));
+    while replaying.wants_more() {
+        let mode = if replaying.confirmed.is_some() { Mode::Forcing } else { Mode::InPlace };
+        let trial = executor.run(case, mode, &session.cancel)?;
         trial.fired.iter().for_each(|&stall| fired[stall] = true);
-        match &trial.outcome {
-            Outcome::NotRun(reason) => bail!(CannotRun(reason.clone())),
-            Outcome::Failed(failure) if !prober.is_hit(&trial) => {
-                replay.other_failures += 1;
-                replay.other.get_or_insert_with(|| Signature::of(&case.workload, failure));
-            }
-            _ => {}
+        match trial.outcome {
+            Outcome::Pass => replaying.passed(),
+            Outcome::Failed(failure) => replaying.failed(failure, trial.costly),
+            Outcome::NotRun(refusal) => bail!(CannotRun(refusal.to_string())),
+            Outcome::Interrupted => break,
         }
     }
-    prober.check()?;
-    if prober.cancel.is_due() {
-        replay.cut_short = Some("it was interrupted".into());
-    } else if prober.budget.left == 0 && replay.rate.trials < trials {
-        replay.cut_short = Some(format!("`{}` allows no more hits", budget.setting));
-    }
-    if replay.rate.hits + replay.other_failures == 0 {
-        // A first case has hundreds of stalls, and some of those never had a site in reach.
-        let needed_fired = if finding.minimal.is_some() {
-            !fired.contains(&false)
-        } else {
-            fired.is_empty() || fired.contains(&true)
-        };
-        if let Some(why) = &replay.cut_short {
-            bail!(CannotRun(format!("{why} after {} trials", replay.rate.trials)));
-        } else if !needed_fired {
-            bail!(CannotRun(format!(
-                "its stall never fired, so nothing was tested; search again with `stressd run --workload {}`",
-                case.workload
-            )));
-        }
+    let replay = replaying.finish()?;
+    // A first case has hundreds of stalls, and some of those never had a site in reach.
+    let needed_fired = match finding.minimal {
+        Some(_) => !fired.contains(&false),
+        None => fired.is_empty() || fired.contains(&true),
+    };
+    if replay.failures().hits == 0 && !needed_fired {
+        bail!(CannotRun(format!(
+            "its stall never fired, so nothing was tested; search again with `stressd run --workload {}`",
+            case.workload
+        )));
     }
     Ok(replay)
 }
@@ -108,9 +85,7 @@ pub fn minimize(
 
 /// Whether a stop or a kill came between its first hit and its reports.
 pub fn was_interrupted(Stored { folder, finding }: &Stored) -> bool {
-    finding.reproducer.is_none()
-        || finding.not_covered.iter().any(|gap| gap == CUT_SHORT)
-        || !folder.join("report.md").exists()
+    finding.reproducer.is_none() || finding.is_cut_short || !folder.join("report.md").exists()
 }
 
 /// Does for an interrupted finding what its first hit would have led to.

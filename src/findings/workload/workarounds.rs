@@ -8,7 +8,7 @@ use crate::minimize::trials_to_show_fixed;
 use crate::target::worker::prober::Prober;
 use crate::target::worker::{Mode, Outcome};
 use crate::verdict::Rate;
-use crate::workload;
+use crate::workload::{self, Remedy};
 
 /// One launch alone would time mostly its own latency.
 const TIMED_BURST: u32 = 16;
@@ -34,20 +34,21 @@ pub fn tabulate(minimal: &Case, rate: Rate, prober: &mut Prober) -> Result<Vec<W
         conditions: Conditions { sync_each: true, graph: false, ..case.conditions.clone() },
         ..case.clone()
     };
-    let changed =
-        changes.into_iter().map(|(change, params)| (change, Case { params, ..case.clone() }));
-    let mut candidates: Vec<(String, Case)> =
-        [("a sync after each call".into(), synced)].into_iter().chain(changed).collect();
+    let changed = changes.into_iter().map(|Remedy { change, params, is_control }| {
+        (change, Case { params, ..case.clone() }, is_control)
+    });
+    let mut candidates: Vec<(String, Case, bool)> =
+        [("a sync after each call".into(), synced, false)].into_iter().chain(changed).collect();
     // Those that restart the worker go last.
-    candidates.sort_by_key(|(_, case)| {
+    candidates.sort_by_key(|(_, case, _)| {
         prober.executor.recipe(case).is_ok_and(|recipe| !recipe.env.is_empty())
     });
     let trials = trials_to_show_fixed(rate).max(MIN_TRIALS);
-    let rows = candidates.into_iter().map(|(change, case)| {
+    let rows = candidates.into_iter().map(|(change, case, is_control)| {
         let (rate, not_tried) = attempt(&case, trials, prober);
         let relative_time =
             prober.best_launch_ns.take().zip(baseline_ns).map(|(ns, baseline)| ns / baseline);
-        Workaround { change, rate, relative_time, not_tried }
+        Workaround { change, rate, relative_time, not_tried, is_control }
     });
     Ok(rows.collect())
 }
@@ -58,7 +59,7 @@ fn attempt(case: &Case, trials: u32, prober: &mut Prober) -> (Rate, Option<Strin
     while rate.trials < trials {
         let Some(trial) = prober.run(case, Mode::Forcing) else { break };
         if let Outcome::NotRun(reason) = trial.outcome {
-            return (rate, Some(reason));
+            return (rate, Some(reason.to_string()));
         }
         rate.record(matches!(trial.outcome, Outcome::Failed(_)));
         if trial.costly {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::case::{Site, Stall};
-use crate::protocol::LIBRARY_ERROR;
+use crate::protocol::Refusal;
 use crate::recipe::Problem;
 use crate::search::Covered;
 use crate::target::worker::{Outcome, Trial};
@@ -18,6 +18,8 @@ const MAX_REASONS: usize = 16;
 #[derive(Default)]
 pub struct Coverage {
     summary: Covered,
+    /// The reasons for not running a case that are errors of the library.
+    library_errors: HashSet<String>,
     shapes: HashSet<[u32; 4]>,
     variants: HashSet<std::path::PathBuf>,
     sites: HashSet<Arc<Site>>,
@@ -55,13 +57,16 @@ impl Coverage {
         let (summary, stalls) = (&mut self.summary, &trial.case.plan.stalls);
         match &trial.outcome {
             Outcome::Interrupted => return,
-            Outcome::NotRun(reason) => {
+            Outcome::NotRun(refusal) => {
+                let reason = refusal.to_string();
+                let is_an_error = matches!(refusal, Refusal::LibraryError(_));
+                self.library_errors.extend(is_an_error.then(|| reason.clone()));
                 let listed = summary.not_run.len() < MAX_REASONS
-                    || summary.not_run.contains_key(reason)
-                    || reason.starts_with(LIBRARY_ERROR);
+                    || summary.not_run.contains_key(&reason)
+                    || is_an_error;
                 *summary
                     .not_run
-                    .entry(if listed { reason.clone() } else { "other reasons".into() })
+                    .entry(if listed { reason } else { "other reasons".into() })
                     .or_default() += 1;
                 return;
             }
@@ -115,7 +120,7 @@ impl Coverage {
         let masks = || self.stalled.values().map(|stalled| stalled.warps);
         let reached = masks().map(|warps| warps.iter().fold(0, |all, warps| all | warps));
         let errors =
-            self.summary.not_run.iter().filter(|(reason, _)| reason.starts_with(LIBRARY_ERROR));
+            self.summary.not_run.iter().filter(|(reason, _)| self.library_errors.contains(*reason));
         let errors =
             errors.map(|(reason, trials)| format!("NOT CHECKED: in {trials} trials {reason}"));
         Covered {

@@ -267,7 +267,7 @@ impl<'a> WorkloadHunt<'a> {
                 self.cases.push_front((unpinned, Purpose::LoggedUnpinned));
             }
             (Purpose::LoggedUnpinned, Outcome::NotRun(reason)) => {
-                *self.replayed.refused.entry(reason.clone()).or_default() += 1
+                *self.replayed.refused.entry(reason.to_string()).or_default() += 1
             }
             (Purpose::Logged, _) => self.replayed.as_logged += 1,
             (Purpose::LoggedUnpinned, _) => self.replayed.with_another_algorithm += 1,

@@ -3,10 +3,15 @@
 use std::fmt::Write;
 use std::time::{Duration, Instant};
 
-use fastrand::Rng;
+use proptest::collection::vec;
+use proptest::option;
+use proptest::prelude::{BoxedStrategy, Strategy, any};
+use proptest::sample::{Index, select};
+use proptest::strategy::Union;
 
 use super::super::*;
 use super::TRITON;
+use crate::properties::for_all;
 
 const HEAD: &str = ".version 8.0\n.target sm_90a\n.address_size 64\n.file 1 \"k.cu\"\n";
 
@@ -30,10 +35,7 @@ fn statements(ptx: &str) -> Vec<(StatementKind, &str)> {
 
 /// Returns whether it could be rewritten.
 #[track_caller]
-fn check(rng: &mut Rng, ptx: &str) -> bool {
-    let densities = [Density::Full, Density::Full, Density::SyncOnly, Density::FusesOnly];
-    let density = densities[rng.usize(..densities.len())];
-    let traced = [Delivery::TracedRing, Delivery::TracedWaits][rng.usize(..2)];
+fn check((density, traced): (Density, Delivery), ptx: &str) -> bool {
     let [by_parameter, by_ring, by_traced_ring] = [Delivery::Parameter, Delivery::Ring, traced]
         .map(|delivery| {
             let Ok(rewritten) = rewrite_for(delivery, density, ptx) else { return false };
@@ -46,73 +48,75 @@ fn check(rng: &mut Rng, ptx: &str) -> bool {
     by_ring
 }
 
-fn pick<'a>(rng: &mut Rng, choices: &'a str) -> &'a str {
-    rng.choice(choices.split('|').collect::<Vec<_>>()).unwrap()
+fn forms() -> impl Strategy<Value = (Density, Delivery)> {
+    let densities = &[Density::Full, Density::Full, Density::SyncOnly, Density::FusesOnly];
+    (select(densities), select(&[Delivery::TracedRing, Delivery::TracedWaits]))
+}
+
+fn one_of(choices: &'static str) -> impl Strategy<Value = &'static str> + Clone {
+    select(Vec::from_iter(choices.split('|')))
 }
 
 /// Labels repeat and branches go anywhere, so loops nest, overlap and share their heads.
-fn random_body(rng: &mut Rng, depth: u32) -> String {
+fn bodies(depth: u32) -> BoxedStrategy<String> {
     const INSTRUCTIONS: &str = "bar.sync 0|ld.volatile.global.u32 %r1, [%rd1+8]|ld.shared.u32 %r2, [table]|\
         st.shared.v2.u32 [%r3], {%r1, %r2}|setp.eq.u32 %p1, %r1, 0|add.u32 %r3, %r3, 4|\
         mbarrier.try_wait.parity.shared.b64 %p1, [%r3], %r2|atom.global.cas.b32 %r1, [%rd1], 0, 1|\
         wgmma.fence.sync.aligned|wgmma.commit_group.sync.aligned|nanosleep.u32 20|ret|exit|\
         call (r), f0, (a)|call %rd2, (a), prototype|bra A|bra B|bra.uni A|bra C|brx.idx %r1, B";
-    let mut body = String::new();
-    for _ in 0..rng.usize(..25) {
-        body += &match rng.usize(..12) {
-            0 if depth < 3 => format!("{{ .reg .pred p; {} }}", random_body(rng, depth + 1)),
-            1 | 2 => pick(rng, "A:|B:|C:").into(),
-            3 => format!(
-                ".loc 1 {} 1{}\n",
-                rng.u32(..4),
-                pick(rng, "|, function_name f, inlined_at 1 2 1")
-            ),
-            _ => format!("{}{};", pick(rng, "||@%p1 |@!%p1 "), pick(rng, INSTRUCTIONS)),
-        };
-        body += pick(rng, " |\n|\r\n\t| // bar.sync 1; }\n| /* { */ ");
+    let instruction = (one_of("||@%p1 |@!%p1 "), one_of(INSTRUCTIONS));
+    let place = (0..4, one_of("|, function_name f, inlined_at 1 2 1"));
+    let mut statements = vec![
+        (8, instruction.prop_map(|(guard, text)| format!("{guard}{text};")).boxed()),
+        (2, one_of("A:|B:|C:").prop_map(String::from).boxed()),
+        (1, place.prop_map(|(line, rest)| format!(".loc 1 {line} 1{rest}\n")).boxed()),
+    ];
+    if depth < 3 {
+        let scope = bodies(depth + 1).prop_map(|body| format!("{{ .reg .pred p; {body} }}"));
+        statements.push((1, scope.boxed()));
     }
-    body
+    let between = one_of(" |\n|\r\n\t| // bar.sync 1; }\n| /* { */ ");
+    let spaced = (Union::new_weighted(statements), between).prop_map(|(text, gap)| text + gap);
+    vec(spaced, 0..25).prop_map(|statements| statements.concat()).boxed()
 }
 
 #[test]
 fn any_control_flow_is_rewritten_and_keeps_its_statements_in_order() {
-    let mut rng = Rng::with_seed(11);
+    let heads = one_of(
+        ".entry N()|.visible .entry N(.param .u64 a) .maxntid 64|.entry N|.func (.param .b32 r) N(.param .b32 a)",
+    );
     let mut waits = 0;
-    for _ in 0..300 {
+    for_all(300, (vec((heads, bodies(0)), 1..4), forms()), |(functions, form)| {
         let mut ptx = String::from(HEAD);
-        for index in 0..rng.usize(1..4) {
-            let head = pick(
-                &mut rng,
-                ".entry N()|.visible .entry N(.param .u64 a) .maxntid 64|.entry N|.func (.param .b32 r) N(.param .b32 a)",
-            );
-            let (head, body) = (head.replace('N', &format!("f{index}")), random_body(&mut rng, 0));
-            writeln!(ptx, "{head}\n{{\n{body}\n}}").unwrap();
+        for (index, (head, body)) in functions.into_iter().enumerate() {
+            writeln!(ptx, "{}\n{{\n{body}\n}}", head.replace('N', &format!("f{index}"))).unwrap();
         }
-        assert!(check(&mut rng, &ptx), "{ptx}");
+        assert!(check(form, &ptx), "{ptx}");
         let fused = rewrite_for(Delivery::Ring, Density::FusesOnly, &ptx).unwrap();
         waits += fused.ptx.matches("stressd: fuse").count();
-    }
+    });
     assert!(waits >= 5, "only {waits} waits were drawn");
 }
 
 #[test]
 fn damaged_ptx_never_panics_and_keeps_its_statements_in_order() {
-    const PIECES: &str =
-        "{|}|;|L:|@p bra L;|\"|//|/*|é|.entry|.func|(|)|ret;|\n|@|brx.idx a, L;|call;|.loc 9 0 0";
-    let mut rng = Rng::with_seed(7);
+    let pieces = one_of(
+        "{|}|;|L:|@p bra L;|\"|//|/*|é|.entry|.func|(|)|ret;|\n|@|brx.idx a, L;|call;|.loc 9 0 0",
+    );
+    let damage = (any::<Index>(), any::<Index>(), option::of(pieces));
     let mut rewritten_ones = 0;
-    for _ in 0..150 {
+    for_all(150, (vec(damage, 1..4), forms()), |(damages, form)| {
         let mut lines: Vec<&str> =
             TRITON.lines().filter(|line| !line.contains("mov.b32")).collect();
-        for _ in 0..rng.usize(1..4) {
-            let at = rng.usize(..lines.len());
-            match rng.bool() {
-                true => lines[at] = &lines[at][..rng.usize(..=lines[at].len())],
-                false => lines.insert(at, pick(&mut rng, PIECES)),
+        for (line, end, piece) in damages {
+            let at = line.index(lines.len());
+            match piece {
+                Some(piece) => lines.insert(at, piece),
+                None => lines[at] = lines[at].get(..end.index(lines[at].len() + 1)).unwrap_or(""),
             }
         }
-        rewritten_ones += usize::from(check(&mut rng, &lines.join("\n")));
-    }
+        rewritten_ones += usize::from(check(form, &lines.join("\n")));
+    });
     assert!(rewritten_ones > 50);
 }
 

@@ -108,11 +108,13 @@ fn extreme_numbers_still_give_a_sound_page() {
 fn what_would_bury_the_facts_is_folded_or_cut() {
     let mut finding = examples::wrong_result();
     let rate = minimal_rate(&finding);
-    let harmless = |index| Variation { change: format!("pad={index}"), rate };
+    let harmless = |index| Variation { change: format!("pad={index}"), rate, is_control: false };
     finding.experiments = (0..20).map(harmless).collect();
-    finding
-        .experiments
-        .push(Variation { change: "splits=1".into(), rate: Rate { hits: 0, trials: 40 } });
+    finding.experiments.push(Variation {
+        change: "splits=1".into(),
+        rate: Rate { hits: 0, trials: 40 },
+        is_control: false,
+    });
     let variables = &mut finding.sightings[0].environment.variables;
     variables.insert("NVIDIA_REQUIRE_CUDA".into(), "brand=tesla ".repeat(100));
     let [markdown, _] = reports(&finding, "x");

@@ -1,7 +1,7 @@
 //! What the runs of a user's command have shown beside a minimal case, or in its place.
 
 use super::super::render::{code, one_line};
-use super::{CONTROL, list, noun, quoted_site};
+use super::{list, noun, quoted_site};
 use crate::case::{Build, Program, distinct_names};
 use crate::finding::{Finding, Leads, Suspect};
 use crate::verdict::{Excess, Failure, Rate};
@@ -50,8 +50,7 @@ pub fn leads_in_brief(finding: &Finding) -> Vec<String> {
 
 fn so_far(finding: &Finding, leads: &Leads) -> Option<String> {
     let stalled = Some(leads.stalled_runs).filter(|rate| rate.trials > 0)?;
-    let control = finding.experiments.iter().find(|tried| tried.change == CONTROL);
-    let control = control.map(|control| control.rate).unwrap_or_default();
+    let control = finding.control().unwrap_or_default();
     let is_open = matches!(finding.failure(), Failure::Command(_))
         && stalled.excess_over(control) < Excess::Likely;
     Some(format!(

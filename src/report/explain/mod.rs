@@ -14,12 +14,6 @@ use crate::recipe::{Addend, Algorithm, Layout, Order, Problem, Recipe, Step};
 use crate::verdict::{Failure, Fault, HardwareError, SourceLine};
 use crate::workload::{self, Sources};
 
-/// The `change` of the experiment that runs the case with no stall.
-pub const CONTROL: &str = "no stall";
-
-/// The workaround that is the control of those that let a library choose its algorithm again.
-const FIRST_CHOICE: &str = "the heuristics' first choice";
-
 /// Lists within a sentence stop after this many items.
 const LISTED: usize = 4;
 
@@ -233,8 +227,7 @@ fn stalls(finding: &Finding) -> Option<String> {
         }
         many => format!("It ran with {} stalls, not narrowed to those that matter.", many.len()),
     };
-    let control = finding.experiments.iter().find(|tried| tried.change == CONTROL);
-    text += &match control.map(|control| control.rate).filter(|rate| rate.trials > 0) {
+    text += &match finding.control().filter(|rate| rate.trials > 0) {
         Some(rate) if rate.hits == 0 => format!(" With no stall it never failed: {rate}."),
         Some(rate) => format!(" It also fails with no stall: {rate}."),
         None => " The control with no stall was not measured.".into(),
@@ -248,7 +241,7 @@ fn stalls(finding: &Finding) -> Option<String> {
 /// Such as "m=2, not 1; other input data (40 of 40 each)". Those with one rate stand together.
 pub(super) fn changes(experiments: &[&Variation]) -> String {
     let mut by_rate: BTreeMap<(u32, u32), Vec<&str>> = BTreeMap::new();
-    for Variation { change, rate } in experiments {
+    for Variation { change, rate, .. } in experiments {
         by_rate.entry((rate.hits, rate.trials)).or_default().push(change);
     }
     let groups = by_rate.iter().map(|((hits, trials), changes)| {
@@ -260,7 +253,7 @@ pub(super) fn changes(experiments: &[&Variation]) -> String {
 
 fn what_matters(finding: &Finding) -> Option<String> {
     let tried = finding.experiments.iter();
-    let tried = tried.filter(|tried| tried.rate.trials > 0 && tried.change != CONTROL);
+    let tried = tried.filter(|tried| tried.rate.trials > 0 && !tried.is_control);
     let (failing, passing): (Vec<_>, Vec<_>) = tried.partition(|tried| tried.rate.hits > 0);
     let sentences = [
         (!passing.is_empty()).then(|| format!("It was not seen with: {}.", changes(&passing))),
@@ -275,7 +268,7 @@ pub(super) fn workaround(finding: &Finding) -> Option<String> {
     let tried = || finding.workarounds.iter().filter(|tried| tried.rate.trials > 0);
     let cost = |time: Option<f64>| time.unwrap_or(f64::INFINITY);
     let cures = || tried().filter(|tried| tried.rate.hits == 0);
-    let control = cures().find(|cure| cure.change == FIRST_CHOICE);
+    let control = cures().find(|cure| cure.is_control);
     let cheapest = cures().min_by(|a, b| cost(a.relative_time).total_cmp(&cost(b.relative_time)));
     let best = control.or(cheapest);
     let Some(best) = best else {
@@ -447,7 +440,7 @@ mod tests {
     fn no_switch_is_credited_where_choosing_again_cures_it() {
         let mut finding = examples::wrong_result();
         let mut control = finding.workarounds[0].clone();
-        control.change = FIRST_CHOICE.into();
+        (control.change, control.is_control) = ("the heuristics' first choice".into(), true);
         finding.workarounds.push(control);
         check(&finding, &["Workaround: the heuristics' first choice.", "for that reason alone"]);
     }

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::{Context, ensure};
 
 use super::source::{CodeLine, code_of, names, opened};
-use crate::case::{Case, Frame, Pick, Stall};
+use crate::case::{Case, Frame};
 use crate::recipe::Recipe;
 use crate::report::render::comment;
+use crate::report::stall_source::{LaunchShape, pick_test, stall_line, visits_test};
 
 /// The parameter that a kernel gains if a stall picks some launches of the burst.
 const LAUNCH: &str = "launch_index";
@@ -28,6 +29,12 @@ pub fn insert(
     let mut texts: Vec<String> = lines.iter().map(|line| line.text.clone()).collect();
     let mut above = vec![String::new(); lines.len()];
     let mut counting_launches = BTreeSet::new();
+    let has_a_deep_grid = recipe.launches().any(|launch| launch.grid[1..] != [1, 1]);
+    let shape = LaunchShape {
+        is_deep: [has_a_deep_grid, false],
+        ctas: recipe.ctas(),
+        warps: recipe.warps(),
+    };
     for (index, stall) in case.plan.stalls.iter().enumerate() {
         let at =
             (stall.site.as_compiled().outermost().and_then(|frame| number_in(original, frame)))
@@ -38,8 +45,8 @@ pub fn insert(
         let body =
             *blocks.first().with_context(|| format!("{} is in no function's body", stall.site))?;
 
-        let mut tests = picks(stall, recipe);
-        if let Some(test) = pick(LAUNCH, stall.launches, case.conditions.burst) {
+        let mut tests = Vec::new();
+        if let Some(test) = pick_test(LAUNCH, stall.launches, case.conditions.burst) {
             let is_entry = recipe.launches().any(|launch| launch.kernel == stall.site.function);
             ensure!(
                 is_entry && texts[body].contains(") {"),
@@ -59,19 +66,13 @@ pub fn insert(
             let counter =
                 if index == 0 { "visits".into() } else { format!("visits_{}", index + 1) };
             above[body + 1].insert_str(0, &format!("  unsigned {counter} = 0;\n"));
-            tests.push(match (stall.visits.skip, stall.visits.count) {
-                (skip, 1) => format!("{counter}++ == {skip}"),
-                (0, count) => format!("{counter}++ < {count}"),
-                (skip, count) => format!("{counter}++ - {skip} < {count}"),
-            });
+            tests.push(visits_test(&counter, stall.visits));
         }
 
         let indent = &lines[at].text[..lines[at].text.len() - lines[at].text.trim_start().len()];
         let indent = if indent.is_empty() { "  " } else { indent };
-        let test =
-            if tests.is_empty() { String::new() } else { format!("if ({}) ", tests.join(" && ")) };
         let note = comment(&format!("STALL before {}", stall.site.opcode));
-        above[at] += &format!("{indent}{test}__nanosleep({});  // {note}\n", stall.ns);
+        above[at] += &format!("{indent}{}  // {note}\n", stall_line(stall, &shape, tests));
     }
     let text = above.iter().zip(&texts).map(|(above, text)| format!("{above}{text}\n")).collect();
     Ok(Stalled { text, counting_launches })
@@ -105,33 +106,4 @@ fn enclosing_blocks(lines: &[CodeLine]) -> Vec<usize> {
         blocks.resize(blocks.len().saturating_add_signed(opened(&line.text)), index);
     }
     blocks
-}
-
-/// The tests for the stall's CTAs and warps, without those that all pass.
-fn picks(stall: &Stall, recipe: &Recipe) -> Vec<String> {
-    let cta = match recipe.launches().all(|launch| launch.grid[1..] == [1, 1]) {
-        true => "blockIdx.x",
-        false => "(blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z))",
-    };
-    let all = u32::MAX.checked_shr(32_u32.saturating_sub(recipe.warps())).unwrap_or(0);
-    let warps = match stall.warps & all {
-        warps if warps == all => None,
-        warps if warps.is_power_of_two() => Some(format!("threadIdx.x / 32 == {}", warps.ilog2())),
-        warps => Some(format!("({warps:#x} >> threadIdx.x / 32 & 1)")),
-    };
-    [pick(cta, stall.ctas, recipe.ctas()), warps].into_iter().flatten().collect()
-}
-
-/// The test for an index below `count`, if any fails it.
-fn pick(index: &str, pick: Pick, count: u32) -> Option<String> {
-    match pick {
-        Pick::ALL => None,
-        Pick { first: 0, .. } if count <= 1 => None,
-        Pick { first, every: 0 } => Some(format!("{index} == {first}")),
-        Pick { first, every: 1 } => Some(format!("{index} >= {first}")),
-        Pick { first, every } if first < every => Some(format!("{index} % {every} == {first}")),
-        Pick { first, every } => {
-            Some(format!("{index} >= {first} && {index} % {every} == {}", first % every))
-        }
-    }
 }

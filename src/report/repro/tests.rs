@@ -299,16 +299,15 @@ fn the_generated_kernels_build_under_every_condition() {
 
 #[test]
 fn every_workload_prints_whatever_it_draws() {
-    let mut rng = fastrand::Rng::with_seed(1);
     for workload in workload::all() {
-        for failure in [stuck(), wrong(), fault(), unfused_hang()] {
-            let bytes: Vec<u8> = std::iter::repeat_with(|| rng.u8(..)).take(512).collect();
+        let mut failures = [stuck(), wrong(), fault(), unfused_hang()].into_iter().cycle();
+        crate::properties::for_all(4, proptest::collection::vec(0..=u8::MAX, 512), |bytes| {
             let [mut variant, mut shape] = [&bytes[..64], &bytes[64..]].map(Unstructured::new);
-            let mut drawn = example(workload.name(), "", failure);
+            let mut drawn = example(workload.name(), "", failures.next().unwrap());
             drawn.case.params = workload.draw(&mut variant, &mut shape, &Device::h100()).unwrap();
             let drawn = if workload.name() == "cublaslt" { drawn.pinned() } else { drawn };
             assert!(drawn.text().contains("int main("));
-        }
+        });
     }
 }
 

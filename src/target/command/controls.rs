@@ -3,12 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::judge::{Judge, OUTPUT_DIFFERS};
+use super::judge::Judge;
 use super::keeper::CommandStatus;
 use super::output::Printed;
 use super::run::Run;
 use crate::case::Build;
-use crate::verdict::{CommandFailure, Failure, Rate};
+use crate::verdict::{CommandCheck, CommandFailure, Failure, Rate};
 
 /// What a control has of stressd's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,5 +105,5 @@ impl Controls {
 }
 
 fn is_other_output(failure: &Failure) -> bool {
-    matches!(failure, Failure::Command(CommandFailure { symptom, .. }) if symptom == OUTPUT_DIFFERS)
+    matches!(failure, Failure::Command(CommandFailure { check: CommandCheck::Output, .. }))
 }

@@ -267,7 +267,9 @@ impl Diagnosis {
     /// Why nothing can be tested, where the command's own check has failed in a control.
     pub fn refusal(&self, runner: &Runner, failed: &Run) -> CannotRun {
         let (symptom, output) = match failed.failure() {
-            Some(Failure::Command(CommandFailure { symptom, output })) => (&**symptom, &**output),
+            Some(Failure::Command(CommandFailure { symptom, output, .. })) => {
+                (&**symptom, &**output)
+            }
             _ => ("it hangs", ""),
         };
         let has_no_original = |symbol: &String| {

@@ -6,10 +6,8 @@ use super::keeper::CommandStatus;
 use super::output::Printed;
 use crate::case::{Build, Program};
 use crate::error::BadInput;
-use crate::verdict::{CommandFailure, NonFinite, SameOutput};
+use crate::verdict::{CommandCheck, CommandFailure, NonFinite, SameOutput};
 
-pub const OUTPUT_DIFFERS: &str = "its output differs";
-const NON_FINITE: &str = "it printed a NaN or an infinity";
 /// More controls than these teach nothing new of what varies.
 const MAX_OUTPUTS: usize = 32;
 
@@ -108,7 +106,8 @@ impl Judge {
         let mut printed = NonFinite::default();
         printed.read(&failure.output);
         let is_usual = |usual| printed.beyond(usual).is_empty();
-        failure.symptom == NON_FINITE && self.usual_non_finite.as_ref().is_some_and(is_usual)
+        failure.check == CommandCheck::NonFinite
+            && self.usual_non_finite.as_ref().is_some_and(is_usual)
     }
 
     /// Whether a first run may have printed it while it compiled. An autotuner times a kernel that
@@ -116,7 +115,8 @@ impl Judge {
     pub fn may_be_of_a_cold_start(failure: &CommandFailure) -> bool {
         let mut printed = NonFinite::default();
         printed.read(&failure.output);
-        failure.symptom == OUTPUT_DIFFERS || failure.symptom == NON_FINITE && !printed.has_a_nan()
+        failure.check == CommandCheck::Output
+            || failure.check == CommandCheck::NonFinite && !printed.has_a_nan()
     }
 
     /// A run that was stopped has no status, and only a part of its output.
@@ -125,22 +125,23 @@ impl Judge {
         status: Option<&CommandStatus>,
         printed: &Printed,
     ) -> Option<CommandFailure> {
-        let failure =
-            |symptom: &str, output| Some(CommandFailure { symptom: symptom.into(), output });
+        let failure = |check, symptom: &str, output| {
+            Some(CommandFailure { check, symptom: symptom.into(), output })
+        };
         if let Some(status) = status.filter(|status| **status != CommandStatus::Code(0)) {
-            return failure(&status.to_string(), printed.last_words());
+            return failure(CommandCheck::ExitStatus, &status.to_string(), printed.last_words());
         }
         if let Some(line) = printed.first_match() {
-            return failure("it printed a match for --fail-on", line.into());
+            return failure(CommandCheck::FailOn, "it printed a match for --fail-on", line.into());
         }
         if let Some(difference) =
             status.and(self.expected.as_ref()).and_then(|it| it.difference(printed))
         {
-            return failure(OUTPUT_DIFFERS, difference);
+            return failure(CommandCheck::Output, "its output differs", difference);
         }
         let all = printed.non_finite();
         let (_, line) = *all.beyond(self.usual_non_finite.as_ref()?).first()?;
-        failure(NON_FINITE, line.into())
+        failure(CommandCheck::NonFinite, "it printed a NaN or an infinity", line.into())
     }
 }
 
@@ -155,9 +156,9 @@ mod tests {
         judge
     }
 
-    fn symptom(judge: &Judge, stdout: &[u8]) -> Option<String> {
+    fn failed_check(judge: &Judge, stdout: &[u8]) -> Option<CommandCheck> {
         let failure = judge.failure(Some(&CommandStatus::Code(0)), &Printed::example(stdout, None));
-        failure.map(|failure| failure.symptom)
+        failure.map(|failure| failure.check)
     }
 
     #[test]
@@ -168,22 +169,22 @@ mod tests {
                 [(racy, b"sum 5"), (steady, b"sum 7"), (racy, b"sum 6"), (steady, b"sum 7")];
             let mut judge = judge(true, &controls);
             assert!(!judge.learn_more(racy, &Printed::example("sum 5", None)));
-            assert_eq!(symptom(&judge, b"sum 5").as_deref(), Some(OUTPUT_DIFFERS));
+            assert_eq!(failed_check(&judge, b"sum 5"), Some(CommandCheck::Output));
             assert!(judge.learn_more(steady, &Printed::example("sum 8", None)));
-            assert_eq!(symptom(&judge, b"sum 5"), None);
+            assert_eq!(failed_check(&judge, b"sum 5"), None);
         }
     }
 
     #[test]
     fn colours_are_no_part_of_the_output() {
         let judge = judge(true, &[(Build::AllSites, b"\x1b[1m0s\x1b[0m - loss: 2")]);
-        assert_eq!(symptom(&judge, b"\x1b[1m1s\x1b[0m - loss: 2"), None);
+        assert_eq!(failed_check(&judge, b"\x1b[1m1s\x1b[0m - loss: 2"), None);
     }
 
     #[test]
     fn a_finding_with_no_tolerance_was_made_with_none() {
         let judge = judge(true, &[(Build::AllSites, b"sum 1000.25")]);
-        assert_eq!(symptom(&judge, b"sum 1000.75").as_deref(), Some(OUTPUT_DIFFERS));
+        assert_eq!(failed_check(&judge, b"sum 1000.75"), Some(CommandCheck::Output));
     }
 
     #[test]
@@ -191,8 +192,8 @@ mod tests {
         let long = |end: &str| ("line\n".repeat(220_000) + end).into_bytes();
         for (control, other) in [(long("1"), long("2")), (vec![0xff, 0x80], vec![0xff, 0x81])] {
             let judge = judge(true, &[(Build::AllSites, &control)]);
-            assert_eq!(symptom(&judge, &control), None);
-            assert_eq!(symptom(&judge, &other).as_deref(), Some(OUTPUT_DIFFERS));
+            assert_eq!(failed_check(&judge, &control), None);
+            assert_eq!(failed_check(&judge, &other), Some(CommandCheck::Output));
         }
     }
 
@@ -201,7 +202,7 @@ mod tests {
         let of = |second: &[u8]| {
             judge(false, &[(Build::AllSites, b"loss nan"), (Build::Untouched, second)])
         };
-        assert_eq!(symptom(&of(b"loss nan"), b"loss nan"), None);
+        assert_eq!(failed_check(&of(b"loss nan"), b"loss nan"), None);
         assert!(of(b"loss 2.0").failure(None, &Printed::example("loss nan", None)).is_some());
     }
 }

@@ -17,7 +17,7 @@ use crate::case::{Case, Invalid, Site, Stall};
 use crate::error::{Cancelled, CannotRun};
 use crate::finding::Environment;
 use crate::machine::{Event, Events, Gpu, Session, harness_source};
-use crate::protocol::{Heartbeat, Job, JobEnding, Report, Spent};
+use crate::protocol::{Heartbeat, Job, JobEnding, Refusal, Report, Spent};
 use crate::recipe::Recipe;
 use crate::search::{self, Learner, Lesson};
 use crate::supervisor::{Answer, Capture, Crew, Limits, Task, WorkerSettings, WorkerSetup};
@@ -43,8 +43,7 @@ pub enum Mode {
 pub enum Outcome {
     Pass,
     Failed(Failure),
-    /// The case is invalid here, or the library or the device refused it.
-    NotRun(String),
+    NotRun(Refusal),
     Interrupted,
 }
 
@@ -165,7 +164,9 @@ impl Executor {
         let build = match self.task(&case, mode, cancel) {
             Ok((task, build)) => self.crew.submit(task).map(|()| Ok(build))?,
             Err(error) if error.is::<Cancelled>() => Err(Outcome::Interrupted),
-            Err(error) => Err(Outcome::NotRun(error.downcast::<Invalid>()?.0)),
+            Err(error) => {
+                Err(Outcome::NotRun(Refusal::Unsupported(error.downcast::<Invalid>()?.0)))
+            }
         };
         self.pending.push_back(Pending { case, mode, build });
         Ok(())

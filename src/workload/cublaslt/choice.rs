@@ -6,6 +6,7 @@ use super::types::Types;
 use super::{checked, flag};
 use crate::case::{Invalid, Params};
 use crate::recipe::{AlgoConfig, Algorithm};
+use crate::workload::Remedy;
 
 /// The configurations beyond the heuristics that each problem gets.
 const BEYOND: usize = 3;
@@ -78,7 +79,7 @@ pub fn siblings(params: &Params, bytes: &mut Unstructured) -> Vec<Params> {
     ranks.chain(beyond).filter(|sibling| sibling != params).collect()
 }
 
-pub fn workarounds(params: &Params) -> Vec<(String, Params)> {
+pub fn workarounds(params: &Params) -> Vec<Remedy> {
     let Ok(params) = checked(params) else { return Vec::new() };
     let (Ok(types), Ok(algorithm)) = (Types::of(&params), algorithm(&params)) else {
         return Vec::new();
@@ -112,7 +113,11 @@ pub fn workarounds(params: &Params) -> Vec<(String, Params)> {
     ]
     .into_iter()
     .filter(|(_, applies, changed)| *applies && *changed != params && checked(changed).is_ok())
-    .map(|(name, _, changed)| (name.into(), changed))
+    .map(|(name, _, changed)| Remedy {
+        change: name.into(),
+        is_control: changed == unpinned(&params),
+        params: changed,
+    })
     .collect()
 }
 
@@ -167,7 +172,9 @@ mod tests {
     #[test]
     fn each_workaround_changes_its_own_setting() {
         let rows = workarounds(&pin(&tf32(), &SPLIT));
-        let row = |name| spelled_out(&rows.iter().find(|row| row.0 == name).unwrap().1).unwrap();
+        let row = |name| {
+            spelled_out(&rows.iter().find(|row| row.change == name).unwrap().params).unwrap()
+        };
         assert_eq!(rows.len(), 6);
         assert_eq!(row("the next algorithm").1.algorithm, Algorithm::OtherThan(SPLIT));
         assert!(!row("no split-K").1.allow_split_k);
@@ -183,8 +190,10 @@ mod tests {
         let config = AlgoConfig { splits: 1, reduction: 0, ..SPLIT };
         let kept: Vec<_> = workarounds(&pin(&Params::default(), &config))
             .into_iter()
-            .filter(|row| spelled_out(&row.1).unwrap().1.algorithm == Algorithm::Pinned(config))
-            .map(|row| row.0)
+            .filter(|row| {
+                spelled_out(&row.params).unwrap().1.algorithm == Algorithm::Pinned(config)
+            })
+            .map(|row| row.change)
             .collect();
         assert_eq!(kept, ["no split-K", "NVIDIA_TF32_OVERRIDE=0"]);
     }

@@ -18,6 +18,7 @@ use super::{Knob, Workload};
 use crate::case::{Invalid, Params};
 use crate::device::Device;
 use crate::recipe::{AlgoConfig, Algorithm, LtMatmul, Recipe, Scratch, ScratchKind, Step};
+use crate::workload::Remedy;
 use types::Types;
 
 pub struct CublasLt;
@@ -153,7 +154,7 @@ impl Workload for CublasLt {
         choice::pin(params, chosen)
     }
 
-    fn workarounds(&self, params: &Params) -> Vec<(String, Params)> {
+    fn workarounds(&self, params: &Params) -> Vec<Remedy> {
         choice::workarounds(params)
     }
 }

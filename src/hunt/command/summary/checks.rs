@@ -7,23 +7,13 @@ use serde::Serialize;
 
 use crate::target::command::judge::Expected;
 use crate::target::command::runner::Runner;
-use crate::verdict::NonFinite;
+use crate::verdict::{CommandCheck, NonFinite};
 
 const LISTED: usize = 5;
 
-/// Beside hangs and faults, which always count.
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-enum Check {
-    ExitStatus,
-    Output,
-    FailOn,
-    NonFinite,
-}
-
 #[derive(Serialize)]
 pub struct Checks {
-    checked_by: Vec<Check>,
+    checked_by: Vec<CommandCheck>,
     /// Lines with a NaN or an infinity that every control printed, and that so count as no failure.
     non_finite_in_controls: Vec<String>,
     /// What `--same-output` compared.
@@ -47,10 +37,10 @@ impl Checks {
             it.is_exact() || compared > 0
         };
         let checks = [
-            (Check::ExitStatus, runner.baseline.is_some()),
-            (Check::Output, judge.expected.as_ref().is_some_and(has_output)),
-            (Check::FailOn, judge.fail_on.is_some()),
-            (Check::NonFinite, usual.is_some()),
+            (CommandCheck::ExitStatus, runner.baseline.is_some()),
+            (CommandCheck::Output, judge.expected.as_ref().is_some_and(has_output)),
+            (CommandCheck::FailOn, judge.fail_on.is_some()),
+            (CommandCheck::NonFinite, usual.is_some()),
         ];
         let usual = usual.unwrap_or_default();
         Checks {
@@ -70,7 +60,7 @@ impl Checks {
         }
     }
 
-    fn has(&self, check: Check) -> bool {
+    fn has(&self, check: CommandCheck) -> bool {
         self.checked_by.contains(&check)
     }
 
@@ -78,13 +68,13 @@ impl Checks {
     pub fn verdict(&self, is_flaky: bool) -> String {
         let results = if is_flaky {
             "no hang or fault; THE COMMAND FAILS NOW AND THEN BY ITSELF, but no more often under stalls"
-        } else if self.has(Check::Output) && self.has_varying_output {
+        } else if self.has(CommandCheck::Output) && self.has_varying_output {
             "no hang or fault, and the same output as the controls but for the numbers that vary between them"
-        } else if self.has(Check::Output) {
+        } else if self.has(CommandCheck::Output) {
             "no hang or fault, and the same output as the controls"
-        } else if self.has(Check::FailOn) {
+        } else if self.has(CommandCheck::FailOn) {
             "no hang or fault, and no match for --fail-on"
-        } else if self.has(Check::ExitStatus) {
+        } else if self.has(CommandCheck::ExitStatus) {
             "no hang or fault; only the command's exit status checked its results"
         } else {
             "no hang or fault; NOTHING CHECKED THE RESULTS"
@@ -139,8 +129,8 @@ fn compared(expected: &Expected) -> String {
 impl fmt::Display for Checks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.output_compared.iter().try_for_each(|text| writeln!(f, "  {text}"))?;
-        if !self.has(Check::Output) && !self.has(Check::FailOn) {
-            let sign = match self.has(Check::ExitStatus) {
+        if !self.has(CommandCheck::Output) && !self.has(CommandCheck::FailOn) {
+            let sign = match self.has(CommandCheck::ExitStatus) {
                 true => "exits with a status other than 0, or prints a NaN or an infinity",
                 false => "prints a NaN or an infinity, since no control ran to its end",
             };
