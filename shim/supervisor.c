@@ -78,7 +78,7 @@ char *ask(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t
   awaits_answer = true;
   tell(kind, kernel, payload, bytes);
   transfer((char *)answer_bytes, sizeof *answer_bytes, false);
-  char *answer = or_die(malloc(*answer_bytes + 1ull));
+  char *answer = or_die(calloc(1, *answer_bytes + 1ull));
   transfer(answer, *answer_bytes, false);
   awaits_answer = false;
   pthread_mutex_unlock(&asking);
