@@ -9,7 +9,7 @@ use crate::error::Exit;
 use crate::protocol::{Phase, Refusal, Reply};
 use crate::verdict::{ErrorClass, Fault, StuckWait, WrongResult};
 
-const REHEARSAL: Duration = Duration::from_secs(8);
+const WARM_UP: Duration = Duration::from_secs(8);
 
 /// The scripts can print these, and `dump` acts as the driver does.
 fn prelude() -> String {
@@ -89,7 +89,7 @@ impl Rig {
             vec!["bash".into(), "-c".into(), (prelude() + script).into(), folder.path().into()];
         let limits = Limits {
             silence: Duration::from_secs(2),
-            warm_up: REHEARSAL,
+            warm_up: WARM_UP,
             ..Limits::new(Duration::from_millis(500), false)
         };
         let settings = WorkerSettings {

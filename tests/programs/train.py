@@ -50,7 +50,8 @@ def main(mode: str, results: Path) -> None:
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-        print(f"step {step} loss {losses[-1]:.4f} ({1000 * (time.perf_counter() - started):.1f} ms)")
+        took_ms = 1000 * (time.perf_counter() - started)
+        print(f"step {step} loss {losses[-1]:.4f} ({took_ms:.1f} ms)")
     with results.open("a") as file:
         print(*losses, file=file)
 

@@ -1,6 +1,7 @@
 """Two warpgroups each queue 16 wgmmas on one shared operand, wait for their own, and refill it.
 
-Nothing keeps the first from refilling while the second's wgmmas still read. `fixed` adds the barrier.
+Nothing keeps the first from refilling while the second's wgmmas still read.
+`fixed` adds the barrier.
 
 Usage: python wgmma_refill.py racy|fixed
 """

@@ -7,7 +7,7 @@ fn script(trouble: &str) -> String {
     format!(
         r#"read -r _; job=health; {trouble}; healthy
         while read -r line; do
-            case $line in *'"warm-up":true'*) job=warm_up ;; *) job=trial ;; esac
+            case $line in *'"is_warm_up":true'*) job=warm-up ;; *) job=trial ;; esac
             {trouble}
             [ $job = trial ] && echo "begin$turn" >> "$0/order"
             sleep 0.05
@@ -98,7 +98,7 @@ async fn the_wait_for_a_warm_up_ends_with_the_run() {
     rig.begin_warm_up().await;
     rig.submit(library());
     rig.pass(2).await;
-    assert!(started.elapsed() < REHEARSAL);
+    assert!(started.elapsed() < WARM_UP);
 }
 
 #[tokio::test]
