@@ -120,7 +120,7 @@ static void repeat_warnings(uint64_t name) {
   struct path link;
   if (file_name && access(warnings.text, F_OK) == 0 && among_warnings(file_name + 1, &link) && symlink(warnings.text, link.text) != 0 &&
       errno != EEXIST)
-    warn_user("a module that was compiled at run time has lost sites, and the reason could not be kept");
+    warn_user("a module that was compiled at run time can be stalled at fewer places than usual, and the reason could not be saved");
 }
 
 static struct module find_module(const char *bytes, size_t size, struct loader loader, const Word *args) {

@@ -57,7 +57,7 @@ static void transfer(char *bytes, size_t left, bool is_out) {
   while (left) {
     ssize_t moved = is_out ? send(connection, bytes, left, MSG_NOSIGNAL) : recv(connection, bytes, left, 0);
     if (moved < 0 && errno == EINTR) continue;
-    if (moved <= 0) die("the supervisor has gone");
+    if (moved <= 0) die("the stressd process that watches this program has gone, so the program is killed");
     bytes += moved, left -= (size_t)moved;
   }
 }
@@ -128,11 +128,12 @@ static bool has_not_executed(void) {
 
 static void connect_now(void) {
   connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (connection < 0 || connect(connection, (struct sockaddr *)&address, sizeof address)) die("cannot reach the supervisor");
+  if (connection < 0 || connect(connection, (struct sockaddr *)&address, sizeof address))
+    die("cannot reach stressd at the socket in STRESSD_EXEC_SOCKET, so the program is killed");
   const pid_t pid = getpid();
   uint32_t bytes = 0;
   char *answer = ask(HELLO, 0, &pid, sizeof pid, &bytes);
-  if (bytes != sizeof settings) die("the supervisor is another version");
+  if (bytes != sizeof settings) die("this libcuda.so.1 is from another version of stressd, so the program is killed");
   memcpy(&settings, answer, sizeof settings);
   free(answer);
   owner = pid;

@@ -132,7 +132,7 @@ impl fmt::Display for Calibration {
         if let Some(sleep) = self.sleeps.iter().find(|sleep| sleep.asked_ns == shortest_stall_ns) {
             write!(f, ", which sleeps {}-{} ns", sleep.least_ns, sleep.most_ns)?;
         }
-        write!(f, "; fuse beat {} ms", beat_ns / 1_000_000)
+        write!(f, "; a stuck wait is reported after {} ms", beat_ns / 1_000_000)
     }
 }
 
@@ -189,7 +189,7 @@ mod tests {
         assert_eq!(
             whole_steps.to_string(),
             "null kernel 9.8 µs; timer step 1024 ns, read 20 ns; shortest stall 400 ns, which \
-             sleeps 1024-1024 ns; fuse beat 2 ms"
+             sleeps 1024-1024 ns; a stuck wait is reported after 2 ms"
         );
     }
 

@@ -60,7 +60,9 @@ impl Bench<'_> {
                             format!("compute-sanitizer {check}, of the {judged} that it judged");
                         figure.beside(name, specimens.len() as f64);
                     }
-                    notes.push(format!("{check} flags {specimens:?}, and of the twins {twins:?}"));
+                    notes.push(format!(
+                        "{check} flags {specimens:?}, and of their fixed versions {twins:?}"
+                    ));
                     let note = |(name, why)| format!("{check} gave no verdict on {name}: {why}");
                     notes.extend(undecided.into_iter().map(note));
                 }

@@ -54,19 +54,19 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Hunt for failures, and minimise and store each one
+    /// Test the GPU with stressd's own kernels and cuBLASLt, and minimise and store each failure
     Run(RunArgs),
-    /// Hunt in your own program: run it again and again, with its kernels stalled
+    /// Hunt in your own program: run it again and again, with short sleeps (stalls) in chosen warps
     Exec(ExecArgs),
     /// Hunt until stopped, as a service with a status page and metrics
     Daemon(super::daemon::DaemonArgs),
     /// Show what the daemon is doing
     Status(super::daemon::StatusArgs),
-    /// Run a finding's case again and measure how often it fails
+    /// Run a stored failure (a finding) again, and measure how often it fails
     Replay {
         /// An id, the start of one, or a finding's folder
         finding: String,
-        /// [default: 100, or 20 runs of a program; more for a rare failure]
+        /// How many times to run it [default: 100, or 20 runs of a program; more for a rare failure]
         #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         trials: Option<u32>,
         #[command(flatten)]
@@ -74,7 +74,7 @@ pub enum Command {
         #[command(flatten)]
         rerun: Rerun,
     },
-    /// Shrink a finding further, and renew its evidence, reproducer and reports
+    /// Look for a smaller case of a finding, and write its evidence, reproducer and reports again
     Minimize {
         /// An id, the start of one, or a finding's folder
         finding: String,
@@ -103,7 +103,8 @@ pub enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "ARGS")]
         arguments: Vec<std::ffi::OsString>,
     },
-    /// List the stall sites and fuses of a .cu or .ptx file (needs no GPU)
+    /// List where a .cu or .ptx file can be stalled (sites), and which waits get a timeout (fuses)
+    /// (needs no GPU)
     Sites(SitesArgs),
     /// Show where a kernel's warps wait, or whether it is bound by bandwidth
     Trace(super::trace::TraceArgs),
@@ -131,13 +132,14 @@ pub struct RunArgs {
     /// How long to run, minimising included; it may be a fraction [default: 10]
     #[arg(long, value_name = "M", value_parser = minutes, allow_negative_numbers = true)]
     minutes: Option<Duration>,
-    /// Workloads or specimens [default: gemm,splitk,tma,cublaslt]
+    /// Built-in workloads, or specimens (kernels with a planted bug)
+    /// [default: gemm,splitk,tma,cublaslt]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = WorkloadName::parse)]
     workload: Vec<WorkloadName>,
     /// The same seed gives the same cases [default: random]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
-    /// Replay the matmuls of a CUBLASLT_LOG_LEVEL log, and explore near them
+    /// Replay the matmuls of a CUBLASLT_LOG_LEVEL log, and try similar ones
     #[arg(long, value_name = "FILE", conflicts_with = "workload")]
     pub cublaslt_log: Option<PathBuf>,
     /// Known bugs of a vendor's library do not fail the run
@@ -184,32 +186,32 @@ pub enum CorpusCommand {
         /// Also write the verdicts as JUnit XML
         #[arg(long, value_name = "OUT.xml")]
         junit: Option<PathBuf>,
-        /// Let findings of `exec` run their commands, though those have not been run here
+        /// Let findings of `exec` run their stored commands, even those never run on this machine
         #[arg(long)]
         allow_command: bool,
         #[command(flatten)]
         hardware: Hardware,
     },
-    /// Join other corpora into this one, keeping which GPU and driver saw what
+    /// Add the findings of other corpus folders to this one, keeping which GPU and driver saw what
     Merge {
         #[arg(required = true, value_name = "DIR")]
         others: Vec<PathBuf>,
     },
-    /// Keep a finding from failing runs. It is still counted and listed
+    /// Stop a finding from making stressd exit with 1. It is still counted and listed
     Mute {
         finding: String,
         #[arg(long, default_value = "no reason given")]
         reason: String,
-        /// Let it fail runs again
+        /// Unmute it, so that it makes stressd exit with 1 again
         #[arg(long, conflicts_with = "reason")]
         undo: bool,
     },
     /// Delete old dumps and compiled kernels, down to the quotas. Cases and reproducers stay
     Prune {
-        /// [default: 2048]
+        /// The disk space that stored findings may take [default: 2048]
         #[arg(long, value_name = "MIB")]
         corpus_mib: Option<u32>,
-        /// [default: 1024]
+        /// The disk space that compiled kernels may take [default: 1024]
         #[arg(long, value_name = "MIB")]
         cache_mib: Option<u32>,
     },
@@ -218,7 +220,7 @@ pub enum CorpusCommand {
 #[derive(Args)]
 pub struct SitesArgs {
     pub file: PathBuf,
-    /// Write the rewritten PTX. With no plan it runs as the original does
+    /// Write the rewritten PTX. Unless stressd gives it stalls, it runs as the original does
     #[arg(long, value_name = "OUT.ptx")]
     pub emit: Option<PathBuf>,
     /// The target that a .cu file is compiled for

@@ -45,7 +45,7 @@ pub fn execute(app: &App, command: Command) -> Result<Exit> {
             let Stored { finding, .. } =
                 corpus::update(&folder, |finding| finding.muted = (!undo).then_some(reason))?;
             let effect = if undo {
-                "fails runs again"
+                "is no longer muted, and fails runs again"
             } else {
                 "is muted: it is still counted, and fails no run"
             };

@@ -13,7 +13,8 @@ use crate::error::Exit;
 
 #[derive(clap::Args)]
 pub struct DaemonArgs {
-    /// Workloads or specimens [default: gemm,splitk,tma,cublaslt]
+    /// Built-in workloads, or specimens (kernels with a planted bug)
+    /// [default: gemm,splitk,tma,cublaslt]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = WorkloadName::parse)]
     workload: Vec<WorkloadName>,
     /// Known bugs of a vendor's library do not count as failures
@@ -22,7 +23,7 @@ pub struct DaemonArgs {
     /// Where to serve the page, /metrics and /healthz [default: 127.0.0.1:9477]
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
-    /// The folder for what it must know after a restart [default: stressd-state]
+    /// The folder for the state that the daemon keeps across restarts [default: stressd-state]
     #[arg(long, value_name = "DIR")]
     state: Option<PathBuf>,
     #[command(flatten)]

@@ -26,34 +26,40 @@ pub struct ExecArgs {
     /// How long to hunt, minimising included; it may be a fraction [default: 10]
     #[arg(long, value_name = "M", value_parser = minutes, allow_negative_numbers = true)]
     pub minutes: Option<Duration>,
-    /// Stop after this many runs under stalls, not counting controls and minimising
+    /// Stop after this many runs under stalls, not counting those with no stalls (controls) or for
+    /// minimising
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     runs: Option<u64>,
-    /// Stall only the kernels whose name, mangled or not, has a match
+    /// Stall only the kernels whose name, mangled or not, matches this regular expression
     #[arg(long, value_name = "REGEX")]
     kernel: Option<Regex>,
-    /// A launch that runs this long is a hang [default: 20 under NVML's hang signature, or else 600]
+    /// A launch that runs this long is a hang [default: 20 if NVML shows a busy GPU with no memory
+    /// traffic, or else 600]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
-    /// Stop a control that has not ended by then [default: 60 after its start-up, within half of --minutes]
+    /// Stop a run with no stalls (a control) after this many seconds [default: 60 after its start-up,
+    /// within half of --minutes]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     control_seconds: Option<Duration>,
-    /// Stdout that differs from the controls' is a failure, but for times and what varies between them
+    /// Fail if stdout differs from that of the runs with no stalls. Timings, and whatever varies
+    /// between those runs, are ignored
     #[arg(long)]
     same_output: bool,
-    /// The share by which a decimal of that output may differ; 0 asks for the same digits [default: 0.001]
+    /// The relative difference that --same-output allows in a decimal number; 0 asks for the same
+    /// digits [default: 0.001]
     #[arg(long, value_name = "SHARE", requires = "same_output", value_parser = share, allow_negative_numbers = true)]
     tolerance: Option<f64>,
-    /// A line of stdout or stderr that has a match is a failure
+    /// Fail if a line of stdout or stderr matches this regular expression
     #[arg(long, value_name = "REGEX", value_parser = pattern)]
     fail_on: Option<String>,
-    /// Force a wait through after 5 s, so that a hang ends by itself. The command's data is then wrong
+    /// Make a kernel leave an mbarrier wait or a polling loop after 5 s, so that a hang ends by itself.
+    /// The command's data is then wrong
     #[arg(long)]
     force_waits: bool,
     /// Keep the end of the command's cuBLASLt log with a finding, for `run --cublaslt-log`
     #[arg(long)]
     keep_cublaslt_log: bool,
-    /// The same seed gives the same plans [default: random]
+    /// The same seed gives the same stalls [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// The GPUs that the command sees: indexes or UUIDs, or `all`
@@ -70,7 +76,7 @@ pub struct ExecArgs {
 /// For the commands that run a finding of `stressd exec` again.
 #[derive(Args)]
 pub struct Rerun {
-    /// Let a finding of `exec` run its command, though that has not been run here
+    /// Let a finding of `exec` run its stored command, even if that was never run on this machine
     #[arg(long)]
     pub allow_command: bool,
     /// Run this in place of the finding's own command
@@ -103,7 +109,9 @@ fn here() -> Result<String> {
 
 /// The command in the current folder, with no other settings.
 pub fn program_here(command: &[String]) -> Result<Program> {
-    let name = command.first().context(BadInput("there is no command".into()))?;
+    let name = command.first().context(BadInput(
+        "no command was given: put the program and its arguments after `--`".into(),
+    ))?;
     which::which(name).map_err(|error| BadInput(format!("cannot start {name}: {error}")))?;
     Ok(Program { command: command.into(), folder: here()?, ..Program::default() })
 }
@@ -137,7 +145,10 @@ impl Rerun {
         let Some(stored) = &finding.program else {
             ensure!(
                 self.command.is_empty(),
-                BadInput(format!("{} is no finding of `exec`, and takes no command", finding.id()))
+                BadInput(format!(
+                    "{} was not found by `stressd exec`, so it takes no command",
+                    finding.id()
+                ))
             );
             return Ok(None);
         };

@@ -10,7 +10,8 @@ use crate::{selftest, workload};
 
 #[derive(clap::Args)]
 pub struct SelftestArgs {
-    /// Also run the specimens that raise a device exception; each logs an Xid
+    /// Also run the specimens (kernels with a planted bug) that raise a device exception; each logs an
+    /// Xid
     #[arg(long)]
     faults: bool,
     /// Only these specimens [default: all]

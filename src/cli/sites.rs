@@ -180,11 +180,15 @@ fn describe(sites: &[SiteInfo], note: Option<&str>) -> Result<String> {
     )?;
     let notes = [
         (recording > 0).then(|| {
-            "fused*: its threads meet at a barrier and cannot be made to leave together, so its \
-             fuse records and never forces"
+            "fused*: its threads meet at a barrier and cannot be made to leave together, \
+             so its fuse (timeout) reports a hang but cannot end the wait"
                 .into()
         }),
-        (unfused > 0).then(|| "unfused: it is tried once, or with other work between tries".into()),
+        (unfused > 0).then(|| {
+            "unfused: it is tried once, or with other work between tries, so it gets no \
+             fuse (timeout)"
+                .into()
+        }),
         note.map(|note| format!("Note: {note}")),
     ];
     notes.into_iter().flatten().try_for_each(|note: String| writeln!(text, "{note}"))?;

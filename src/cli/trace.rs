@@ -37,7 +37,8 @@ const NAMED: usize = 8;
 pub struct TraceArgs {
     /// A finding to trace under its stalls: an id, the start of one, or its folder
     finding: Option<String>,
-    /// A workload or specimen to trace: gemm and tma at 4096³, and the others as seed 1 draws them
+    /// A built-in workload or specimen to trace. gemm and tma run at 4096³, and the others with the
+    /// parameters that seed 1 gives
     #[arg(long, value_name = "W", value_parser = WorkloadName::parse, conflicts_with_all = ["finding", "command"])]
     workload: Option<WorkloadName>,
     /// Parameters of that workload to change
@@ -46,13 +47,13 @@ pub struct TraceArgs {
     /// Write a timeline that Perfetto opens; with --pressure, an HTML page with the plot
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// Time the longest kernel beside co-runners that take DRAM and L2 bandwidth
+    /// Time the longest kernel beside other kernels (co-runners) that take DRAM and L2 bandwidth
     #[arg(long)]
     pressure: bool,
     /// Stall one warp of every CTA at a line, such as app.cu:41,warp=0,ns=20000[,visits=1]
     #[arg(long, value_name = "STALL", value_parser = stall, conflicts_with_all = ["pressure", "finding"])]
     stall: Option<(String, Stall<u32>)>,
-    /// Only the kernels of a command whose name, mangled or not, has a match
+    /// Only the kernels of a command whose name, mangled or not, matches this regular expression
     #[arg(long, value_name = "REGEX", conflicts_with = "workload")]
     kernel: Option<Regex>,
     /// The launch of each kernel, counted from 0 [default: the last of its first 20]
@@ -61,7 +62,7 @@ pub struct TraceArgs {
     /// Stop each run of a command that has not ended by then [default: 60 after its start-up]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     seconds: Option<Duration>,
-    /// Force a wait through after 5 s, so that a hang ends by itself
+    /// Make a kernel leave an mbarrier wait or a polling loop after 5 s, so that a hang ends by itself
     #[arg(long)]
     force_waits: bool,
     /// Indexes or UUIDs, or `all`. A workload uses only the first
@@ -105,7 +106,7 @@ fn stall(text: &str) -> Result<(String, Stall<u32>), &'static str> {
     };
     match stall.total_ns() {
         1..=Stall::MAX_TOTAL_NS => Ok((found[1].into(), stall)),
-        _ => Err("ns times visits is from 1 to 200000"),
+        _ => Err("ns multiplied by visits must be from 1 to 200000"),
     }
 }
 
@@ -229,7 +230,9 @@ fn measure(
         tracks().flat_map(|track| &track.events).any(|it| it.kind == EventKind::Stall);
     let is_whole = tracks().next().is_some() && tracks().all(|track| track.dropped == 0);
     if is_whole && !has_stalled && !matches!(plan.stalls, Stalls::None) {
-        tracing::warn!("no traced warp was stalled: none that the stall picks came to its site");
+        tracing::warn!(
+            "no traced warp was stalled: none of the warps that the stall names reached its source line"
+        );
     }
     let is_a_command = finding.map_or(options.workload.is_none(), |it| it.program.is_some());
     print(app, options.out.as_deref(), &traced, &overheads, is_a_command)

@@ -116,7 +116,9 @@ impl Transcript {
         }
         if groups.len() > MAX_GROUPS {
             let warps: u32 = groups.split_off(MAX_GROUPS).iter().map(|group| group.count).sum();
-            missing.push(format!("{warps} warps at less crowded places are not listed"));
+            missing.push(format!(
+                "{warps} warps are not listed, since few warps share their instructions"
+            ));
         }
         let origin = self.origin.as_ref();
         Triage {

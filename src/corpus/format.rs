@@ -82,7 +82,10 @@ fn decode(bytes: &[u8]) -> Result<Finding> {
     }
 
     let mut finding: Finding = serde_json::from_str(text).context("finding.json is damaged")?;
-    ensure!(!finding.sightings.is_empty(), "finding.json is damaged: it has no sighting");
+    ensure!(
+        !finding.sightings.is_empty(),
+        "finding.json is damaged: it names no GPU on which it was seen"
+    );
     ensure!(
         finding.minimal.iter().all(|minimal| minimal.rate.hits <= minimal.rate.trials),
         "finding.json is damaged: its rate has more hits than trials"

@@ -131,7 +131,8 @@ impl Corpus {
                 format!("{}: {reason}", folder.display())
             }
             (_, [], None) => format!(
-                "`{name}` is no finding of the corpus {}, and no finding's folder",
+                "`{name}` is no finding of the corpus {}, and no finding's folder: \
+                 `stressd corpus list` shows the ids",
                 self.root.display()
             ),
             (_, several, _) => {

@@ -124,7 +124,7 @@ fn a_damaged_or_newer_finding_is_named_skipped_and_never_overwritten() {
         (edited("/signature/version", 2.into()), "its signature format is version 2"),
         (edited("/first/case/version", 3.into()), "its case format is version 3"),
         (edited("/minimal/case/version", 2.into()), "its case format is version 2"),
-        (edited("/sightings", serde_json::json!([])), "no sighting"),
+        (edited("/sightings", serde_json::json!([])), "names no GPU"),
         (edited("/minimal/rate/hits", 101.into()), "more hits than trials"),
         (" ".repeat(17 << 20), "limit of 16 MiB"),
     ] {

@@ -47,7 +47,10 @@ pub fn keep_informed(board: &Board, ended: &Cancel) {
         told = Instant::now();
         let stuck = board.stuck_gpu();
         if let Some(gpu) = stuck.filter(|_| stuck != was_stuck) {
-            tracing::error!(gpu, "the supervisor is stuck, so the watchdog is no longer fed");
+            tracing::error!(
+                gpu,
+                "the daemon is stuck, so it no longer notifies systemd's watchdog"
+            );
         }
         was_stuck = stuck;
         let headline = board.status().headline();

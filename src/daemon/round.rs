@@ -219,7 +219,9 @@ impl Round<'_> {
                 resumed().insert(id.clone());
             }
             match finished {
-                Err(error) if error.is::<CannotRun>() => tracing::warn!("{id} stays so: {error:#}"),
+                Err(error) if error.is::<CannotRun>() => {
+                    tracing::warn!("the finding {id} stays unfinished: {error:#}")
+                }
                 finished => finished?,
             }
         }

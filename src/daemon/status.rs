@@ -212,8 +212,8 @@ impl fmt::Display for GpuStatus {
         writeln!(f, "GPU {index}, {name} ({uuid})\n  {}: {detail}", self.state.name())?;
         writeln!(
             f,
-            "  {trials} trials, {launches} checked launches, {restarts} workers lost; last \
-             progress {:.0} s ago",
+            "  {trials} trials, {launches} checked launches, {restarts} worker processes \
+             lost; last progress {:.0} s ago",
             self.seconds_since_progress
         )?;
         let readings = [

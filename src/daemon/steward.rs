@@ -133,9 +133,13 @@ impl<'a> Steward<'a> {
             let crashed = journal::blame(&crashes, name, &self.gpu.uuid);
             let cannot_run = self.setup.session.why_not(workload, &self.gpu.device);
             let why_not = if crashed >= CRASHES_TO_LEAVE_OUT {
-                Some(format!("it was in flight in {crashed} crashes"))
+                Some(format!("it was running during {crashed} crashes"))
             } else if self.spent.get(name).is_some_and(|at| at.elapsed() < REST) {
-                Some("a finding used up its budget of costly hits within the hour".into())
+                Some(
+                    "within the last hour, a finding caused as many device exceptions or \
+                     killed processes as it may"
+                        .into(),
+                )
             } else {
                 cannot_run
             };

@@ -73,7 +73,11 @@ impl<'a> Replaying<'a> {
         if self.session.cancel.is_due() {
             replay.cut_short = Some("it was interrupted".into());
         } else if budget.left == 0 && replay.rate.trials < self.trials {
-            replay.cut_short = Some(format!("`{}` allows no more hits", budget.setting));
+            replay.cut_short = Some(format!(
+                "`{}` allows no more hits, since each one causes a device exception or a \
+                 killed process",
+                budget.setting
+            ));
         }
         match (&replay.cut_short, replay.failures()) {
             (Some(why), Rate { hits: 0, trials }) => {

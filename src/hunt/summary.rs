@@ -230,7 +230,9 @@ impl GpuSummary {
                 let close = close_waits.len();
                 writeln!(
                     f,
-                    "    Stalled: {cells_stalled} of {cells} (site, warp, length) cells, and {pairs_stalled} pairs of sites. Waits close to their fuse: {close}."
+                    "    Stalled: {cells_stalled} of {cells} combinations of site, warp \
+                     and stall length, and {pairs_stalled} pairs of sites. Waits that came \
+                     close to their fuse (timeout): {close}."
                 )?;
             }
             notes.iter().try_for_each(|note| writeln!(f, "    {note}."))?;

@@ -79,7 +79,7 @@ impl Session {
         }
         let calibration: Calibration =
             serde_json::from_str(ran.stdout.lines().last().unwrap_or_default())
-                .context("the worker's figures are damaged")?;
+                .context("the worker process sent a calibration that cannot be read")?;
         ensure!(calibration.is_sound(), "the figures make no sense: {calibration}");
 
         let cached = Cached { version: VERSION, driver: self.driver(), calibration };

@@ -189,8 +189,8 @@ fn steps(context: &Context) -> Vec<Option<Block>> {
     }
     blocks.push(match &finding.reproducer {
         Some(Reproducer::Verified { rate, from_ptx, .. }) => {
-            let ptx = " Only the kernel's rewritten PTX failed and not its source build, so keep \
-                       `repro.ptx` in the working folder.";
+            let ptx = " The kernel failed only as the PTX that stressd instrumented, and not when \
+                built from its source, so keep `repro.ptx` in the working folder.";
             let ptx = if *from_ptx { ptx } else { "" };
             text(format!("It was built and run in a fresh process. Failed trials: {rate}.{ptx}"))
         }
@@ -396,7 +396,11 @@ fn sightings(context: &Context) -> Vec<Option<Block>> {
         && finding.edited_sources.is_empty()
         && !context.recipe.is_some_and(Recipe::calls_a_library);
     let verdict = match cards(finding) {
-        _ if planted => "This is a specimen: its bug is planted, and no sign of a bad card.".into(),
+        _ if planted => {
+            "This is a specimen, one of stressd's own test kernels: its bug is planted, and no \
+             sign of a bad card."
+                .into()
+        }
         0 | 1 if hardware_error(finding).is_some() => {
             "One card has seen it, and the driver names an error of the hardware: suspect the card."
                 .into()

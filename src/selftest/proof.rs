@@ -75,7 +75,10 @@ impl fmt::Display for Proof {
         for gpu in &summary.gpus {
             writeln!(f, "GPU {}, {} ({})", gpu.index, gpu.name, gpu.uuid)?;
         }
-        writeln!(f, "specimen          found as      seconds  launches    no stalls  twin")?;
+        writeln!(
+            f,
+            "specimen          found as      seconds  launches    no stalls  with the bug fixed"
+        )?;
         specimens.iter().try_for_each(|row| row.fmt(f))?;
         for SkippedWorkload { workload, reason } in summary.gpus.iter().flat_map(|gpu| &gpu.skipped)
         {
@@ -91,7 +94,8 @@ impl fmt::Display for Proof {
         let flagged = specimens.iter().filter(|row| row.twin == Twin::Flagged).count();
         writeln!(
             f,
-            "\n{verdict}, with seed {}: {found} of {} specimens found, and {flagged} twins flagged.",
+            "\n{verdict}, with seed {}: {found} of {} specimens found, and {flagged} of \
+             their fixed versions flagged.",
             summary.seed,
             specimens.len()
         )?;

@@ -78,7 +78,8 @@ impl<'a> Attendant<'a> {
                         }
                         Judgement::HostStuck => {
                             return End::Lost(
-                                "the worker gets nowhere, with no kernel running".into(),
+                                "the worker process makes no progress, though no kernel is running"
+                                    .into(),
                             );
                         }
                     }

@@ -163,7 +163,7 @@ impl Supervisor {
             if dump.is_some() || matches!(answer, Answer::Interrupted) {
                 let dumped = started.elapsed();
                 let folder = self.stop().await?;
-                tracing::debug!(?dumped, killed = ?started.elapsed(), "a trial cost its worker");
+                tracing::debug!(?dumped, killed = ?started.elapsed(), "a trial ended its worker process");
                 capture.evidence.xids = self.monitor.xids_since(started);
                 match dump {
                     Some(Ok(())) => capture.dump_folder = folder,
@@ -230,10 +230,13 @@ impl Supervisor {
             }
             // Another process may have taken the memory.
             End::Reported(Report { ending: JobEnding::Refused(why), .. }) => {
-                bail!("the GPU refused its health check: {why}")
+                bail!("the GPU could not run its health check: {why}")
             }
             End::Reported(Report { ending: JobEnding::Fault(fault), .. }) => fault.error,
-            End::Reported(_) => "it did not see that nothing had been written".into(),
+            End::Reported(_) => {
+                "a test that leaves the output unwritten on purpose was not reported as wrong"
+                    .into()
+            }
             // Beside a warm-up, NVML's readings are those of the other worker's trials.
             End::Hung { .. } if self.queue.front().is_some_and(|task| task.job.is_warm_up) => {
                 bail!("the health check of the second worker did not end")

@@ -163,10 +163,13 @@ fn reason(sample: &NvmlSample, gpm: Option<Gpm>, power: Power) -> String {
         (Some(watts), None, Some(limit)) => format!("{watts} W of a limit of {limit} W"),
         (Some(watts), None, None) => format!("{watts} W"),
     };
-    let pipes = gpm.map_or("no GPM to show the arithmetic pipes".into(), |gpm| {
-        let Gpm { fp32, integer, tensor } = gpm;
-        format!("pipes at {fp32:.1}% fp32, {integer:.1}% integer and {tensor:.1}% tensor")
-    });
+    let pipes = gpm.map_or(
+        "no GPM (NVML's performance counters) to show the arithmetic pipes".into(),
+        |gpm| {
+            let Gpm { fp32, integer, tensor } = gpm;
+            format!("pipes at {fp32:.1}% fp32, {integer:.1}% integer and {tensor:.1}% tensor")
+        },
+    );
     format!("{busy}% busy, {memory}% memory traffic, {power}, {pipes}")
 }
 

@@ -44,7 +44,7 @@ pub fn choose(on_gpu: &[SuspectProcess], willing: &BTreeSet<u32>, only_gpu: bool
         !willing.is_empty(),
         "no process was started with the variables of `stressd watch --variables`"
     );
-    let by_hand = "write a byte to the pipe of the one that hangs";
+    let by_hand = "write a byte to the pipe of the one that hangs, which is in the --out folder";
     ensure!(
         on_gpu.iter().all(|process| process.pid == on_gpu[0].pid),
         "several processes use the GPU, and NVML does not say which hangs: {by_hand}"

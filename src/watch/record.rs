@@ -95,7 +95,7 @@ impl HangRecord {
 impl fmt::Display for HangRecord {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let HangRecord { gpu, since, seconds, confidence, .. } = self;
-        let course = if self.ended { "ended after" } else { "still stood after" };
+        let course = if self.ended { "ended after" } else { "had not ended after" };
         writeln!(
             f,
             "Hang on GPU {gpu} at {since}, {confidence} confidence; it {course} {seconds:.1} s"

@@ -116,7 +116,8 @@ impl JobRunner {
         if let Some(claimed) = job.conditions.claimed_sms.filter(|_| job.recipe.calls_a_library()) {
             anyhow::ensure!(
                 self.sms_for_libraries == claimed,
-                "{claimed} SMs were claimed, but the shim is not in use"
+                "the case tells the library that the GPU has {claimed} SMs, but stressd's \
+                 libcuda.so.1, which does that, is not loaded"
             );
         }
         let harness = match &mut self.harness {

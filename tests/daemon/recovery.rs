@@ -95,7 +95,7 @@ fn a_case_that_the_machine_died_under_is_reported_and_not_run_again() {
     let mut service = Service::start(&sandbox);
     service.wait_for_state(0, "backing-off");
     let status = sandbox.run(&format!("status --listen {}", service.address)).exits(4);
-    let status = status.prints("phase-lap is left out: it was in flight in 2 crashes");
+    let status = status.prints("phase-lap is left out: it was running during 2 crashes");
     status.prints("minimising phase-lap-hang-").prints(second["command"].as_str().unwrap());
     assert_eq!(service.metric("stressd_crashes", ""), 3.0);
 

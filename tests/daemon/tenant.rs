@@ -145,7 +145,7 @@ fn a_known_fault_does_not_get_a_new_budget_with_each_round() {
     thread::sleep(Duration::from_millis(1500));
     assert!(sandbox.worker_events("fault").len() <= 5);
     let status = sandbox.run(&format!("status --listen {}", service.address));
-    status.exits(1).prints("barrier-mismatch is left out: a finding used up its budget");
+    status.exits(1).prints("barrier-mismatch is left out: within the last hour, a finding");
 }
 
 #[test]

@@ -65,7 +65,7 @@ fn a_race_that_only_some_untouched_runs_show_is_found() {
 fn a_command_that_the_shim_breaks_is_not_blamed() {
     let (machine, script) = (Machine::new(), "./client k.ptx healthy; [ ! $STRESSD_EXEC_SOCKET ]");
     let ran = machine.start_script("", script).finish().exits(3);
-    ran.prints("stressd makes the command fail").prints("0 of 6 with nothing of stressd's");
+    ran.prints("stressd makes the command fail").prints("0 of 6 with stressd left out");
     let traced = machine.start("trace -- sh -c", &[script]).finish();
     traced.exits(3).logs("stressd makes the command fail");
     has_no_findings(&machine);
@@ -76,7 +76,7 @@ fn a_command_that_always_fails_is_refused_once_it_has_failed_with_nothing_of_str
     let machine = Machine::new();
     machine.add_module("plain", "corrupt");
     let ran = machine.exec("", "from=plain.ptx always plain").exits(3);
-    ran.prints("also with nothing of stressd's").prints("2 of 2 with untouched kernels");
+    ran.prints("also without stressd").prints("2 of 2 with untouched kernels");
     machine.exec("", "always corrupts").exits(3).prints("no untouched build of them");
     has_no_findings(&machine);
 }
@@ -98,7 +98,10 @@ fn a_failure_that_sites_alone_bring_on_is_a_finding_in_its_kernel_and_the_hunt_g
     let report = machine.run(&format!("report {id}")).exits(0).prints("depends on its timing");
     report.prints("rewriter is not ruled out").prints("0 of 6 with untouched kernels");
     let b = items(&summary["kernels"]).iter().find(|kernel| kernel["name"] == "b").unwrap();
-    assert_eq!(b["not_stalled"], "the command fails with its sites alone");
+    assert_eq!(
+        b["not_stalled"],
+        "the command fails once this kernel is instrumented, even with no stall"
+    );
 
     let replay = || machine.run(&format!("replay {id} --trials 3"));
     replay().exits(1).prints("3 of 3");

@@ -150,7 +150,7 @@ fn a_fault_or_a_hang_in_a_control_is_a_finding_with_its_dump() {
             report.contains("needs no stall") && !report.contains("suspect the card"),
             "{report}"
         );
-        assert!(report.contains("1 of 1 with nothing of stressd's"), "{report}");
+        assert!(report.contains("1 of 1 with stressd left out"), "{report}");
         let waits = found.finding()["first"]["failure"]["waits"].clone();
         assert!(kind != "hang" || waits[0]["launch"] == 0, "{waits:#}");
     }
@@ -188,7 +188,11 @@ fn a_wait_that_was_forced_through_is_a_hang_whatever_the_command_says() {
     let machine = Machine::new();
     let found = machine.find("--force-waits", "launches=1 always hangs");
     assert_eq!(found.summary["findings"][0]["kind"], "hang");
-    assert!(found.file("report.md").contains("forced through"), "{}", found.file("report.md"));
+    assert!(
+        found.file("report.md").contains("already ended the wait"),
+        "{}",
+        found.file("report.md")
+    );
 }
 
 #[test]
@@ -197,6 +201,6 @@ fn a_failure_that_no_control_came_as_far_as_is_no_finding() {
     // Only its first run under stalls ends.
     let script = "echo >> runs; ./client k.ptx healthy; [ $(wc -l < runs) = 2 ] || sleep 300; sleep 2; false";
     let ran = machine.start_script("--control-seconds 5 --minutes 0.17", script).finish();
-    ran.exits(3).prints("no control ran as long");
+    ran.exits(3).prints("(a run with no stalls) ran as long");
     assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
 }

@@ -235,8 +235,9 @@ impl<'r, 'a> CommandInvestigation<'r, 'a> {
             return Ok(Some(Investigated::Dismissed));
         } else if controls.trials == 0 {
             bail!(CannotRun(format!(
-                "the command failed ({symptom}), but no control ran as long, so it may do that \
-                 with no stalls: raise --control-seconds and --minutes"
+                "the command failed ({symptom}), but no control (a run with no stalls) ran \
+                 as long, so it may do that by itself: raise --control-seconds and \
+                 --minutes"
             )));
         }
         let failed = self.failed_control.take().map(|run| Investigated::ControlFailed(run.into()));

@@ -110,12 +110,13 @@ pub fn replay(
         (false, ..) => (finding.minimal.is_none()).then_some(
             "It was never minimised, so each run had all the stalls of one that failed.",
         ),
-        (_, false, _) => Some("It was never minimised, so each run had fresh plans."),
-        (_, _, true) => {
-            Some("The kernel has changed, so every other run searched it again with fresh plans.")
-        }
+        (_, false, _) => Some("It was never minimised, so each run had new random stalls."),
+        (_, _, true) => Some(
+            "The kernel has changed, so every other run searched it again with new random stalls.",
+        ),
         (_, _, false) => Some(
-            "The stored stall has no place in the kernel now, so the runs searched it again with fresh plans.",
+            "The stored stall has no place in the kernel now, so the runs searched it \
+             again with new random stalls.",
         ),
     };
     Ok(replay)

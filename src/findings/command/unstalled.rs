@@ -27,7 +27,7 @@ pub fn of_build(
     mut diagnosis: Diagnosis,
     mut passing: Build,
 ) -> Result<Met> {
-    runner.announce("finding the kernel whose build matters");
+    runner.announce("finding the kernel whose instrumentation decides whether the command fails");
     let modules = diagnose::modules_to_blame(runner, failed, passing)?;
     let has_sparse = modules.iter().any(|module| module.builds.contains(&Build::SyncSites));
     // With fewer sites it may pass, and could still be stalled.

@@ -196,7 +196,11 @@ impl<'a> WorkloadInvestigation<'a> {
         );
         let rate = if rate.trials == 0 { shrunk.rate } else { rate };
         if !shrunk.complete {
-            self.not_covered.push("Shrinking was cut short, so a smaller case may exist; `stressd minimize` goes on from here".into());
+            self.not_covered.push(
+                "Minimising was cut short, so a smaller case may exist; `stressd minimize` \
+                 goes on from here"
+                    .into(),
+            );
         }
         tracing::info!("the minimal case fails in {rate}");
         tracing::debug!("minimised to {}", shrunk.case.params);
@@ -235,7 +239,11 @@ impl<'a> WorkloadInvestigation<'a> {
         let Some((Outcome::Failed(failure), capture)) =
             trial.map(|trial| (trial.outcome, trial.capture))
         else {
-            self.not_covered.push("The minimal case was not watched failing in place: the evidence is that of an earlier case".into());
+            self.not_covered.push(
+                "The minimal case did not fail again when it was run to collect evidence, so \
+                 the evidence is that of an earlier case"
+                    .into(),
+            );
             return self.prober.check();
         };
         // Evidence with a dump is worth more than a smaller case's without one.
@@ -345,7 +353,8 @@ impl<'a> WorkloadInvestigation<'a> {
         let is_cut_short = self.cancel.is_due();
         if budget.every_hit && !is_cut_short {
             self.not_covered.push(format!(
-                "Each hit costs a worker, so rates rest on the few hits that `{}` allows",
+                "Each hit causes a device exception or a killed process, so the failure \
+                 rates rest on the few hits that `{}` allows",
                 budget.setting
             ));
         }

@@ -190,7 +190,10 @@ impl Reproduction {
 
     fn run(&self, program: &Program, budget: &mut Budget) -> Result<Rate> {
         if budget.every_hit && budget.left < COSTLY_HITS {
-            bail!("it builds, but `{}` left no hits for running it", budget.setting);
+            bail!(
+                "it builds, but `{}` allowed no more failures, so it was not run",
+                budget.setting
+            );
         }
         let mut command = Command::new(program.folder.path().join("repro"));
         command.current_dir(program.folder.path()).env("CUDA_VISIBLE_DEVICES", &self.gpu);

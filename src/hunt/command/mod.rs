@@ -95,8 +95,9 @@ impl<'a> CommandHunt<'a> {
         if let Some((took, waited)) = first.stopped {
             refuse_if_unresolved(waited, cancel.was_signalled())?;
             self.progress.notes.push(format!(
-                "a control had not ended after {took:.1?} and was stopped, so a wait must last longer \
-                 to count as a hang, and a wrong result shows only if the command prints it or ends with it"
+                "a control (a run with no stalls) had not ended after {took:.1?} and was \
+                 stopped, so a wait must last longer to count as a hang, and a wrong result \
+                 shows only if the command prints it or ends with it"
             ));
         }
         let Some(baseline) = self.runner.baseline else { return Ok(Next::GoOn) };
@@ -151,7 +152,10 @@ impl<'a> CommandHunt<'a> {
             Cause::Unknown if *is_flaky => Ok(Next::GoOn),
             Cause::Chance => {
                 if !std::mem::replace(is_flaky, true) {
-                    self.runner.announce("it fails now and then by itself, so rates are compared");
+                    self.runner.announce(
+                        "it fails now and then by itself, so its failure rates with and \
+                         without stalls are compared",
+                    );
                 }
                 Ok(Next::GoOn)
             }
@@ -272,7 +276,9 @@ impl<'a> CommandHunt<'a> {
             namesakes.for_each(|known| known.is_left_out = true);
             let why = match is_spent {
                 true => format!("`{}` allows its finding no more hits", met.budget.setting),
-                false => "its finding could not be steered around".into(),
+                false => {
+                    "stressd found no way to stall it without hitting the same finding again".into()
+                }
             };
             self.progress.notes.push(format!("{name} got no more stalls, since {why}"));
         } else if met.symbol.is_none()

@@ -102,7 +102,9 @@ impl Feed {
     /// `None` at the end of the episodes or of the time.
     pub fn next(&mut self) -> Result<Option<Built>> {
         while let Some((_, building)) = self.building.pop_front() {
-            let built = building.join().map_err(|_| anyhow!("drawing an episode panicked"))?;
+            let built = building
+                .join()
+                .map_err(|_| anyhow!("stressd panicked while it generated cases"))?;
             self.top_up();
             match built {
                 Ok(built) if self.retired.contains(built.workload) => {}

@@ -198,7 +198,8 @@ impl<'a> WorkloadHunt<'a> {
         for (id, hazard) in self.hazards.iter().filter(|_| !episode.first_replay) {
             if hazard.avoid(&mut episode.cases) {
                 let note = format!(
-                    "Cases like those of {id} were left out, since each hit costs a worker"
+                    "Cases like those of {id} were left out, since each hit causes a \
+                     device exception or a killed process"
                 );
                 self.coverage.entry(workload).or_default().note(note);
             }
@@ -340,7 +341,8 @@ impl<'a> WorkloadHunt<'a> {
             prober.check()?;
             if confirmed.is_none() {
                 let note = format!(
-                    "A wait was slow enough to be forced, and was not seen to stand: {}",
+                    "A wait was slow enough for its fuse (timeout) to end it, but did not \
+                     hang when it was run again: {}",
                     signature.symptom
                 );
                 self.coverage

@@ -13,8 +13,9 @@ pub fn evidence(finding: &Finding, hang: &Hang) -> Vec<String> {
 
 fn waits(hang: &Hang) -> String {
     if hang.waits.is_empty() {
-        return "A launch stopped making progress and did not end. No timed wait recorded it, as \
-                happens at a CTA barrier and in a kernel that stressd cannot rewrite."
+        return "A launch stopped making progress and did not end. None of the timeouts that \
+            stressd adds to waits recorded it, as happens at a CTA barrier and in a kernel \
+            that stressd cannot rewrite."
             .into();
     }
     let mut groups: Vec<Vec<&StuckWait>> = Vec::new();
@@ -27,7 +28,8 @@ fn waits(hang: &Hang) -> String {
     }
     let mut sentences: Vec<String> = groups.iter().map(|group| waiters(group)).collect();
     if hang.waits.len() >= Hang::MAX_WAITS {
-        sentences.push(format!("Only {} waits were recorded; more may stand.", hang.waits.len()));
+        sentences
+            .push(format!("Only {} waits were recorded; more may be stuck.", hang.waits.len()));
     }
     sentences.join(" ")
 }
@@ -85,9 +87,11 @@ fn standing(finding: &Finding, hang: &Hang) -> Option<String> {
     Some(match (waiting.is_empty(), others.is_empty()) {
         (true, true) => return None,
         (true, false) => format!("The coredump shows {places}."),
-        (false, true) => "In the coredump every resident warp stands in such a wait. The rest \
-                          have exited or never started, so no running warp can end it."
-            .into(),
+        (false, true) => {
+            "In the coredump every resident warp is stuck in such a wait. The rest have exited \
+             or never started, so no running warp can end it."
+                .into()
+        }
         (false, false) if ctas(&waiting).is_disjoint(&ctas(&others)) => {
             format!("Outside that wait, the coredump shows {places}.")
         }
@@ -150,14 +154,15 @@ pub fn reading(finding: &Finding, hang: &Hang) -> Option<String> {
          completing a phase before every waiter has seen the last one. That takes a CTA barrier \
          between the wait and the next arrival, or a second mbarrier on which every waiter arrives."
     } else if on_parity().next().is_some() {
-        "A parity wait stands for ever if an arrival or some expected bytes never came, or if the \
-         barrier went through two phases before the warp looked. Check who should arrive on this \
-         mbarrier, whether they can do so before it is initialised or in the wrong phase, and what \
-         they are waiting for themselves."
+        "A parity wait blocks for ever if an arrival or some expected bytes never came, or \
+         if the barrier went through two phases before the warp looked. Check who should \
+         arrive on this mbarrier, whether they can do so before it is initialised or in the \
+         wrong phase, and what they are waiting for themselves."
     } else if hang.waits.iter().any(|wait| !wait.site.is_on_an_mbarrier()) {
-        "A polling loop stands for ever if the value was never written, or was overwritten before \
-         this warp read it. Check who writes and who resets that address, what orders a reset after \
-         the last reader, and whether the writer's CTA can be resident while this one spins."
+        "A polling loop spins for ever if the value was never written, or was overwritten \
+         before this warp read it. Check who writes and who resets that address, what \
+         orders a reset after the last reader, and whether the writer's CTA can be resident \
+         while this one spins."
     } else {
         return None;
     };

@@ -75,7 +75,7 @@ fn builds(finding: &Finding, program: &Program, leads: &Leads) -> Option<String>
     let own = *leads.by_build.get(&failing)?;
     let bare = Some(leads.without_stressd).filter(|rate| rate.trials > 0);
     let each = leads.by_build.iter().map(|(build, rate)| format!("{} with {build}", brief(*rate)));
-    let each = each.chain(bare.map(|rate| format!("{} with nothing of stressd's", brief(rate))));
+    let each = each.chain(bare.map(|rate| format!("{} with stressd left out", brief(rate))));
     let mut text = format!("Failed runs with no stall: {}.", list(each));
     let passes = |build| {
         let other: Option<&Rate> = leads.by_build.get(&build);
@@ -85,13 +85,15 @@ fn builds(finding: &Finding, program: &Program, leads: &Leads) -> Option<String>
         || leads.by_build.get(&Build::Untouched).is_some_and(|rate| rate.hits > 0);
     text += match failing {
         Build::Untouched if passes(Build::AllSites) => {
-            " It fails as the compiler made it, and stressd's sites hide that. Sites only change a \
-             kernel's timing, so its result depends on its timing."
+            " It fails as the compiler made it, and stressd's sites hide that. Sites are the \
+             code that stressd adds where a warp can be stalled. They only change a kernel's \
+             timing, so its result depends on its timing."
         }
         Build::Untouched => "",
         _ if passes(Build::Untouched) => {
-            " Sites alone bring it on. They only change a kernel's timing, so its result depends on its \
-             timing. A fault of stressd's rewriter is not ruled out."
+            " Sites alone bring it on, with no stall. They are the code that stressd adds \
+             where a warp can be stalled, and only change a kernel's timing, so its result \
+             depends on its timing. A fault of stressd's rewriter is not ruled out."
         }
         _ if fails_untouched => "",
         _ => {
@@ -100,12 +102,8 @@ fn builds(finding: &Finding, program: &Program, leads: &Leads) -> Option<String>
     };
     text += match finding.failure() {
         _ if bare.is_none() => "",
-        Failure::Hang(_) => {
-            " With nothing of stressd's, a run that did not end in time counts as a hang."
-        }
-        Failure::Fault(_) => {
-            " With nothing of stressd's, a fault shows only if the command reports it."
-        }
+        Failure::Hang(_) => " Without stressd, a run that did not end in time counts as a hang.",
+        Failure::Fault(_) => " Without stressd, a fault shows only if the command reports it.",
         _ => "",
     };
     Some(text)

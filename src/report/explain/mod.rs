@@ -230,7 +230,7 @@ fn stalls(finding: &Finding) -> Option<String> {
     text += &match finding.control().filter(|rate| rate.trials > 0) {
         Some(rate) if rate.hits == 0 => format!(" With no stall it never failed: {rate}."),
         Some(rate) => format!(" It also fails with no stall: {rate}."),
-        None => " The control with no stall was not measured.".into(),
+        None => " How often it fails with no stall was not measured.".into(),
     };
     Some(
         text + " A stall only sleeps before an instruction. The hardware may hold a warp back in \
@@ -275,8 +275,10 @@ pub(super) fn workaround(finding: &Finding) -> Option<String> {
         return tried().next().map(|_| "None of the workarounds that were tried helped.".into());
     };
     let time = best.relative_time.map(|time| format!(" A call then took {time:.2}x as long."));
-    let caveat = control
-        .map(|_| " The changes that let the library choose again may pass for that reason alone.");
+    let caveat = control.map(|_| {
+        " The changes that let the library choose its algorithm again may pass for that \
+         reason alone."
+    });
     Some(format!(
         "Workaround: {}. Failed trials with it: {}.{}{}",
         best.change,

@@ -42,7 +42,10 @@ fn rows(pressure: &Pressure) -> Vec<Row> {
 
 fn setting(pressure: &Pressure) -> String {
     let Pressure { sms, sms_taken, .. } = pressure;
-    format!("Each co-runner holds {sms_taken} of {sms} SMs. The control takes no bandwidth.")
+    format!(
+        "Each co-runner holds {sms_taken} of {sms} SMs. The control is a co-runner that takes \
+         no bandwidth."
+    )
 }
 
 /// The verdict comes first.

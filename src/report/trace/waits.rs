@@ -34,7 +34,11 @@ impl fmt::Display for Waits {
             counted(self.dropped_events, "event")
         )?;
         if self.dropped_events > 0 {
-            writeln!(f, "          A warp that dropped events counts from its oldest one left.")?;
+            writeln!(
+                f,
+                "          Where a warp's oldest events were dropped, its times count from the \
+                 oldest one that was kept."
+            )?;
         }
         for role in &self.roles {
             let (name, lifetime) = (numbered("warp", &role.warps), duration(role.lifetime_ns));

@@ -69,7 +69,9 @@ impl RecordedPlan {
         };
         match plan.kernels.iter().all(is_sound) {
             true => Ok(plan),
-            false => Err(Invalid("it has a stall that is too long, or in no row".into())),
+            false => {
+                Err(Invalid("it has a stall that is too long, or that belongs to no CTA".into()))
+            }
         }
     }
 

@@ -22,7 +22,7 @@ impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Setup::With(build) => build.fmt(f),
-            Setup::Bare => f.write_str("nothing of stressd's"),
+            Setup::Bare => f.write_str("stressd left out"),
         }
     }
 }

@@ -137,7 +137,9 @@ impl<'r, 'a> Diagnoser<'r, 'a> {
             } else if is_last {
                 break Cause::Unknown;
             } else if round == 0 {
-                self.runner.announce("a control failed: finding out whether stressd is the cause");
+                self.runner.announce(
+                    "a run with no stalls failed: finding out whether stressd is the cause",
+                );
             }
             let bare = (round == 0 || needs_bare).then_some(Setup::Bare);
             for setup in (round > 0).then_some(own).into_iter().chain(others).chain(bare) {
@@ -295,13 +297,14 @@ impl Diagnosis {
                  whether stressd is the cause: give it more --minutes"
             ),
             _ if rewritten.any(|kernel| has_no_original(&kernel.dealer.kernel.symbol)) => format!(
-                "the command fails with no stalls ({symptom}). Some of its kernels have their sites built \
-                 in, and stressd has no untouched build of them. If a build by plain nvcc passes, their \
-                 result depends on their timing, or stressd's rewriter is at fault"
+                "the command fails with no stalls ({symptom}). Some of its kernels were \
+                 instrumented when they were compiled, and stressd has no untouched build \
+                 of them. If a build by plain nvcc passes, their result depends on their \
+                 timing, or stressd's rewriter is at fault"
             ),
             _ => format!(
-                "the command fails with no stalls ({symptom}), also with nothing of stressd's, so \
-                 stalls can show nothing"
+                "the command fails with no stalls ({symptom}), and also without stressd, \
+                 so stalls can show nothing"
             ),
         };
         CannotRun(format!("{why}.\n  {self}.\n{output}").trim_end().into())

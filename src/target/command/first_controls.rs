@@ -39,8 +39,8 @@ impl FirstControls {
             match run.ending {
                 RunEnding::Failed(_) => return Ok(Some(run)),
                 RunEnding::Cut(_) if runner.program.same_output => bail!(CannotRun(format!(
-                    "a control had not ended after {:.1?}, so there is no output to compare: raise \
-                     --control-seconds and --minutes",
+                    "a control (a run with no stalls) had not ended after {:.1?}, so there \
+                     is no output to compare: raise --control-seconds and --minutes",
                     run.as_control.took
                 ))),
                 RunEnding::Cut(waited) => self.stopped = Some((run.as_control.took, waited)),

@@ -142,7 +142,8 @@ impl KeptCommand {
             thread::sleep(POLL);
         }
         let report: Option<Report> = serde_json::from_reader(&self.socket).context(
-            "the process that keeps the command was lost, so parts of that may still run",
+            "stressd's helper process that starts and stops the command has died, so some \
+             of the command's processes may still run",
         )?;
         Ok((report.transpose().map_err(CannotRun)?, self.output.finish()))
     }

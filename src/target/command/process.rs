@@ -106,12 +106,17 @@ impl Process<'_> {
                 }
                 Message::Heartbeat(activity) => self.heartbeat(activity),
                 Message::Fault(error) => {
-                    let fault = Fault::of(error, None).context("an error that is no fault")?;
+                    let fault = Fault::of(error, None).context(
+                        "it reported a device fault with an error code that stressd does not know",
+                    )?;
                     self.raise(Failure::Fault(fault), None, None)
                 }
                 Message::Unarmed { kernel, error } => {
                     let known = self.kernel(kernel)?.known;
-                    let why = format!("the driver would not take its plans (error {error})");
+                    let why = format!(
+                        "the driver failed when stressd set up the memory for its stalls \
+                         (error {error})"
+                    );
                     lock(self.shared.kernels).all[known].obstacle = Some(Obstacle::Driver(why));
                 }
             }
@@ -120,7 +125,7 @@ impl Process<'_> {
     }
 
     fn kernel(&mut self, number: usize) -> Result<&mut Loaded> {
-        self.loaded.get_mut(number).context("a kernel that it has not introduced")
+        self.loaded.get_mut(number).context("it named a kernel that it had not reported before")
     }
 
     fn meet(&mut self, met: Introduction) -> Vec<u32> {
@@ -193,7 +198,9 @@ impl Process<'_> {
         let monitor =
             stuck.or(self.loaded.last()).and_then(|kernel| self.shared.monitors.get(&kernel.gpu));
         let trace = monitor
-            .map_or(Err("the GPU is none that stressd watches".into()), |it| it.trace(since));
+            .map_or(Err("stressd does not watch the GPU that the kernel ran on".into()), |it| {
+                it.trace(since)
+            });
         let nvml = trace.as_ref().map_or(NvmlVerdict::Unknown, |trace| trace.verdict);
         if forced.is_some() || self.shared.timeouts.is_hang(&symptoms, nvml) {
             let unfused = Hang { waits: Vec::new(), launch: None, forced: false };

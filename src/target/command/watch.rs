@@ -185,7 +185,7 @@ impl RunWatch<'_> {
             lock(&self.shared.board).alarm.as_ref().map(|alarm| (alarm.pid, alarm.failure.clone()));
         Some(match alarm? {
             (_, Failure::Hang(hang)) if hang.forced => {
-                Err(anyhow!("the wait had been forced through"))
+                Err(anyhow!("--force-waits had already ended the wait"))
             }
             (pid, Failure::Hang(_)) => by_process::take(self.folder, pid),
             (pid, _) => by_process::of_exception(self.folder, pid),

@@ -406,7 +406,11 @@ impl Trial {
             JobEnding::Wrong(wrong) => Outcome::Failed(Failure::WrongResult(wrong)),
             JobEnding::Forced { waits, .. } => {
                 if self.mode == Mode::InPlace {
-                    missing.push("No coredump and no NVML trace: the fuse's last resort ended the wait first".into());
+                    missing.push(
+                        "No coredump and no NVML trace: the wait's fuse (timeout) ended the \
+                         hang before they could be taken"
+                            .into(),
+                    );
                 }
                 hang(waits, None, true)
             }

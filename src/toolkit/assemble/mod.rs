@@ -134,8 +134,12 @@ impl Attempt {
             }
             Density::Full => return None,
             Density::SyncOnly => "sites at synchronisation only, and none at loads and stores",
-            Density::FusesOnly => "fuses only, and no sites",
-            Density::Untouched => "no sites and no fuses",
+            Density::FusesOnly => {
+                "fuses (timeouts on its waits) only, and no sites at which to stall"
+            }
+            Density::Untouched => {
+                "no sites at which to stall, and no fuses (timeouts on its waits)"
+            }
         };
         let change = match self.cause? {
             Change::Serialises => "ptxas would serialise wgmma",
@@ -225,7 +229,7 @@ fn note(attempts: &Attempts) -> Option<String> {
     let mut notes: Vec<String> = attempts.iter().filter_map(|(name, it)| it.note(name)).collect();
     if notes.len() > MAX_NAMED_IN_A_NOTE {
         let more = notes.drain(MAX_NAMED_IN_A_NOTE..).count();
-        notes.push(format!("{more} more lost sites or spill"));
+        notes.push(format!("{more} more kernels have fewer sites or spill registers"));
     }
     (!notes.is_empty()).then(|| notes.join("; "))
 }

@@ -85,7 +85,7 @@ fn a_kernel_that_takes_nothing_is_left_as_it_is() {
     let (kept, _) = instrument_with(|_, _| (if first.take() { 62 } else { 70 }, 0, ""));
     assert_eq!(sites(&kept), [2, 0, 0]);
     assert!(!kept.rewritten.ptx.split_once(".entry k").unwrap().1.contains("stressd"));
-    assert!(kept.note.unwrap().starts_with("`k` has no sites and no fuses"));
+    assert!(kept.note.unwrap().starts_with("`k` has no sites at which to stall, and no fuses"));
 }
 
 #[test]

@@ -88,9 +88,9 @@ fn compared(expected: &Expected) -> String {
     let (fields, varying) = (&expected.fields, expected.fields.varying_fields());
     let mut text = match (expected.is_exact(), fields.compared_lines(), fields.compared_fields()) {
         (true, ..) => "All of stdout was compared with the controls', byte for byte.".into(),
-        (_, 0, _) => {
-            "NO OUTPUT WAS COMPARED: the controls have no line of stdout in common.".into()
-        }
+        (_, 0, _) => "NO OUTPUT WAS COMPARED: the controls (the runs with no stalls) have no line \
+            of stdout in common."
+            .into(),
         (_, lines, 0) => {
             format!("Lines of stdout compared with the controls': {lines}, but no number in them.")
         }
@@ -132,7 +132,7 @@ impl fmt::Display for Checks {
         if !self.has(CommandCheck::Output) && !self.has(CommandCheck::FailOn) {
             let sign = match self.has(CommandCheck::ExitStatus) {
                 true => "exits with a status other than 0, or prints a NaN or an infinity",
-                false => "prints a NaN or an infinity, since no control ran to its end",
+                false => "prints a NaN or an infinity, since no run without stalls came to its end",
             };
             let flags = if self.output_compared.is_some() {
                 "--fail-on"
@@ -146,7 +146,10 @@ impl fmt::Display for Checks {
             )?;
         }
         (self.non_finite_in_controls.iter()).try_for_each(|line| {
-            writeln!(f, "  Every control printed this, so it counts as no failure: {line}")
+            writeln!(
+                f,
+                "  Every run with no stalls printed this, so it counts as no failure: {line}"
+            )
         })
     }
 }

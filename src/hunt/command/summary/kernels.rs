@@ -191,9 +191,10 @@ fn missed(known: &Known, was_searched: bool) -> (String, Option<&'static str>) {
             Some("Try it with a smaller tile, or with room for more registers"),
         ),
         Some(Obstacle::NothingToRace) => ("it has no instruction that could race", None),
-        Some(Obstacle::FailsWithSites) => {
-            ("the command fails with its sites alone", Some("Fix that finding first"))
-        }
+        Some(Obstacle::FailsWithSites) => (
+            "the command fails once this kernel is instrumented, even with no stall",
+            Some("Fix that finding first"),
+        ),
         Some(Obstacle::Driver(why)) => (&**why, Some("`stressd doctor` checks the driver")),
         None if known.launches.all == 0 => ("it was never launched", None),
         None if !was_searched => ("no run under stalls launched it", Some(LONGER)),

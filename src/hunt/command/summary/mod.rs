@@ -53,7 +53,8 @@ impl ExecSummary {
             Some("it ended before the first run under stalls")
         } else if stalled_launches == 0 {
             Some(
-                "NO KERNEL WAS STALLED. The runs had only launch gaps and the watchdog, which show few races",
+                "NO KERNEL WAS STALLED. The runs only had pauses between launches and were \
+                 watched for hangs, which shows few races",
             )
         } else {
             let has_an_end = runner.baseline.is_some();

@@ -79,8 +79,8 @@ impl Compilers {
         let caches = Caches::open(kept_in, &folder, &tools).with_context(failed)?;
         let compilers = Compilers { found_at: changed_at(&caches), folder, tools, caches, cache };
         if compilers.preloaded().is_none() {
-            let why =
-                "NVRTC's cubins cannot be stalled while TMPDIR has a space or a colon in it\n";
+            let why = "NVRTC's cubins cannot be stalled while TMPDIR has a space or a colon in \
+                it: set it to another folder\n";
             warnings::add_to(&compilers.folder.join(WARNINGS), why);
         }
         Ok(compilers)
