@@ -123,12 +123,13 @@ impl Table {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Table, Invalid> {
-        let head = head_of(bytes).filter(|head| head.version == VERSION);
+        let damaged = || Invalid("its table of sites is damaged".into());
+        let head = Some(head_of(bytes).ok_or_else(damaged)?).filter(|head| head.version == VERSION);
         let calls =
             head.ok_or(Invalid("it was built by a newer stressd".into()))?.calls_bytes as usize;
         let packed = Table::without_head(bytes).get(calls..).unwrap_or_default();
         let json = BufReader::new(DeflateDecoder::new(packed).take(MAX_JSON_BYTES));
-        serde_json::from_reader(json).map_err(|_| Invalid("its table of sites is damaged".into()))
+        serde_json::from_reader(json).map_err(|_| damaged())
     }
 
     /// The part that is the same in every process.
@@ -159,7 +160,9 @@ mod tests {
         bytes.extend([0; 3]);
         assert_eq!((Table::decode(&bytes), Table::base(&bytes)), (Ok(table.clone()), Some(0)));
         assert_eq!(Table::base(&table.encode(false, &BTreeSet::new())), None);
-        assert!(Table::decode(&bytes[..60]).unwrap_err().0.contains("damaged"));
+        for end in [20, 60] {
+            assert!(Table::decode(&bytes[..end]).unwrap_err().0.contains("damaged"));
+        }
         bytes[0] = 2;
         assert!(Table::decode(&bytes).unwrap_err().0.contains("newer stressd"));
     }

@@ -56,13 +56,17 @@ impl<'a> Replaying<'a> {
 
     /// `is_costly` says that it cost a device exception or a killed process.
     pub fn failed(&mut self, failure: Failure, is_costly: bool) {
-        let is_hit = self.finding.failure().is_like(&failure);
+        let signature = Signature::of(&self.finding.signature.family, &failure);
+        // A user's kernel may hang at more or fewer waits from run to run, and is rebuilt.
+        let is_hit = match self.finding.program {
+            Some(_) => self.finding.failure().is_like(&failure),
+            None => signature == self.finding.signature,
+        };
         self.replay.rate.record(is_hit);
         self.budget.spend(is_costly.into());
         if !is_hit {
-            let family = &self.finding.signature.family;
             self.replay.other_failures += 1;
-            self.replay.other.get_or_insert_with(|| Signature::of(family, &failure));
+            self.replay.other.get_or_insert(signature);
         }
         self.confirmed = Some(failure);
     }

@@ -23,7 +23,11 @@ fn trains_as_without_stressd(mode: &str, exit: i32) -> Value {
     assert_eq!(after_exec, 1 + count("controls") + count("runs"), "{summary:#}");
     assert!(summary["kernels"].to_string().contains("cudnn_generated"), "{summary:#}");
     assert_eq!(summary["notes"], json!([]));
-    bench.run(&format!("trace --gpu 0 {command}")).exits(exit);
+    let traced = bench.run(&format!("trace --gpu 0 {command}")).exits(exit).json();
+    assert!(
+        exit != 0 || traced["not_traced"].to_string().contains("cudnn_generated"),
+        "{traced:#}"
+    );
 
     let runs = runs();
     assert!(runs.len() > after_exec && runs.iter().all(|run| run.len() == runs[0].len()));

@@ -112,10 +112,11 @@ pub fn workarounds(params: &Params) -> Vec<Remedy> {
         ),
     ]
     .into_iter()
-    .filter(|(_, applies, changed)| *applies && *changed != params && checked(changed).is_ok())
-    .map(|(name, _, changed)| Remedy {
+    .enumerate()
+    .filter(|(_, (_, applies, changed))| *applies && *changed != params && checked(changed).is_ok())
+    .map(|(row, (name, _, changed))| Remedy {
         change: name.into(),
-        is_control: changed == unpinned(&params),
+        is_control: row == 0,
         params: changed,
     })
     .collect()
