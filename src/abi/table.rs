@@ -124,10 +124,12 @@ impl Table {
 
     pub fn decode(bytes: &[u8]) -> Result<Table, Invalid> {
         let damaged = || Invalid("its table of sites is damaged".into());
-        let head = Some(head_of(bytes).ok_or_else(damaged)?).filter(|head| head.version == VERSION);
-        let calls =
-            head.ok_or(Invalid("it was built by a newer stressd".into()))?.calls_bytes as usize;
-        let packed = Table::without_head(bytes).get(calls..).unwrap_or_default();
+        let head = head_of(bytes).ok_or_else(damaged)?;
+        if head.version != VERSION {
+            return Err(Invalid("it was built by a newer stressd".into()));
+        }
+        let packed =
+            Table::without_head(bytes).get(head.calls_bytes as usize..).unwrap_or_default();
         let json = BufReader::new(DeflateDecoder::new(packed).take(MAX_JSON_BYTES));
         serde_json::from_reader(json).map_err(|_| damaged())
     }

@@ -23,3 +23,10 @@ pub use rate::{Excess, Rate};
 pub use same_output::{SameOutput, TOLERANCE};
 pub use signature::{FailureKind, SIGNATURE_VERSION, Signature};
 pub use wrong_result::{ErrorClass, WrongElement, WrongResult};
+
+/// How much of a line of a command's output a verdict quotes.
+const QUOTED_CHARS: usize = 200;
+
+pub fn excerpt(line: &str) -> String {
+    line.chars().take(QUOTED_CHARS).collect()
+}

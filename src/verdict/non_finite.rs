@@ -5,9 +5,10 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::{QUOTED_CHARS, excerpt};
+
 /// Output that is all NaNs under ever new labels must not fill the memory.
 const MAX_LABELS: usize = 1000;
-const QUOTED_CHARS: usize = 200;
 
 /// A word, with what joins it to a path or an option's name.
 static WORD: LazyLock<Regex> =
@@ -21,6 +22,12 @@ pub struct NonFinite(BTreeMap<(String, &'static str), String>);
 
 impl NonFinite {
     const NAN: &str = "a NaN";
+
+    pub fn in_text(text: &str) -> NonFinite {
+        let mut found = NonFinite::default();
+        text.lines().for_each(|line| found.read(line));
+        found
+    }
 
     pub fn read(&mut self, line: &str) {
         if !ANY.is_match(line) {
@@ -40,7 +47,7 @@ impl NonFinite {
             if self.0.len() < MAX_LABELS {
                 let before = line[..word.start()].char_indices().nth_back(QUOTED_CHARS / 2);
                 let from = before.map_or(0, |(at, _)| at);
-                let quoted = || line[from..].trim().chars().take(QUOTED_CHARS).collect();
+                let quoted = || excerpt(line[from..].trim());
                 let label = label.replace(|c: char| c.is_ascii_digit(), "");
                 self.0.entry((label, kind)).or_insert_with(quoted);
             }
@@ -74,15 +81,10 @@ impl NonFinite {
 mod tests {
     use super::*;
 
-    fn read(text: &str) -> NonFinite {
-        let mut found = NonFinite::default();
-        text.lines().for_each(|line| found.read(line));
-        found
-    }
-
     #[test]
     fn values_count_and_words_that_hold_their_letters_do_not() {
-        let kinds = |line| read(line).beyond(&NonFinite::default()).first().map(|it| it.0);
+        let kinds =
+            |line| NonFinite::in_text(line).beyond(&NonFinite::default()).first().map(|it| it.0);
         for line in ["loss nan", "loss=-nan,", "tensor([1.0, nan])", "{\"x\": NaN}", "it is nan."] {
             assert_eq!(kinds(line), Some("a NaN"), "{line}");
         }
@@ -98,9 +100,10 @@ mod tests {
 
     #[test]
     fn one_that_the_controls_print_hides_none_under_another_label() {
-        let usual = read("step 0 best inf\nnorm nan").in_both(&read("step 3 best inf"));
-        assert_eq!(read("step 9 best inf").beyond(&usual), []);
-        let got = read("best inf\nloss inf\nnorm nan");
+        let usual = NonFinite::in_text("step 0 best inf\nnorm nan")
+            .in_both(&NonFinite::in_text("step 3 best inf"));
+        assert_eq!(NonFinite::in_text("step 9 best inf").beyond(&usual), []);
+        let got = NonFinite::in_text("best inf\nloss inf\nnorm nan");
         assert_eq!(got.beyond(&usual), [("a NaN", "norm nan"), ("an infinity", "loss inf")]);
     }
 }

@@ -71,7 +71,7 @@ fn a_field_that_only_later_controls_show_to_vary_leaves_no_finding() {
         "echo >> runs; ./client k.ptx healthy checksum; echo epoch $(( $(wc -l < runs) / 5 ))";
     let ran = machine.start_script("--same-output --runs 6", script).finish().exits(0);
     ran.prints("A later control differed").prints("`epoch`");
-    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
+    machine.has_no_findings();
 }
 
 #[test]

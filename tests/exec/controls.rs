@@ -8,10 +8,6 @@ use crate::machine::{Found, Machine};
 /// It fails in about one run of five, whatever that run is given.
 const FLAKY: &str = "echo >> runs; [ $(( $(wc -l < runs | cksum | cut -d' ' -f1) % 5 )) != 0 ]";
 
-fn has_no_findings(machine: &Machine) {
-    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
-}
-
 #[test]
 fn a_part_of_stressd_that_breaks_the_command_is_left_out_and_named() {
     for (test, part) in [
@@ -35,7 +31,7 @@ fn a_fault_that_a_part_of_stressd_causes_is_no_finding() {
     let script =
         "echo $LD_PRELOAD | grep -q stressd && bug='always faults'; ./client k.ptx $bug healthy";
     machine.start_script("--runs 1", script).finish().exits(0).prints("what NVRTC compiles");
-    has_no_findings(&machine);
+    machine.has_no_findings();
 }
 
 #[test]
@@ -68,7 +64,7 @@ fn a_command_that_the_shim_breaks_is_not_blamed() {
     ran.prints("stressd makes the command fail").prints("0 of 6 with stressd left out");
     let traced = machine.start("trace -- sh -c", &[script]).finish();
     traced.exits(3).logs("stressd makes the command fail");
-    has_no_findings(&machine);
+    machine.has_no_findings();
 }
 
 #[test]
@@ -78,7 +74,7 @@ fn a_command_that_always_fails_is_refused_once_it_has_failed_with_nothing_of_str
     let ran = machine.exec("", "from=plain.ptx always plain").exits(3);
     ran.prints("also without stressd").prints("2 of 2 with untouched kernels");
     machine.exec("", "always corrupts").exits(3).prints("no untouched build of them");
-    has_no_findings(&machine);
+    machine.has_no_findings();
 }
 
 #[test]
@@ -143,7 +139,7 @@ fn a_command_that_fails_now_and_then_by_itself_is_hunted_and_leaves_no_finding()
         let script = format!("./client k.ptx launches=8 healthy; {FLAKY}");
         let ran = machine.start_script("--runs 25", &script).finish().exits(0);
         ran.prints("FAILS NOW AND THEN BY ITSELF").prints("runs under stalls: 25");
-        has_no_findings(&machine);
+        machine.has_no_findings();
     }
 }
 
@@ -164,7 +160,7 @@ fn a_command_that_starts_to_fail_by_itself_has_its_finding_taken_back() {
         "echo >> runs; n=$(wc -l < runs); ./client k.ptx healthy; [ $n != 4 -a $n -lt 90 ]";
     let ran = machine.start_script("--runs 30", script).finish().exits(3);
     ran.prints("fails with no stalls").logs("found: ");
-    has_no_findings(&machine);
+    machine.has_no_findings();
 }
 
 #[test]
@@ -173,7 +169,7 @@ fn a_failure_in_a_run_that_got_no_stalls_is_no_finding() {
     // Its first run after the controls fails before it launches anything.
     let script = "echo >> runs; [ $(wc -l < runs) != 3 ] && ./client k.ptx healthy";
     machine.start_script("--runs 4", script).finish().exits(0).prints("now and then by itself");
-    has_no_findings(&machine);
+    machine.has_no_findings();
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::common::{Ran, Running, STRESSD, Sandbox, items, repository};
 use crate::fake_nvml::{FakeNvml, recorded};
@@ -98,6 +98,11 @@ impl Machine {
 
     pub fn start_script(&self, options: &str, script: &str) -> Running {
         self.start(&format!("exec --seed 1 {options} -- sh -c"), &[script])
+    }
+
+    #[track_caller]
+    pub fn has_no_findings(&self) {
+        assert_eq!(self.run("corpus list --json").json()["findings"], json!([]));
     }
 
     /// Of a hunt that must end with just one finding.

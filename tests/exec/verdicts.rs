@@ -132,7 +132,7 @@ fn a_command_that_tests_nothing_is_never_clean() {
     let failing = machine.exec("", "always corrupts").exits(3);
     failing.prints("fails with no stalls (exit status 1)").prints("wrong results");
     machine.start_script("", "kill -SEGV $$").finish().exits(3).prints("SIGSEGV");
-    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
+    machine.has_no_findings();
 }
 
 #[test]
@@ -202,5 +202,5 @@ fn a_failure_that_no_control_came_as_far_as_is_no_finding() {
     let script = "echo >> runs; ./client k.ptx healthy; [ $(wc -l < runs) = 2 ] || sleep 300; sleep 2; false";
     let ran = machine.start_script("--control-seconds 5 --minutes 0.17", script).finish();
     ran.exits(3).prints("(a run with no stalls) ran as long");
-    assert_eq!(machine.run("corpus list --json").json()["findings"], json!([]));
+    machine.has_no_findings();
 }

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::command::summary::ExecSummary;
+use summary::ExecSummary;
+
 use crate::case::{Build, Site, short_name};
 use crate::error::CannotRun;
 use crate::findings::command::investigate::{CommandInvestigation, Investigated};

@@ -103,8 +103,7 @@ impl Judge {
 
     /// Whether this is a NaN or an infinity that every control now prints, and so no run can fail by.
     pub fn takes_for_usual(&self, failure: &CommandFailure) -> bool {
-        let mut printed = NonFinite::default();
-        printed.read(&failure.output);
+        let printed = NonFinite::in_text(&failure.output);
         let is_usual = |usual| printed.beyond(usual).is_empty();
         failure.check == CommandCheck::NonFinite
             && self.usual_non_finite.as_ref().is_some_and(is_usual)
@@ -113,8 +112,7 @@ impl Judge {
     /// Whether a first run may have printed it while it compiled. An autotuner times a kernel that
     /// does not fit as `inf`.
     pub fn may_be_of_a_cold_start(failure: &CommandFailure) -> bool {
-        let mut printed = NonFinite::default();
-        printed.read(&failure.output);
+        let printed = NonFinite::in_text(&failure.output);
         failure.check == CommandCheck::Output
             || failure.check == CommandCheck::NonFinite && !printed.has_a_nan()
     }

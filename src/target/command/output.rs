@@ -8,13 +8,12 @@ use std::time::Duration;
 use regex::Regex;
 use sha2::{Digest, Sha256};
 
-use crate::verdict::NonFinite;
+use crate::verdict::{NonFinite, excerpt};
 
 const HEAD_BYTES: usize = 1 << 20;
 const TAIL_BYTES: usize = 2000;
 /// A longer line is read in pieces.
 const LINE_BYTES: usize = 1 << 16;
-const QUOTED_CHARS: usize = 200;
 /// A process that is none of the command's may have been handed a pipe.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -39,7 +38,7 @@ impl Stream {
         let is_match =
             !line.is_empty() && self.fail_on.as_ref().is_some_and(|it| it.is_match(&line));
         if is_match {
-            self.first_match.get_or_insert_with(|| line.chars().take(QUOTED_CHARS).collect());
+            self.first_match.get_or_insert_with(|| excerpt(&line));
         }
     }
 }

@@ -14,7 +14,6 @@ use lines::{OutputLine, OutputLines, lines};
 
 /// The share by which a decimal may differ, unless the user or the controls ask for more.
 pub const TOLERANCE: f64 = 1e-3;
-const QUOTED_CHARS: usize = 200;
 /// How far a line is looked for among those that are still to come.
 const FURTHEST_MOVE: usize = 1024;
 
@@ -174,7 +173,7 @@ impl SameOutput {
 }
 
 fn quoted(line: Option<&OutputLine>) -> String {
-    line.map_or("(nothing)", |line| line.text.trim_end()).chars().take(QUOTED_CHARS).collect()
+    super::excerpt(line.map_or("(nothing)", |line| line.text.trim_end()))
 }
 
 #[cfg(test)]
