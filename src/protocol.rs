@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::abi::SiteId;
 use crate::abi::slot::Fuses;
+use crate::abi::table::NumberedFunction;
 use crate::calibration::Timing;
 use crate::case::{Conditions, Stall};
 use crate::device::Device;
@@ -63,6 +64,8 @@ pub struct Job {
     /// The cubins of `harness.cu` and of the recipe's source.
     pub harness: PathBuf,
     pub cubin: Option<PathBuf>,
+    /// Those of that cubin whose tables the worker fills in.
+    pub functions: Vec<NumberedFunction>,
     pub cublaslt: Option<PathBuf>,
     /// The worker loads and allocates what the trial needs, launches nothing, and refuses it.
     pub is_warm_up: bool,
@@ -173,6 +176,7 @@ impl Job {
             fuses: Fuses::in_place(Timing::ASSUMED),
             harness,
             cubin: None,
+            functions: Vec::new(),
             cublaslt: None,
             is_warm_up: false,
         }

@@ -75,7 +75,7 @@ fn header() -> String {
         ("Plans", slot::PLANS as u32),
         ("Bank", wire::BANK),
         ("StateBytes", mailbox::STATE_BYTES as u32),
-        ("MailboxBytes", mailbox::PROGRAM_MAILBOX_BYTES as u32),
+        ("MailboxBytes", mailbox::MAILBOX_BYTES as u32),
         ("MailPieceBytes", wire::MAIL_PIECE_BYTES as u32),
         ("HeartbeatUs", wire::HEARTBEAT.as_micros() as u32),
     ];

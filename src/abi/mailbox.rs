@@ -1,21 +1,23 @@
 //! What rewritten kernels write. The *state* is device memory, zeroed before a burst. The *mailbox* is
 //! host memory, which stays readable while the GPU hangs and after it has faulted.
 
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::mem::offset_of;
 
 use serde::{Deserialize, Serialize};
 
 use super::SiteId;
 use super::shared::shared_struct;
-use super::slot::{Fuses, PLANS};
-use crate::case::{Plan, Site};
+use super::slot::PLANS;
+use super::table::SiteInfo;
+use crate::case::Site;
 
 /// Word 0 of the state says that a fuse has blown, and this one that one has forced its wait.
 pub const STATE_FORCED: usize = 4;
-/// A byte for each stall, set if it fired.
-pub const STATE_FIRED: usize = 64;
-/// A byte for each site up to this many, set if its wait lasted a quarter of a beat.
-pub const STATE_CLOSE: usize = STATE_FIRED + Plan::MAX_STALLS;
+/// A byte for each site below [`CLOSE_SITES`], set if its wait lasted a quarter of a beat, and one for
+/// all others.
+pub const STATE_CLOSE: usize = 64;
 pub const CLOSE_SITES: usize = 512;
 /// Visits counted across calls, since a `.func` keeps no registers: a word for each hashed warp.
 pub const STATE_VISITS: usize = 2048;
@@ -41,24 +43,24 @@ pub const MAILBOX_FORCED: usize = offset_of!(MailboxHead, forced);
 /// The records of blown fuses, one for each hashed warp.
 pub const MAILBOX_RECORDS: usize = 64;
 pub const RECORDS: usize = 2048;
-pub const RECORD_BYTES: usize = size_of::<FuseRecord>();
-pub const MAILBOX_BYTES: usize = MAILBOX_RECORDS + RECORD_BYTES * RECORDS;
+/// `site | warp << 16 | parity << 21 | launch << 22`, the CTA, the address, and the beats so far.
+pub const RECORD_BYTES: usize = 16;
 
 const _: () =
     assert!(offset_of!(MailboxHead, started) == 0, "kernels store it at the address itself");
 const _: () = assert!(size_of::<MailboxHead>() <= MAILBOX_RECORDS);
 const _: () = assert!(MAILBOX_RECORDS.is_multiple_of(16), "a record is stored as one vector");
-const _: () = assert!(STATE_CLOSE + CLOSE_SITES <= STATE_VISITS);
+const _: () = assert!(STATE_CLOSE + CLOSE_SITES < STATE_VISITS);
 const _: () =
     assert!(RECORDS.is_power_of_two() && VISIT_COUNTERS.is_power_of_two(), "they are masks");
 
-/// The mailbox of a user's kernel goes on with a word for each slot: one more than the launch number in
-/// its header, once a stall of it has fired.
-pub const MAILBOX_STALLED: usize = MAILBOX_BYTES;
-/// And with a byte for each index that a stall can have, set if one with that index fired.
+/// Its *marks* begin with a word for each slot: one more than the launch number in its header, once a
+/// stall of it has fired.
+pub const MAILBOX_STALLED: usize = MAILBOX_RECORDS + RECORD_BYTES * RECORDS;
+/// They go on with a byte for each index that a stall can have, set if one with that index fired.
 pub const MAILBOX_FIRED: usize = MAILBOX_STALLED + 4 * PLANS;
-pub const PROGRAM_MAILBOX_BYTES: usize = 48 << 10;
-pub const FIRED_INDEXES: usize = PROGRAM_MAILBOX_BYTES - MAILBOX_FIRED;
+pub const MAILBOX_BYTES: usize = 48 << 10;
+pub const FIRED_INDEXES: usize = MAILBOX_BYTES - MAILBOX_FIRED;
 
 /// `S` is a [`Site`] in a finding, and the site's number on the way from the worker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,74 +77,158 @@ pub struct StuckWait<S = Site> {
 
 impl<S> StuckWait<S> {
     /// A fuse records a parity whether or not its wait has one.
-    pub fn at(&self, site: &Site, has_parity: bool) -> StuckWait {
+    pub fn at(&self, SiteInfo { site, has_parity, .. }: &SiteInfo) -> StuckWait {
         let StuckWait { launch, cta, warp, address, parity, .. } = *self;
-        let parity = parity.filter(|_| has_parity);
-        StuckWait { site: site.clone(), launch, cta, warp, address, parity }
+        let parity = parity.filter(|_| *has_parity);
+        StuckWait { site: Site::clone(site), launch, cta, warp, address, parity }
     }
 }
 
-/// `site | warp << 16 | parity << 21 | launch << 22`, the CTA, the address, and the time; or in
-/// a user's program, the beats that it has waited.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct FuseRecord(pub [u32; 4]);
+/// A wait stands while its record has been renewed within so many looks at the mailbox.
+const RENEWED_WITHIN: u64 = 5;
+/// A hang keeps at most so many of its waits.
+pub const MAX_WAITS: usize = 64;
 
-impl FuseRecord {
-    pub fn wait(self) -> Option<StuckWait<SiteId>> {
-        let [who, cta, address, _] = self.0;
-        let (site, warp, parity) = (who as SiteId, who >> 16 & 31, Some(who >> 21 & 1));
-        (site != 0).then_some(StuckWait { site, launch: who >> 22, cta, warp, address, parity })
+/// The host's copy of a mailbox, which it renews piece by piece.
+pub struct MailboxReader {
+    words: Vec<u32>,
+    /// The look at which each record last changed.
+    renewed: HashMap<usize, u64>,
+    /// The launches in which a stall has fired.
+    pub stalled_launches: u64,
+}
+
+/// A fused wait that has outlasted a beat, and has not ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Standing {
+    pub wait: StuckWait<SiteId>,
+    pub beats: u32,
+}
+
+impl MailboxReader {
+    pub fn new(bytes: usize) -> MailboxReader {
+        MailboxReader { words: vec![0; bytes / 4], renewed: HashMap::new(), stalled_launches: 0 }
     }
 
-    /// The waits that were renewed between two looks at the mailbox, and so stand now.
-    pub fn renewed(before: &[FuseRecord], now: &[FuseRecord]) -> Vec<StuckWait<SiteId>> {
-        before
-            .iter()
-            .zip(now)
-            .filter(|(before, now)| before != now)
-            .filter_map(|(_, now)| now.wait())
-            .collect()
+    /// Takes in what lay at this word at the host's `look`, which counts up.
+    pub fn update(&mut self, first_word: usize, words: &[u32], look: u64) {
+        let old = self.words.iter_mut().enumerate().skip(first_word);
+        for ((at, old), &new) in old.zip(words).filter(|((_, old), new)| **old != **new) {
+            *old = new;
+            match 4 * at {
+                byte @ MAILBOX_RECORDS..MAILBOX_STALLED => {
+                    _ = self.renewed.insert((byte - MAILBOX_RECORDS) / RECORD_BYTES, look)
+                }
+                MAILBOX_STALLED..MAILBOX_FIRED => self.stalled_launches += 1,
+                _ => {}
+            }
+        }
     }
 
-    /// The waits that stood when one was forced. Records stop there, so an older one is of a wait
-    /// that was only slow.
-    pub fn standing_when_forced(records: &[FuseRecord], fuses: Fuses) -> Vec<StuckWait<SiteId>> {
-        let written = || records.iter().filter(|record| record.wait().is_some());
-        // The clock wraps, so times are compared by their difference.
-        let age = |record: &FuseRecord, at: u32| at.wrapping_sub(record.0[3]).cast_signed();
-        let newest = written()
-            .reduce(|a, b| if age(a, b.0[3]) > 0 { b } else { a })
-            .map_or(0, |last| last.0[3]);
+    pub fn head(&self) -> MailboxHead {
+        bytemuck::cast_slice(&self.words[..size_of::<MailboxHead>() / 4])[0]
+    }
+
+    pub fn last_launch(&self) -> Option<u32> {
+        self.head().started.checked_sub(1)
+    }
+
+    pub fn was_forced(&self) -> bool {
+        self.head().forced != 0
+    }
+
+    pub fn has_fired(&self, index: usize) -> bool {
+        let bytes: &[u8] = bytemuck::cast_slice(&self.words);
+        bytes.get(MAILBOX_FIRED + index).is_some_and(|&byte| byte != 0)
+    }
+
+    /// The most that any wait has lasted, whether or not it still stands.
+    pub fn most_beats(&self) -> u32 {
+        self.renewed.keys().filter_map(|&at| self.record(at)).map(|it| it.beats).fold(0, u32::max)
+    }
+
+    /// The oldest first. Records stop when a wait is forced, so then the latest ones count, but for
+    /// those with one beat: such a wait may only have been slow.
+    pub fn standing(&self, look: u64) -> Vec<Standing> {
+        let (now, fewest_beats) = match self.was_forced() {
+            true => (self.renewed.values().copied().fold(0, u64::max), self.most_beats().min(2)),
+            false => (look, 0),
+        };
         let recent =
-            |record: &&FuseRecord| age(record, newest).cast_unsigned() <= fuses.beat_ns / 2 * 3;
-        written().filter(recent).filter_map(|record| record.wait()).collect()
+            self.renewed.iter().filter(|(_, at)| now.saturating_sub(**at) <= RENEWED_WITHIN);
+        let records = recent.filter_map(|(&at, _)| self.record(at));
+        let mut waits: Vec<Standing> = records.filter(|it| it.beats >= fewest_beats).collect();
+        waits.sort_by_key(|it| (Reverse(it.beats), it.wait.launch, it.wait.cta, it.wait.warp));
+        waits
+    }
+
+    /// Those that stand, as a hang keeps them: in order of place, and one for each site at least.
+    pub fn stuck_waits(&self, look: u64) -> Vec<StuckWait<SiteId>> {
+        let mut waits: Vec<_> = self.standing(look).into_iter().map(|it| it.wait).collect();
+        let place = |wait: &StuckWait<SiteId>| (wait.launch, wait.cta, wait.warp);
+        waits.sort_by_key(place);
+        let mut sites = HashSet::new();
+        let (mut kept, repeats): (Vec<_>, Vec<_>) =
+            waits.into_iter().partition(|wait| sites.insert(wait.site));
+        kept.extend(repeats);
+        kept.truncate(MAX_WAITS);
+        kept.sort_by_key(place);
+        kept
+    }
+
+    fn record(&self, at: usize) -> Option<Standing> {
+        let words = &self.words[(MAILBOX_RECORDS + RECORD_BYTES * at) / 4..];
+        let &[who, cta, address, beats] = words.first_chunk()?;
+        let (site, warp, parity) = (who as SiteId, who >> 16 & 31, Some(who >> 21 & 1));
+        // A record has only the low bits of its launch's number.
+        let latest = self.last_launch().unwrap_or(0);
+        let launch = latest.checked_sub(latest.wrapping_sub(who >> 22) % PLANS as u32);
+        let wait =
+            StuckWait { site, launch: launch.unwrap_or(who >> 22), cta, warp, address, parity };
+        (site != 0).then_some(Standing { wait, beats })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::calibration::Timing;
+
+    fn record(reader: &mut MailboxReader, at: u32, site: u32, beats: u32, look: u64) {
+        let words = [site | 3 << 16 | 1 << 21 | 2 << 22, at, 1024, beats];
+        reader.update(MAILBOX_RECORDS / 4 + 4 * at as usize, &words, look);
+    }
+
+    fn sites(reader: &MailboxReader, look: u64) -> Vec<SiteId> {
+        reader.standing(look).iter().map(|it| it.wait.site).collect()
+    }
 
     #[test]
-    fn a_wait_that_was_only_slow_is_left_out() {
-        let record =
-            |site: u32, time: u32| FuseRecord([site | 3 << 16 | 1 << 21 | 2 << 22, 40, 1024, time]);
-        let records = [
-            record(1, u32::MAX - 2_000_000),
-            FuseRecord::default(),
-            record(2, 100),
-            record(3, u32::MAX - 9),
-        ];
-        let sites =
-            |waits: Vec<StuckWait<SiteId>>| waits.iter().map(|wait| wait.site).collect::<Vec<_>>();
-        assert_eq!(
-            sites(FuseRecord::standing_when_forced(&records, Fuses::forcing(Timing::ASSUMED))),
-            [2, 3]
-        );
-        let later = [records[0], records[1], record(2, 900), records[3]];
-        let expected =
-            StuckWait { site: 2, launch: 2, cta: 40, warp: 3, address: 1024, parity: Some(1) };
-        assert_eq!(FuseRecord::renewed(&records, &later), [expected]);
+    fn a_wait_stands_while_it_is_renewed_and_has_its_whole_launch_number() {
+        let mut reader = MailboxReader::new(MAILBOX_BYTES);
+        reader.update(0, &[3000], 0);
+        record(&mut reader, 7, 1, 1, 0);
+        record(&mut reader, 40, 2, 9, 8);
+        let wait =
+            StuckWait { site: 2, launch: 2050, cta: 40, warp: 3, address: 1024, parity: Some(1) };
+        assert_eq!(reader.standing(9), [Standing { wait, beats: 9 }]);
+        assert_eq!((sites(&reader, 5), sites(&reader, 99)), (vec![2, 1], vec![]));
+    }
+
+    #[test]
+    fn once_a_wait_is_forced_one_that_was_only_slow_is_left_out() {
+        let mut reader = MailboxReader::new(MAILBOX_BYTES);
+        for (site, beats) in [(1, 1), (2, 5), (3, 6)] {
+            record(&mut reader, site, site, beats, 0);
+        }
+        reader.update(0, &[3, 1], 0);
+        assert_eq!(sites(&reader, 99), [3, 2]);
+    }
+
+    #[test]
+    fn a_hang_keeps_a_wait_of_each_site() {
+        let mut reader = MailboxReader::new(MAILBOX_BYTES);
+        (0..200).for_each(|at| record(&mut reader, at, 1 + at / 199, 4, 0));
+        let ctas = reader.stuck_waits(0).into_iter().map(|wait| wait.cta);
+        assert!(ctas.eq((0..63).chain([199])));
     }
 }

@@ -1,4 +1,4 @@
-//! The table that a user's rewritten function carries in its module, so that a program is whole
+//! The table that a rewritten function carries in its module, so that a program is whole
 //! wherever it is copied to. Programs outlive releases, so the format has a version.
 //!
 //! After its head come the names of the functions that it calls, each ended by a zero, and then a
@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 use std::io::{BufReader, Read};
 use std::mem::offset_of;
+use std::ops::Range;
 use std::sync::Arc;
 
 use flate2::Compression;
@@ -20,6 +21,8 @@ use crate::case::{Invalid, Site};
 pub const VERSION: u32 = 1;
 /// Before the function's name, in the table's symbol.
 pub const PREFIX: &str = "__stressd_sites_";
+/// The ring through which an entry passes its slot on to `.func`s. Linking makes one of all.
+pub const RING: &str = "__stressd_ring";
 /// The sites of a module's `.func`s are numbered from here on.
 #[cfg(test)]
 pub const FIRST_FUNC_BASE: u32 = 0x8000;
@@ -31,11 +34,11 @@ shared_struct! {
     /// The host fills in the base, the slots and the launches to stall.
     TableHead {
         version: u32,
-        /// Of a `.func`'s site numbers.
+        /// Of its site numbers. An entry that release 0.1.0 rewrote must have 0.
         site_base: u32,
         /// The address of an entry's.
         slots: u64,
-        /// Those that are stalled.
+        /// Those that get a slot of their own. All others share the one behind the last.
         first_launch: u32,
         launches: u32,
         slot_bytes: u32,
@@ -64,6 +67,34 @@ pub const STARTED: usize = offset_of!(TableHead, started);
 // Kernels load the first two as a vector, and the third from behind it.
 const _: () = assert!(WINDOW.is_multiple_of(8) && offset_of!(TableHead, launches) == WINDOW + 4);
 const _: () = assert!(offset_of!(TableHead, slot_bytes) == WINDOW + 8);
+
+pub fn table_symbol(function: &str) -> String {
+    format!("{PREFIX}{function}")
+}
+
+/// That of the ring in which an entry's launches claim their numbers.
+pub fn ring_symbol(entry: &str) -> String {
+    format!("{RING}_{entry}")
+}
+
+/// A function with a table, and where its sites begin among those of its module.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NumberedFunction {
+    pub name: String,
+    pub is_entry: bool,
+    pub site_base: SiteId,
+}
+
+impl NumberedFunction {
+    /// The bytes of a head that the host fills in.
+    pub const FILLED: Range<usize> = SITE_BASE..STARTED + 4;
+
+    /// Its head before a burst whose first `launches` have slots of their own, `slot_bytes` apart.
+    pub fn head(&self, slots: u64, launches: u32, slot_bytes: u32) -> TableHead {
+        let site_base = self.site_base.into();
+        TableHead { site_base, slots, launches, slot_bytes, ..TableHead::default() }
+    }
+}
 
 /// Which instructions get sites. Fewer are tried when more would change the kernel's nature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use crate::abi::table::{Density, Fuse, SiteInfo};
 use crate::case::distinct_names;
 use crate::error::{BadInput, Exit};
 use crate::files;
-use crate::ptx::{self, Delivery, Options, PtxError, Rewritten};
+use crate::ptx::{self, Options, PtxError, Rewritten, Tracing};
 use crate::toolkit::{Compiler, MAX_SOURCE_BYTES, Rejected, run_tool, user_source};
 use crate::workload::Sources;
 
@@ -119,7 +119,7 @@ fn as_in_ptx(path: &Path) -> String {
 fn instrument(app: &App, original: &str, file: &Path) -> Result<(Rewritten, Option<String>)> {
     let source = |path: &str| user_source(&file.with_file_name(""), path);
     let options = Options {
-        delivery: Delivery::Ring,
+        tracing: Tracing::Off,
         density: &|_| Density::Full,
         max_registers: &BTreeMap::new(),
         source: &source,
@@ -131,7 +131,7 @@ fn instrument(app: &App, original: &str, file: &Path) -> Result<(Rewritten, Opti
         compiler.and_then(|compiler| compiler.assemble(original, &app.cancel).map(|_| compiler));
     match ptxas_takes_it {
         Ok(compiler) => compiler
-            .instrument(original, Delivery::Ring, &source, &app.cancel)
+            .instrument(original, Tracing::Off, &source, &app.cancel)
             .map(|kept| (kept.rewritten, kept.note)),
         Err(error) if app.cancel.is_due() => Err(error),
         Err(error) => Ok((

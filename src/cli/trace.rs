@@ -18,7 +18,7 @@ use crate::config::WorkloadName;
 use crate::error::{BadInput, CannotRun, Exit};
 use crate::finding::Finding;
 use crate::findings::workload::replay;
-use crate::ptx::Delivery;
+use crate::ptx::Tracing;
 use crate::search::program::{Experiment, RunPlan, Stalls};
 use crate::target::command::{Limit, Measurer, Runner, Traced};
 use crate::target::traced::{self, Form};
@@ -174,9 +174,9 @@ fn of_workload(
     runner.program.command = match original.clone().filter(|_| options.pressure) {
         Some(original) => original,
         None => command(Form::Traced(if options.stalls() {
-            Delivery::TracedRing
+            Tracing::Everything
         } else {
-            Delivery::TracedWaits
+            Tracing::Waits
         }))?,
     };
     measure(app, options, finding, &mut runner, original)

@@ -6,8 +6,8 @@ mod flow;
 mod function;
 mod instruction;
 mod lines;
+mod module;
 mod recording;
-mod ring;
 mod snippets;
 mod statement;
 mod table;
@@ -17,19 +17,15 @@ mod waits;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use function::{Insertion, Instrumenter};
+use function::Insertion;
 use instruction::Instruction;
 use lines::LineTable;
 pub use lines::SourceFile;
-use snippets::{SLOT_PARAMETER, SlotFrom};
 use statement::{Statement, StatementKind, is_name_byte, significant};
 
-use crate::abi::SiteId;
-use crate::abi::table::{Density, SiteInfo};
+use crate::abi::table::{Density, NumberedFunction, RING, SiteInfo};
 
 pub const MAX_PTX_BYTES: usize = 256 << 20;
-/// The ring through which an entry passes its slot on to `.func`s. Linking makes one of all.
-const RING: &str = "__stressd_ring";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -42,18 +38,14 @@ impl PtxError {
     }
 }
 
-/// How a launch gets its slot.
+/// What each warp can record for a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
-    /// As one more kernel parameter, which is exact under streams, graphs and dependent launches.
-    Parameter,
-    /// Through a table in the module. Entries keep their parameters, and with nobody to fill in
-    /// their tables they run as before.
-    Ring,
-    /// The same, and each warp can record its waits, arrivals and stalls.
-    TracedRing,
-    /// With no sites, and recording waits alone, which costs the kernel least.
-    TracedWaits,
+pub enum Tracing {
+    Off,
+    /// Its waits, arrivals and stalls.
+    Everything,
+    /// Its waits alone. It then gets no sites, which costs the kernel least.
+    Waits,
 }
 
 #[derive(Clone, Copy)]
@@ -65,7 +57,7 @@ pub enum RegisterLimit {
 }
 
 pub struct Options<'a> {
-    pub delivery: Delivery,
+    pub tracing: Tracing,
     /// For the function of this name.
     pub density: &'a dyn Fn(&str) -> Density,
     /// For each function named, unless it has a limit of its own.
@@ -77,8 +69,10 @@ pub struct Options<'a> {
 #[derive(Debug)]
 pub struct Rewritten {
     pub ptx: String,
-    /// Site `id` is at `id - 1`, but for [`Delivery::Ring`], where each function counts its own.
+    /// Site `id` is at `id - 1`, once the tables have been given the bases of `functions`.
     pub sites: Vec<SiteInfo>,
+    /// Those that have a table.
+    pub functions: Vec<NumberedFunction>,
     /// The block size of each entry that declares one.
     pub threads: BTreeMap<String, u32>,
     /// What each function calls.
@@ -108,16 +102,9 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
             PtxError("it has no `.address_size 64`, and only 64-bit PTX is rewritten".into())
         })?;
     let mut lines = LineTable::new(&module, options.source);
-    let (mut sites, mut insertions) = (Vec::new(), Vec::new());
     let functions = functions(&module);
-    let declarations = match options.delivery {
-        Delivery::Parameter => {
-            by_parameter(&functions, options, &mut lines, &mut sites, &mut insertions)
-        }
-        Delivery::Ring | Delivery::TracedRing | Delivery::TracedWaits => {
-            ring::instrument(&functions, options, &mut lines, &mut sites, &mut insertions)
-        }
-    };
+    let module::Additions { declarations, mut insertions, sites, numbered } =
+        module::instrument(&functions, options, &mut lines);
     insertions.push((address_size.span.end, declarations));
     let mut threads = BTreeMap::new();
     for function in &functions {
@@ -135,36 +122,8 @@ pub fn rewrite(ptx: &str, options: &Options) -> Result<Rewritten, PtxError> {
         threads
             .extend(block_size(function.header.text).map(|size| (function.name.to_owned(), size)));
     }
-    let calls = functions.iter().map(|it| (it.name.to_owned(), ring::callees(it))).collect();
-    Ok(Rewritten { ptx: apply(ptx, insertions), sites, threads, calls })
-}
-
-/// Returns the declarations that the module needs.
-fn by_parameter<'a>(
-    functions: &'a [Function<'a>],
-    options: &Options,
-    lines: &mut LineTable<'a>,
-    sites: &mut Vec<SiteInfo>,
-    insertions: &mut Vec<Insertion>,
-) -> String {
-    let has_funcs = functions.iter().any(|function| !function.is_entry);
-    for function in functions {
-        let (name, is_entry) = (function.name, function.is_entry);
-        let slot = if is_entry { SlotFrom::Parameter } else { SlotFrom::Ring(RING) };
-        let first = sites.len() as SiteId + 1;
-        let density = (options.density)(name);
-        let inner = Instrumenter::new(name, function.body, slot, density, lines, sites).run(None);
-        if is_entry {
-            insertions.push(slot_parameter(function));
-        }
-        if is_entry || !inner.is_empty() {
-            let publishes_to = (is_entry && has_funcs).then_some(RING);
-            let sites = first..sites.len() as SiteId + 1;
-            let frame = snippets::Function { slot, is_entry, sites, publishes_to, recorder: None };
-            insertions.extend(function.framed(inner, &frame));
-        }
-    }
-    snippets::ring("", RING, 1) + "\n"
+    let calls = functions.iter().map(|it| (it.name.to_owned(), module::callees(it))).collect();
+    Ok(Rewritten { ptx: apply(ptx, insertions), sites, functions: numbered, threads, calls })
 }
 
 fn check(ptx: &str) -> Result<(), PtxError> {
@@ -221,21 +180,6 @@ fn function_name(header: &str) -> &str {
     });
     let rest = &header[start.map_or(header.len(), |(offset, _)| offset)..];
     &rest[..rest.bytes().take_while(|&byte| is_name_byte(byte)).count()]
-}
-
-fn slot_parameter(entry: &Function) -> Insertion {
-    let header = entry.header;
-    let bytes: Vec<(usize, u8)> = significant(header.text).collect();
-    match bytes.windows(2).find(|pair| pair[1].1 == b')') {
-        Some(&[(_, before), (close, _)]) => {
-            let comma = if before == b'(' { "" } else { "," };
-            (header.span.start + close, format!("{comma} .param .u64 {SLOT_PARAMETER}\n"))
-        }
-        _ => {
-            let name_end = header.text.rfind(entry.name).unwrap_or(0) + entry.name.len();
-            (header.span.start + name_end, format!("(.param .u64 {SLOT_PARAMETER})"))
-        }
-    }
 }
 
 impl Function<'_> {

@@ -11,31 +11,23 @@ use super::recording::Recorder;
 use crate::abi::SiteId;
 use crate::abi::mailbox::{
     CLOSE_SITES, MAILBOX_FIRED, MAILBOX_FORCED, MAILBOX_RECORDS, MAILBOX_STALLED, RECORD_BYTES,
-    RECORDS, STATE_CLOSE, STATE_FIRED, STATE_FORCED, STATE_VISITS, VISIT_COUNTERS,
+    RECORDS, STATE_CLOSE, STATE_FORCED, STATE_VISITS, VISIT_COUNTERS,
 };
 use crate::abi::slot::{
-    BEAT_AT, ENTRY_BYTES, FORCE_AFTER_AT, LAUNCH_AT, MAILBOX_AT, PLANS, RING_SLOTS, ROW_BYTES,
-    ROWS_AT,
+    BEAT_AT, DRAINS_AT, ENTRY_BYTES, FORCE_AFTER_AT, LAUNCH_AT, MAILBOX_AT, MARKS_AT, PLANS,
+    RING_SLOTS, ROW_BYTES, ROWS_AT, UNNUMBERED,
 };
 use crate::abi::table::{SITE_BASE, SLOTS, STARTED, WINDOW};
-
-/// The parameter through which an entry gets its slot, after all of its own.
-pub const SLOT_PARAMETER: &str = "__stressd_slot";
 
 /// A failed try looks at nothing but the clock until its wait is this old.
 const QUIET_NS: u32 = 32_768;
 
 /// Where a function finds its launch's slot.
 #[derive(Clone, Copy)]
-pub enum SlotFrom<'a> {
-    Parameter,
-    /// The name of the module's ring.
-    Ring(&'a str),
-    /// The ring that holds it once an entry's prologue has found it, and the function's table.
-    Table {
-        ring: &'a str,
-        table: &'a str,
-    },
+pub struct SlotFrom<'a> {
+    /// It holds the slot once an entry's prologue has found it.
+    pub ring: &'a str,
+    pub table: &'a str,
 }
 
 /// The scratch registers of one snippet; each snippet is a scope of its own.
@@ -92,20 +84,16 @@ fn ring_place(ring: &str) -> String {
 
 /// Sets `sd_slot`.
 pub fn slot(from: SlotFrom) -> String {
-    match from {
-        SlotFrom::Parameter => format!("\n    ld.param.u64 sd_slot, [{SLOT_PARAMETER}];"),
-        SlotFrom::Ring(ring) | SlotFrom::Table { ring, .. } => {
-            ring_place(ring) + "\n    ld.global.u64 sd_slot, [sd_at];"
-        }
-    }
+    ring_place(from.ring) + "\n    ld.global.u64 sd_slot, [sd_at];"
 }
 
 /// Sets `sd_slot` by the launch's number, which the host cannot pass, and stores it in the ring.
 ///
 /// The first warp to come claims the count of launches so far for its `%gridid`, and the others read
 /// that claim. Only then does the launch's first thread count it. No warp waits for another. Replays
-/// of a graph may share their `%gridid`, so that thread also renews the claim.
-fn claim(ring: &str, table: &str) -> String {
+/// of a graph may share their `%gridid`, so that thread also renews the claim. Where no launch has a
+/// slot of its own, the number does not matter and nothing is claimed.
+fn claim(SlotFrom { ring, table }: SlotFrom) -> String {
     let (place, claim) = (ring_place(ring), 8 * RING_SLOTS);
     format!(
         "
@@ -113,8 +101,9 @@ fn claim(ring: &str, table: &str) -> String {
     ld.global.u64 sd_slot, [{table}+{SLOTS}];
     ld.global.v2.u32 {{sd_e4, sd_e5}}, [{table}+{WINDOW}]; ld.global.u32 sd_e6, [{table}+{WINDOW}+8];{place}
     setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra.uni sd_claimed;
-    ld.volatile.global.u64 sd_old, [sd_at+{claim}]; mov.b64 {{sd_e0, sd_e1}}, sd_old;
     mov.u64 sd_new, %gridid; cvt.u32.u64 sd_e2, sd_new; or.b32 sd_e2, sd_e2, 1;
+    mov.u32 sd_e0, 0; setp.eq.u32 sd_p, sd_e5, 0; @sd_p bra.uni sd_agreed;
+    ld.volatile.global.u64 sd_old, [sd_at+{claim}]; mov.b64 {{sd_e0, sd_e1}}, sd_old;
     setp.eq.u32 sd_p, sd_e1, sd_e2; @sd_p bra.uni sd_agreed;
     ld.volatile.global.u32 sd_e0, [{table}+{STARTED}]; mov.b64 sd_new, {{sd_e0, sd_e2}};
     mov.u32 sd_a, %laneid; setp.eq.u32 sd_q, sd_a, 0; mov.b64 sd_mail, sd_old;
@@ -131,7 +120,7 @@ fn claim(ring: &str, table: &str) -> String {
 }
 
 /// The launch's first thread counts it, and tells the host that it has started.
-fn count_launch(ring: &str, table: &str) -> String {
+fn count_launch(SlotFrom { ring, table }: SlotFrom) -> String {
     let (place, claim) = (ring_place(ring), 8 * RING_SLOTS);
     format!(
         "
@@ -159,7 +148,7 @@ pub struct Function<'a> {
     pub slot: SlotFrom<'a>,
     pub is_entry: bool,
     pub sites: Range<SiteId>,
-    /// The ring that an entry with a slot parameter passes its slot on through, to `.func`s.
+    /// The ring that an entry passes its slot on through, to `.func`s.
     pub publishes_to: Option<&'a str>,
     pub recorder: Option<Recorder<'a>>,
 }
@@ -167,23 +156,18 @@ pub struct Function<'a> {
 /// Loads the warp's stall into registers, once. In a burst, a launch that starts after a fuse has
 /// blown gets none, so that a chain of slow waits drains.
 pub fn prologue(function: &Function) -> String {
-    let (slot, announce, cancelled) = match (function.slot, function.is_entry) {
-        (SlotFrom::Table { ring, table }, true) => {
-            (claim(ring, table), count_launch(ring, table), "mov.u32 sd_d, 0;")
-        }
-        (from @ SlotFrom::Table { .. }, false) => (slot(from), String::new(), "mov.u32 sd_d, 0;"),
-        (from, is_entry) => {
-            let announce = if is_entry { ANNOUNCE } else { "" };
-            (slot(from), announce.into(), "ld.volatile.global.u32 sd_d, [sd_state];")
-        }
+    let (slot, announce) = match function.is_entry {
+        true => (claim(function.slot), count_launch(function.slot)),
+        false => (slot(function.slot), String::new()),
     };
     let publish = function
         .publishes_to
         .map(|ring| ring_place(ring) + "\n    st.global.u64 [sd_at], sd_slot;");
     let publish = publish.unwrap_or_default();
-    let (rebase, resume, uniform) = match function.is_entry {
-        true => (String::new(), String::new(), UNIFORM),
-        false => (rebase(function.slot, "sub"), visit_counter() + &resume_visits(), ""),
+    let rebase = rebase(function.slot, "sub");
+    let (resume, uniform) = match function.is_entry {
+        true => (String::new(), UNIFORM),
+        false => (visit_counter() + &resume_visits(), ""),
     };
     let track = function.recorder.map(Recorder::prologue).unwrap_or_default();
     let (first, sites) = (function.sites.start, function.sites.len());
@@ -194,7 +178,8 @@ pub fn prologue(function: &Function) -> String {
     mov.u32 sd_site, 0; mov.u32 sd_visit, -1; mov.u32 sd_count, 0; mov.u32 sd_ns, 0;{slot}{publish}
     setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra.uni sd_done;{HEADER}{WHO}{announce}
     and.b32 sd_rows, sd_rows, 65535; setp.eq.u32 sd_p, sd_rows, 0; @sd_p bra.uni sd_done;
-    {cancelled}{ENTRY}
+    ld.global.u32 sd_c, [sd_slot+{DRAINS_AT}]; ld.volatile.global.u32 sd_d, [sd_state];{ENTRY}
+    and.b32 sd_d, sd_d, sd_c;
     and.b32 sd_e0, sd_e0, 65535;{rebase} sub.u32 sd_a, sd_e0, {first};
     setp.lt.and.u32 sd_q, sd_a, {sites}, sd_q; setp.eq.and.u32 sd_q, sd_d, 0, sd_q;
     selp.b32 sd_site, sd_e0, 0, sd_q; mov.u32 sd_ns, sd_e2;
@@ -208,19 +193,9 @@ pub fn prologue(function: &Function) -> String {
 
 /// Adds the base of the function's site numbers to `sd_e0`, or subtracts it.
 pub fn rebase(from: SlotFrom, operation: &str) -> String {
-    match from {
-        SlotFrom::Table { table, .. } => format!(
-            " ld.global.u32 sd_a, [{table}+{SITE_BASE}]; {operation}.u32 sd_e0, sd_e0, sd_a;"
-        ),
-        _ => String::new(),
-    }
+    let table = from.table;
+    format!(" ld.global.u32 sd_a, [{table}+{SITE_BASE}]; {operation}.u32 sd_e0, sd_e0, sd_a;")
 }
-
-/// The first warp of a launch tells the host that the launch has started.
-const ANNOUNCE: &str = "
-    or.b32 sd_a, sd_cta, sd_warp; setp.eq.u32 sd_p, sd_a, 0;
-    shr.u32 sd_a, sd_rows, 16; add.u32 sd_a, sd_a, 1;
-    @sd_p st.volatile.global.u32 [sd_mail], sd_a;";
 
 /// A warp's lanes hold the same stall already, and are together at the start of a kernel. This
 /// only lets ptxas know, so that it takes no site for a place where a warp can split.
@@ -250,40 +225,24 @@ pub fn epilogue(function: &Function) -> String {
             visit_counter()
         ),
     };
-    // A user's program may end at any time, so its stalls are reported in host memory. And one of its
-    // launches may outlast so many others that its place in the ring holds another's slot.
-    let (is_gone, has_no_rows, report) = match function.slot {
-        SlotFrom::Table { .. } => (
-            "\n    setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra sd_done;",
-            " setp.eq.u32 sd_p, sd_rows, 0; @sd_p bra sd_done;",
-            format!(
-                "
-    setp.lt.s32 sd_p, sd_visit, 0; @sd_p bra sd_done;
-    ld.global.u64 sd_mail, [sd_slot+{MAILBOX_AT}]; shr.u32 sd_a, sd_e0, 16; mad.wide.u32 sd_at, sd_a, 1, sd_mail;
-    st.volatile.global.u8 [sd_at+{MAILBOX_FIRED}], 1;
-    ld.global.u16 sd_a, [sd_slot+{LAUNCH_AT}]; and.b32 sd_b, sd_a, {mask}; mad.wide.u32 sd_at, sd_b, 4, sd_mail;
-    add.u32 sd_a, sd_a, 1; st.volatile.global.u32 [sd_at+{MAILBOX_STALLED}], sd_a;",
-                mask = PLANS - 1
-            ),
-        ),
-        _ => (
-            "",
-            "",
-            format!(
-                "
-    shr.u32 sd_a, sd_e0, 16; mad.wide.u32 sd_at, sd_a, 1, sd_state;
-    setp.ge.s32 sd_p, sd_visit, 0; @sd_p st.global.u8 [sd_at+{STATE_FIRED}], 1;"
-            ),
-        ),
-    };
     let ended = function.recorder.map(Recorder::epilogue).unwrap_or_default();
+    // A launch may outlast so many others that its place in the ring holds another's slot.
     format!(
         "{ended}{{ // stressd: epilogue{SCRATCH}
-    setp.eq.u32 sd_p, sd_count, 0; @sd_p bra sd_done;{slot}{is_gone}{HEADER}{WHO}
-    and.b32 sd_rows, sd_rows, 65535;{has_no_rows}{ENTRY}{save_visits}{report}
+    setp.eq.u32 sd_p, sd_count, 0; @sd_p bra sd_done;{slot}
+    setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra sd_done;{HEADER}{WHO}
+    and.b32 sd_rows, sd_rows, 65535; setp.eq.u32 sd_p, sd_rows, 0; @sd_p bra sd_done;{ENTRY}{save_visits}
+    setp.lt.s32 sd_p, sd_visit, 0; @sd_p bra sd_done;
+    ld.global.u64 sd_mail, [sd_slot+{MAILBOX_AT}]; ld.global.u64 sd_state, [sd_slot+{MARKS_AT}];
+    add.u64 sd_mail, sd_mail, {MAILBOX_STALLED}; setp.eq.u64 sd_p, sd_state, 0; selp.b64 sd_mail, sd_mail, sd_state, sd_p;
+    shr.u32 sd_a, sd_e0, 16; mad.wide.u32 sd_at, sd_a, 1, sd_mail; st.volatile.global.u8 [sd_at+{fired}], 1;
+    ld.global.u16 sd_a, [sd_slot+{LAUNCH_AT}]; and.b32 sd_b, sd_a, {mask}; mad.wide.u32 sd_at, sd_b, 4, sd_mail;
+    add.u32 sd_a, sd_a, 1; st.volatile.global.u32 [sd_at], sd_a;
     sd_done:
     }}
-    "
+    ",
+        fired = MAILBOX_FIRED - MAILBOX_STALLED,
+        mask = PLANS - 1
     )
 }
 
@@ -324,16 +283,7 @@ pub fn fuse(fuse: &FuseCode) -> String {
     let skip: String =
         fuse.skip_if.iter().map(|guard| format!("\n    @{guard} {bra} sd_done;")).collect();
     let slot = slot(fuse.slot);
-    let has_table = matches!(fuse.slot, SlotFrom::Table { .. });
-    let (rebase, age) = (rebase(fuse.slot, "add"), if has_table { "sd_beats" } else { "sd_e3" });
-    let mark_close = match usize::from(*site) {
-        site @ ..CLOSE_SITES if !has_table => format!(
-            "
-    shr.u32 sd_b, sd_a, 2; setp.ge.u32 sd_p, sd_d, sd_b; @sd_p st.global.u8 [sd_state+{}], 1;",
-            STATE_CLOSE + site
-        ),
-        _ => String::new(),
-    };
+    let rebase = rebase(fuse.slot, "add");
     let (give_up, force) = match &fuse.force {
         Some(force) => (
             format!(
@@ -354,16 +304,19 @@ pub fn fuse(fuse: &FuseCode) -> String {
     setp.eq.u64 sd_p, sd_slot, 0; @sd_p {bra} sd_done;
     ld.global.u64 sd_state, [sd_slot]; ld.volatile.global.u32 sd_a, [sd_state+{STATE_FORCED}];
     setp.ne.u32 sd_p, sd_a, 0; @sd_p {bra} sd_forced;
-    ld.global.u32 sd_a, [sd_slot+{BEAT_AT}];{mark_close}
-    setp.lt.u32 sd_p, sd_d, sd_a; @sd_p {bra} sd_done;
+    ld.global.u32 sd_c, [sd_slot+{BEAT_AT}]; shr.u32 sd_b, sd_c, 2; setp.lt.u32 sd_p, sd_d, sd_b; @sd_p {bra} sd_done;
+    mov.u32 sd_e0, {site};{rebase} min.u32 sd_a, sd_e0, {CLOSE_SITES};
+    mad.wide.u32 sd_at, sd_a, 1, sd_state; st.global.u8 [sd_at+{STATE_CLOSE}], 1;
+    setp.lt.u32 sd_p, sd_d, sd_c; @sd_p {bra} sd_done;
     mov.u32 sd_since, sd_e3; add.u32 sd_beats, sd_beats, 1; mov.u32 sd_site, 0;
     st.volatile.global.u32 [sd_state], 1;{WHO}
     {describe}
-    ld.global.u16 sd_a, [sd_slot+{LAUNCH_AT}]; and.b32 sd_b, sd_b, 1;
-    mad.lo.u32 sd_a, sd_a, 2, sd_b; mad.lo.u32 sd_a, sd_a, 32, sd_warp; mad.lo.u32 sd_e0, sd_a, 65536, {site};{rebase}
+    ld.global.u64 sd_mail, [sd_slot+{MAILBOX_AT}]; ld.global.u16 sd_a, [sd_slot+{LAUNCH_AT}]; and.b32 sd_b, sd_b, 1;
+    setp.eq.u32 sd_p, sd_a, {UNNUMBERED}; @sd_p ld.volatile.global.u32 sd_a, [sd_mail]; @sd_p sub.u32 sd_a, sd_a, 1;
+    mad.lo.u32 sd_a, sd_a, 2, sd_b; mad.lo.u32 sd_a, sd_a, 32, sd_warp; mad.lo.u32 sd_e0, sd_a, 65536, sd_e0;
     mad.lo.u32 sd_a, sd_cta, 33, sd_warp; and.b32 sd_a, sd_a, {mask};
-    ld.global.u64 sd_mail, [sd_slot+{MAILBOX_AT}]; mad.wide.u32 sd_at, sd_a, {RECORD_BYTES}, sd_mail;
-    st.volatile.global.v4.u32 [sd_at+{MAILBOX_RECORDS}], {{sd_e0, sd_cta, sd_e2, {age}}};
+    mad.wide.u32 sd_at, sd_a, {RECORD_BYTES}, sd_mail;
+    st.volatile.global.v4.u32 [sd_at+{MAILBOX_RECORDS}], {{sd_e0, sd_cta, sd_e2, sd_beats}};
     ld.global.u32 sd_e7, [sd_slot+{FORCE_AFTER_AT}];{give_up}
     sd_forced:
     mov.u32 sd_site, 0; {force}

@@ -2,11 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::abi::table::{HEAD_BYTES, PREFIX, Table};
-
-pub fn symbol(function: &str) -> String {
-    format!("{PREFIX}{function}")
-}
+use crate::abi::table::{HEAD_BYTES, Table, table_symbol};
 
 /// `is_shared` says that other translation units may have it too, as with a template.
 pub fn declare(
@@ -23,7 +19,7 @@ pub fn declare(
         let words: Vec<String> = words.collect();
         format!(".global .align 16 .u32 {name}[{}] = {{{}}};", words.len(), words.join(","))
     };
-    let name = symbol(function);
+    let name = table_symbol(function);
     if !is_shared {
         return format!("\n.weak {}", array(&name, &bytes));
     }

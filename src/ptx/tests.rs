@@ -21,7 +21,7 @@ fn rewrite_with(ptx: &str, density: Density) -> Result<Rewritten, PtxError> {
     rewrite(
         ptx,
         &Options {
-            delivery: Delivery::Parameter,
+            tracing: Tracing::Off,
             density: &|_| density,
             max_registers: &BTreeMap::new(),
             source: &source,
@@ -258,12 +258,27 @@ fn nothing_that_is_inserted_synchronises() {
         ];
         words.map(|word| ptx.matches(word).count())
     };
-    let ptx = rewrite_with(TRITON, Density::Full).unwrap().ptx;
-    // A warp's lanes are together anyway until the kernel's own first instruction.
-    let (before, prologue) = ptx.split_once("// stressd: prologue").unwrap();
-    let (prologue, after) = prologue.split_once("\n    }\n").unwrap();
-    let rest = [before, &prologue.replace("shfl.sync", "shfl"), after].concat();
-    assert_eq!(ordering(&rest), ordering(TRITON));
+    for tracing in [Tracing::Off, Tracing::Everything, Tracing::Waits] {
+        let source = &|path: &str| SourceFile { name: path.into(), text: None, library: false };
+        let (density, max_registers) = (&|_: &str| Density::Full, &BTreeMap::new());
+        let ptx =
+            rewrite(TRITON, &Options { tracing, density, max_registers, source }).unwrap().ptx;
+        let (before, rest) = ptx.split_once("// stressd: prologue").unwrap();
+        let (prologue, after) = rest.split_at(rest.find(".loc").unwrap());
+        // A warp's lanes are together anyway until the kernel's own first instruction. The two atomics
+        // that number a launch are relaxed, on stressd's own words, and in no loop.
+        let mut prologue = prologue.replace("shfl.sync", "shfl");
+        for numbering in
+            ["atom.global.cas.b64 sd_mail, [sd_at+", "atom.global.add.u32 sd_a, [__stressd_"]
+        {
+            prologue = prologue.replacen(numbering, "", 1);
+        }
+        for (at, _) in prologue.match_indices("bra.uni ") {
+            let label = prologue[at..].split([' ', ';']).nth(1).unwrap();
+            assert!(prologue[at..].contains(&format!("{label}:")), "{label} is behind its branch");
+        }
+        assert_eq!(ordering(&[before, &prologue, after].concat()), ordering(TRITON), "{tracing:?}");
+    }
 }
 
 #[test]

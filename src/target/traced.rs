@@ -13,13 +13,13 @@ use crate::case::{Case, Plan, Program};
 use crate::error::BadInput;
 use crate::finding::Finding;
 use crate::protocol::Job;
-use crate::ptx::Delivery;
+use crate::ptx::Tracing;
 use crate::trace::Trace;
 
 /// Which build of its kernels a command runs.
 #[derive(Clone, Copy, Debug)]
 pub enum Form {
-    Traced(Delivery),
+    Traced(Tracing),
     Original,
 }
 
@@ -47,13 +47,12 @@ pub fn command_for(
     cancel: &Cancel,
 ) -> Result<Vec<String>> {
     let mut job: Job = executor.job(&Case { plan: Plan::default(), ..case.clone() }, cancel)?;
+    // The shim fills in the tables.
+    job.functions.clear();
     if let Some(source) = &mut job.recipe.source {
-        // Neither form takes a slot as a parameter.
         source.rewrite = false;
         job.cubin = Some(match form {
-            Form::Traced(delivery) => {
-                executor.compiler.build_traced(source, delivery, cancel)?.cubin
-            }
+            Form::Traced(tracing) => executor.compiler.build_traced(source, tracing, cancel)?.cubin,
             Form::Original => executor.compiler.build(source, cancel)?.cubin.clone(),
         });
     }
@@ -68,7 +67,7 @@ pub fn timeline(executor: &Executor, finding: &Finding, cancel: &Cancel) -> Resu
     let (case, hang) = (finding.case(), finding.failure());
     let mut runner = runner_for(executor, case)?;
     runner.program.command =
-        command_for(executor, &runner, case, Form::Traced(Delivery::TracedRing), cancel)?;
+        command_for(executor, &runner, case, Form::Traced(Tracing::Everything), cancel)?;
     let plan = finding.plan();
     let (launches, expected) = (plan.launches.clone(), Some(hang.clone()));
     Measurer { runner: &mut runner, launches, cancel, expected }.last_moments(&plan)

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
@@ -18,11 +18,11 @@ use tempfile::NamedTempFile;
 use super::assemble::{self, Assembled, Instrumented};
 use super::cache::{KERNELS, touch};
 use super::{Finished, Toolkit, cache_dir, run_bounded};
-use crate::abi::table::SiteInfo;
+use crate::abi::table::{NumberedFunction, SiteInfo};
 use crate::cancel::Cancel;
 use crate::case::Site;
 use crate::error::{BadInput, Cancelled, CannotRun};
-use crate::ptx::{Delivery, SourceFile};
+use crate::ptx::{Rewritten, SourceFile, Tracing};
 use crate::recipe::KernelSource;
 use crate::sync::lock;
 use crate::workload::Sources;
@@ -47,6 +47,7 @@ pub struct Compiled {
     pub cubin: PathBuf,
     /// Site `id` is at `id - 1`. Empty if the source is not rewritten.
     pub sites: Vec<SiteInfo>,
+    pub functions: Vec<NumberedFunction>,
     /// Why it has fewer sites than it could.
     pub note: Option<String>,
 }
@@ -100,7 +101,7 @@ impl Compiler {
             return Ok(build.clone());
         }
         let build =
-            self.build_anew(source, Delivery::Parameter, cancel).map_err(|error| self.blame(error));
+            self.build_anew(source, Tracing::Off, cancel).map_err(|error| self.blame(error));
         let build = Arc::new(
             build.with_context(|| format!("cannot build {} for {}", source.file, self.arch))?,
         );
@@ -129,23 +130,29 @@ impl Compiler {
     pub fn build_traced(
         &self,
         source: &KernelSource,
-        delivery: Delivery,
+        tracing: Tracing,
         cancel: &Cancel,
     ) -> Result<Compiled> {
         let source = KernelSource { rewrite: true, ..source.clone() };
-        self.build_anew(&source, delivery, cancel).map_err(|error| self.blame(error))
+        self.build_anew(&source, tracing, cancel).map_err(|error| self.blame(error))
     }
 
     fn build_anew(
         &self,
         source: &KernelSource,
-        delivery: Delivery,
+        tracing: Tracing,
         cancel: &Cancel,
     ) -> Result<Compiled> {
         let ptx = self.nvrtc(source, cancel)?;
         if !source.rewrite {
             let Assembled { ptx, cubin, .. } = self.assemble(&ptx, cancel)?;
-            return Ok(Compiled { ptx, cubin, sites: Vec::new(), note: None });
+            return Ok(Compiled {
+                ptx,
+                cubin,
+                sites: Vec::new(),
+                functions: Vec::new(),
+                note: None,
+            });
         }
         let lookup = |path: &str| {
             let named = |(name, _): &(&str, &str)| {
@@ -159,19 +166,23 @@ impl Compiler {
                 library: !name.ends_with(".cu"),
             }
         };
-        let Instrumented { rewritten, assembled, note, .. } =
-            self.instrument(&ptx, delivery, &lookup, cancel)?;
-        Ok(Compiled { ptx: assembled.ptx, cubin: assembled.cubin, sites: rewritten.sites, note })
+        let instrumented = self.instrument(&ptx, tracing, &lookup, cancel)?;
+        let is_whole = instrumented.is_all_fused();
+        let Instrumented { rewritten, assembled, note, .. } = instrumented;
+        // With no fuses, a specimen's hang would not end by itself.
+        ensure!(is_whole, "it cannot be rewritten: {}", note.unwrap_or_default());
+        let Rewritten { sites, functions, .. } = rewritten;
+        Ok(Compiled { ptx: assembled.ptx, cubin: assembled.cubin, sites, functions, note })
     }
 
     pub fn instrument(
         &self,
         ptx: &str,
-        delivery: Delivery,
+        tracing: Tracing,
         source: &dyn Fn(&str) -> SourceFile,
         cancel: &Cancel,
     ) -> Result<Instrumented> {
-        assemble::instrument(ptx, delivery, source, &|ptx| self.assemble(ptx, cancel))
+        assemble::instrument(ptx, tracing, source, &|ptx| self.assemble(ptx, cancel))
     }
 
     fn nvrtc(&self, source: &KernelSource, cancel: &Cancel) -> Result<String> {

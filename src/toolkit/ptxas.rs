@@ -19,17 +19,17 @@ use super::listing::ModuleListing;
 use super::user_source;
 use crate::case::Build;
 use crate::files;
-use crate::ptx::{self, Delivery, SourceFile};
+use crate::ptx::{self, SourceFile, Tracing};
 
 /// Set to 1, it has kernels built for `stressd trace`; set to `waits`, with no sites.
 pub const TRACE_VARIABLE: &str = "STRESSD_TRACE";
 
 /// What this value of [`TRACE_VARIABLE`] asks for.
-pub fn delivery_for(trace: &str) -> Delivery {
+pub fn tracing_for(trace: &str) -> Tracing {
     match trace.to_lowercase().trim() {
-        "" | "0" | "false" | "no" | "off" => Delivery::Ring,
-        "waits" => Delivery::TracedWaits,
-        _ => Delivery::TracedRing,
+        "" | "0" | "false" | "no" | "off" => Tracing::Off,
+        "waits" => Tracing::Waits,
+        _ => Tracing::Everything,
     }
 }
 
@@ -44,7 +44,7 @@ pub struct Ptxas<'a> {
     pub program: PathBuf,
     /// All but the input and the output.
     pub options: Vec<OsString>,
-    pub delivery: Delivery,
+    pub tracing: Tracing,
     pub warn: &'a dyn Fn(&str),
 }
 
@@ -128,7 +128,7 @@ impl Ptxas<'_> {
         source: Source,
     ) -> Result<(InstrumentedModule, Option<String>)> {
         let scratch = tempfile::Builder::new().prefix("stressd-ptxas").tempdir()?;
-        let (program, options, delivery) = (&self.program, &self.options, self.delivery);
+        let (program, options, tracing) = (&self.program, &self.options, self.tracing);
         let (runs, first) = (AtomicU32::new(0), OnceLock::new());
         let run = |text: &str| {
             let stem = scratch.path().join(runs.fetch_add(1, Ordering::Relaxed).to_string());
@@ -142,8 +142,8 @@ impl Ptxas<'_> {
         // A program may be waiting for its kernel, so the second build is made beside the first.
         let (all, sync) = thread::scope(|scope| {
             let sync =
-                scope.spawn(|| assemble::instrument_sync(original, delivery, source, &assemble));
-            let all = assemble::instrument(original, delivery, source, &assemble);
+                scope.spawn(|| assemble::instrument_sync(original, tracing, source, &assemble));
+            let all = assemble::instrument(original, tracing, source, &assemble);
             (all, sync.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
         });
         let (all, original) = (all?, of_original()?);
@@ -269,7 +269,7 @@ mod tests {
     #[test]
     fn ptx_is_checked_on_the_gpus_target_if_it_can_be() {
         let program = Toolkit::locate(None, None).ptxas().unwrap().path.clone();
-        let ptxas = Ptxas { program, options: Vec::new(), delivery: Delivery::Ring, warn: &|_| {} };
+        let ptxas = Ptxas { program, options: Vec::new(), tracing: Tracing::Off, warn: &|_| {} };
         for (own, capability, expected) in [
             ("sm_75", 90, "sm_90"),
             ("sm_90", 80, "sm_90"),

@@ -38,17 +38,13 @@ pub struct CommandFailure {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hang {
-    /// The fused waits that stood, at most [`Hang::MAX_WAITS`] of them and at least one for each
-    /// site. Empty if the kernel has no fuse where it hung.
+    /// The fused waits that stood, or some of them with at least one for each site.
+    /// Empty if the kernel has no fuse where it hung.
     pub waits: Vec<StuckWait>,
     /// The launch of the burst that had started last.
     pub launch: Option<u32>,
     /// The fuse forced the waits through, so the hang was not watched standing.
     pub forced: bool,
-}
-
-impl Hang {
-    pub const MAX_WAITS: usize = 64;
 }
 
 impl Failure {

@@ -119,10 +119,11 @@ impl HostMemory {
     }
 }
 
-/// A loaded cubin, with the kernels looked up so far.
+/// A loaded cubin, with the kernels and variables looked up so far.
 pub struct DriverModule {
     handle: sys::CUmodule,
     kernels: HashMap<String, DriverKernel>,
+    variables: HashMap<String, u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -135,7 +136,23 @@ impl DriverModule {
         // SAFETY: the image is a cubin from ptxas, and the driver copies it.
         let handle = unsafe { result::module::load_data(cubin.as_ptr().cast()) };
         let handle = handle.with_context(|| format!("cannot load {}", path.display()))?;
-        Ok(DriverModule { handle, kernels: HashMap::new() })
+        Ok(DriverModule { handle, kernels: HashMap::new(), variables: HashMap::new() })
+    }
+
+    /// The address of a `.global` variable.
+    pub fn variable(&mut self, name: &str) -> anyhow::Result<u64> {
+        if let Some(&address) = self.variables.get(name) {
+            return Ok(address);
+        }
+        let (mut address, symbol) = (0, CString::new(name)?);
+        // SAFETY: the module is loaded for as long as `self` lives, and the driver writes one address.
+        unsafe {
+            sys::cuModuleGetGlobal_v2(&mut address, null_mut(), self.handle, symbol.as_ptr())
+        }
+        .result()
+        .with_context(|| format!("there is no variable `{name}`"))?;
+        self.variables.insert(name.into(), address);
+        Ok(address)
     }
 
     /// The kernel, allowed as much dynamic shared memory as `shared_per_cta` leaves it.

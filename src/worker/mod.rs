@@ -7,6 +7,7 @@ mod driver;
 mod harness;
 mod heartbeat;
 mod nvrtc;
+mod plans;
 mod runner;
 mod steps;
 
@@ -22,11 +23,10 @@ use anyhow::Result;
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
-use driver::HostMemory;
-use heartbeat::{JobProgress, Mailbox};
+use heartbeat::JobProgress;
+use plans::Mailbox;
 use runner::JobRunner;
 
-use crate::abi::mailbox::MAILBOX_BYTES;
 use crate::device::Device;
 use crate::protocol::{GpuList, Job, ListedGpu, Phase, Reply};
 use crate::sync::lock;
@@ -149,7 +149,7 @@ fn give_up_after(limit: Duration, progress: &JobProgress) -> ! {
 fn open(progress: &JobProgress) -> Result<(JobRunner, Mailbox)> {
     driver::init()?;
     let device = describe(driver::open_context()?)?.device;
-    let mailbox = Mailbox(HostMemory::new(MAILBOX_BYTES)?);
+    let mailbox = Mailbox::new()?;
     Ok((JobRunner::new(device, mailbox, progress.clone())?, mailbox))
 }
 

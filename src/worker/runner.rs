@@ -11,23 +11,18 @@ use cudarc::driver::sys::CUresult;
 
 use super::areas::Areas;
 use super::cublaslt::Library;
-use super::driver::{self, DeviceMemory, DriverModule, HostMemory, Stream};
+use super::driver::{self, DeviceMemory, DriverModule, Stream};
 use super::harness::{Buffers, Harness};
-use super::heartbeat::{self, JobProgress, Mailbox};
+use super::heartbeat::JobProgress;
+use super::plans::{Mailbox, Plans, Tables};
 use super::steps::{Bindings, Ready};
-use crate::abi::SiteId;
-use crate::abi::mailbox::{CLOSE_SITES, FuseRecord, STATE_BYTES, STATE_FIRED};
-use crate::abi::slot::{Burst, HEADER_WORDS};
-use crate::case::{CoRunner, Conditions, Invalid, Plan};
+use crate::case::{CoRunner, Conditions, Invalid};
 use crate::device::Device;
 use crate::protocol::{Job, JobEnding, Phase, Refusal, Report};
 use crate::recipe::Step;
 use crate::verdict::Fault;
 
-const MAX_SLOT_BYTES: usize = 8 << 20;
 const MAX_MODULES: usize = 64;
-/// The bytes that say which stalls fired, and then which waits came close to their fuse.
-const FIRED_WORDS: usize = (Plan::MAX_STALLS + CLOSE_SITES) / 4;
 
 pub struct JobRunner {
     device: Device,
@@ -47,20 +42,8 @@ struct Code {
     library: Option<Library>,
 }
 
-/// The memory of `abi`.
-struct Plans {
-    /// The state, then the slots.
-    on_device: DeviceMemory,
-    upload: HostMemory,
-    fired: HostMemory,
-    mailbox: Mailbox,
-}
-
 impl JobRunner {
     pub fn new(device: Device, mailbox: Mailbox, progress: JobProgress) -> Result<JobRunner> {
-        let mut on_device = DeviceMemory::default();
-        on_device.reserve((STATE_BYTES + MAX_SLOT_BYTES) as u64)?;
-        let (upload, fired) = (HostMemory::new(MAX_SLOT_BYTES)?, HostMemory::new(4 * FIRED_WORDS)?);
         Ok(JobRunner {
             device,
             sms_for_libraries: driver::sms_for_libraries()?,
@@ -70,7 +53,7 @@ impl JobRunner {
             harness: None,
             code: Code::default(),
             buffers: DeviceMemory::default(),
-            plans: Plans { on_device, upload, fired, mailbox },
+            plans: Plans::new(mailbox)?,
             progress,
         })
     }
@@ -78,24 +61,23 @@ impl JobRunner {
     /// An error is the worker's own, never the kernel's.
     pub fn run(&mut self, job: &Job) -> Result<Report> {
         self.progress.step(Phase::Preparing);
-        let mailbox = self.plans.mailbox;
-        mailbox.clear();
+        self.plans.forget_the_last_job();
         let mut report = Report::of(JobEnding::Pass);
         let attempt = self.attempt(job, &mut report);
         // Whatever was queued before an error must end before its memory is used again.
         self.progress.step(Phase::Waiting);
         let exception = driver::synchronize().err().map(|error| error.0);
+        let mailbox = self.plans.read();
+        report.fired = (0..job.stalls.len()).filter(|&index| mailbox.has_fired(index)).collect();
+        report.close_waits = self.plans.close_waits();
         let fault = exception.and_then(|error| Fault::of(error as u32, mailbox.last_launch()));
         report.ending = match (fault, exception, attempt) {
             // What follows a forced wait is the forcing's doing, unless it is the card's.
             (Some(fault), ..) if fault.points_to_hardware() => JobEnding::Fault(fault),
-            _ if mailbox.forced() => {
-                let waits = heartbeat::some_of(FuseRecord::standing_when_forced(
-                    &mailbox.records(),
-                    job.fuses,
-                ));
-                JobEnding::Forced { waits, context_lost: exception.is_some() }
-            }
+            _ if mailbox.was_forced() => JobEnding::Forced {
+                waits: mailbox.stuck_waits(0),
+                context_lost: exception.is_some(),
+            },
             (Some(fault), ..) => JobEnding::Fault(fault),
             (_, Some(error), _) => return Err(DriverError(error)).context("the context is lost"),
             (_, None, Ok(ending)) => ending,
@@ -124,6 +106,7 @@ impl JobRunner {
             Some(harness) => harness,
             none => none.insert(Harness::load(&job.harness, &self.device, main)?),
         };
+        let tables = self.code.tables(job)?;
         let steps = self.code.load(job, self.device.shared_per_cta)?;
         report.algorithm = steps.iter().find_map(|step| match step {
             Ready::Library(_, prepared) => Some(prepared.algorithm()),
@@ -136,11 +119,7 @@ impl JobRunner {
             harness.forget_inputs();
         }
         let buffers = Buffers { job, areas, base: self.buffers.address };
-        let rewritten = job.recipe.source.as_ref().is_some_and(|source| source.rewrite);
-        let slots = rewritten.then(|| self.plans.upload(job, main)).transpose()?;
-        let slot =
-            |launch: u32| slots.map(|slots| slots + u64::from(launch) * 4 * HEADER_WORDS as u64);
-        let bindings = (0..job.conditions.burst).map(|launch| buffers.bind(launch, slot(launch)));
+        let bindings = (0..job.conditions.burst).map(|launch| buffers.bind(launch));
         let bindings = bindings.collect::<Result<Vec<Bindings>>>()?;
         let first_call =
             || steps.iter().try_for_each(|step| step.enqueue(&buffers, &bindings[0], main));
@@ -152,6 +131,7 @@ impl JobRunner {
             // A library loads a kernel at its first call, which would wait for the co-runner to end.
             first_call()?;
         }
+        tables.iter().try_for_each(|tables| self.plans.upload(job, tables, main))?;
         harness.prepare(&buffers)?;
         report.spent.preparing_us = lap();
 
@@ -164,23 +144,12 @@ impl JobRunner {
         // Also after an error, since it is what stops the co-runner.
         let compared = harness.compare(&buffers);
         launched.and(compared)?;
-        if rewritten {
-            main.copy(
-                self.plans.fired.address,
-                self.plans.on_device.address + STATE_FIRED as u64,
-                4 * FIRED_WORDS,
-            )?;
-        }
+        tables.iter().try_for_each(|_| self.plans.download(main))?;
         progress.step(Phase::Waiting);
         report.spent.launching_us = lap();
         main.synchronize()?;
         report.spent.waiting_us = lap();
 
-        let fired = self.plans.fired.read::<FIRED_WORDS>(0).map(u32::to_le_bytes);
-        let marked = |index: usize| rewritten && fired.as_flattened()[index] != 0;
-        report.fired = (0..job.stalls.len()).filter(|&index| marked(index)).collect();
-        let close = (0..CLOSE_SITES).filter(|site| marked(Plan::MAX_STALLS + site));
-        report.close_waits = close.map(|site| site as SiteId).collect();
         let (burst_ns, wrong) = harness.verdict(job)?;
         report.burst_ns = burst_ns;
         Ok(wrong.map_or(JobEnding::Pass, JobEnding::Wrong))
@@ -227,6 +196,12 @@ fn launch_burst(
 }
 
 impl Code {
+    /// `None` unless its kernels are rewritten ones.
+    fn tables<'a>(&mut self, job: &'a Job) -> Result<Option<Tables<'a>>> {
+        let cubin = job.cubin.as_deref().filter(|_| !job.functions.is_empty());
+        cubin.map(|cubin| Tables::find(job, self.module(cubin)?)).transpose()
+    }
+
     fn load<'a>(&'a mut self, job: &'a Job, shared_per_cta: u32) -> Result<Vec<Ready<'a>>> {
         let mut prepared = Vec::new();
         let mut kernels = Vec::new();
@@ -269,23 +244,5 @@ impl Code {
             Entry::Occupied(loaded) => loaded.into_mut(),
             Entry::Vacant(place) => place.insert(DriverModule::load(cubin)?),
         })
-    }
-}
-
-impl Plans {
-    /// Returns the address of the first launch's slot.
-    fn upload(&self, job: &Job, stream: Stream) -> Result<u64> {
-        let state = self.on_device.address;
-        let (launches, ctas, mailbox) =
-            (job.conditions.burst, job.recipe.ctas(), self.mailbox.0.address);
-        let burst = Burst { stalls: &job.stalls, launches, ctas, fuses: job.fuses, state, mailbox };
-        let words = burst
-            .slots(MAX_SLOT_BYTES / 4)
-            .ok_or_else(|| Invalid("the plan is too large".into()))?;
-        let slots = state + STATE_BYTES as u64;
-        self.upload.write(&words);
-        stream.set(state, 0, STATE_BYTES as u64)?;
-        stream.copy(slots, self.upload.address, 4 * words.len())?;
-        Ok(slots)
     }
 }

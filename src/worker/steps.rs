@@ -19,8 +19,6 @@ pub enum Ready<'a> {
 pub struct Bindings {
     launch: u32,
     tensor_maps: Vec<sys::CUtensorMap>,
-    /// The launch's slot, if the kernels were rewritten and so take one.
-    slot: Option<u64>,
 }
 
 impl Buffers<'_> {
@@ -32,14 +30,14 @@ impl Buffers<'_> {
         self.address(buffer, launch).with_context(|| format!("the recipe has no buffer {buffer:?}"))
     }
 
-    pub fn bind(&self, launch: u32, slot: Option<u64>) -> Result<Bindings> {
+    pub fn bind(&self, launch: u32) -> Result<Bindings> {
         let maps = self
             .job
             .recipe
             .tensor_maps
             .iter()
             .map(|map| encode(map, self.required(map.buffer, launch)?));
-        Ok(Bindings { launch, tensor_maps: maps.collect::<Result<_>>()?, slot })
+        Ok(Bindings { launch, tensor_maps: maps.collect::<Result<_>>()? })
     }
 }
 
@@ -84,7 +82,7 @@ fn enqueue_kernel(
         _ => Ok(0),
     };
     let addresses = launch.args.iter().map(address).collect::<Result<Vec<u64>>>()?;
-    let mut arguments = Vec::with_capacity(launch.args.len() + 1);
+    let mut arguments = Vec::with_capacity(launch.args.len());
     for (arg, address) in launch.args.iter().zip(&addresses) {
         arguments.push(match arg {
             Arg::Int(value) => argument(value),
@@ -94,8 +92,7 @@ fn enqueue_kernel(
             }
         });
     }
-    arguments.extend(bindings.slot.as_ref().map(argument));
-    // SAFETY: a workload lists the parameters of its own kernel, and the rewriter adds the slot last.
+    // SAFETY: a workload lists the parameters of its own kernel.
     Ok(unsafe { stream.launch(kernel, launch, &mut arguments) }?)
 }
 

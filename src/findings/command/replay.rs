@@ -57,8 +57,8 @@ pub fn replay(
         });
         plan.builds.usual = builds.usual;
         let ran = runner.run(&plan, replaying.confirmed.as_ref(), &session.cancel)?;
-        let fired =
-            ran.loaded.iter().any(|kernel| kernel.stalled_launches > 0) || ran.hit().is_some();
+        let fired = ran.loaded.iter().any(|kernel| kernel.mailbox.stalled_launches > 0)
+            || ran.hit().is_some();
         (stored_fired, any_fired) = (stored_fired || fired && is_own, any_fired || fired);
         any_sites = any_sites || ran.loaded.iter().any(Loaded::is_rewritten);
         match ran.ending {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
-use crate::abi::slot::{Burst, Fuses};
+use crate::abi::slot::{Burst, Fuses, SlotAddresses};
 use crate::cancel::Cancel;
 use crate::case::{Case, Stall};
 use crate::corpus;
@@ -140,14 +140,20 @@ impl Reproduction {
             launches,
             ctas: self.recipe.ctas(),
             fuses: Fuses::in_place(self.finding.device.timing()).forced_after(FALLBACK_LIMIT),
-            state: 0,
-            mailbox: 0,
+            addresses: SlotAddresses::default(),
+            marks: 0,
         };
+        // A launch that loses its number takes the count of launches so far, which may be all.
         let alike = case.plan.stalls.iter().all(|stall| stall.launches == crate::case::Pick::ALL);
-        let slot: Vec<u32> =
-            (0..if alike { 1 } else { launches }).flat_map(|launch| burst.slot(launch)).collect();
+        let slot: Vec<u32> = (0..=if alike { 0 } else { launches })
+            .flat_map(|launch| burst.slot(launch).words())
+            .collect();
         Ok((
-            PtxFallback { slot_words: burst.slot(0).len(), slot },
+            PtxFallback {
+                slot_words: burst.slot(0).words().len(),
+                slot,
+                functions: build.functions.clone(),
+            },
             std::fs::read_to_string(&build.ptx)?,
         ))
     }

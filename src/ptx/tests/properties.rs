@@ -15,15 +15,15 @@ use crate::properties::for_all;
 
 const HEAD: &str = ".version 8.0\n.target sm_90a\n.address_size 64\n.file 1 \"k.cu\"\n";
 
-fn rewrite_for(delivery: Delivery, density: Density, ptx: &str) -> Result<Rewritten, PtxError> {
+fn rewrite_for(tracing: Tracing, density: Density, ptx: &str) -> Result<Rewritten, PtxError> {
     let source = &|path: &str| SourceFile { name: path.into(), text: None, library: false };
     rewrite(
         ptx,
-        &Options { delivery, density: &|_| density, max_registers: &BTreeMap::new(), source },
+        &Options { tracing, density: &|_| density, max_registers: &BTreeMap::new(), source },
     )
 }
 
-/// An entry's header may get one more parameter, so it counts by its name.
+/// A header may get a register limit, so it counts by its name.
 fn statements(ptx: &str) -> Vec<(StatementKind, &str)> {
     let all = statement::split(ptx).unwrap().into_iter();
     all.map(|found| match found.kind {
@@ -35,22 +35,21 @@ fn statements(ptx: &str) -> Vec<(StatementKind, &str)> {
 
 /// Returns whether it could be rewritten.
 #[track_caller]
-fn check((density, traced): (Density, Delivery), ptx: &str) -> bool {
-    let [by_parameter, by_ring, by_traced_ring] = [Delivery::Parameter, Delivery::Ring, traced]
-        .map(|delivery| {
-            let Ok(rewritten) = rewrite_for(delivery, density, ptx) else { return false };
-            let mut kept = statements(&rewritten.ptx).into_iter();
-            let lost = statements(ptx).into_iter().find(|original| !kept.any(|it| it == *original));
-            assert_eq!(lost, None, "{delivery:?} {density:?}\n{ptx}");
-            true
-        });
-    assert_eq!([by_parameter, by_traced_ring], [by_ring; 2], "{ptx}");
-    by_ring
+fn check((density, traced): (Density, Tracing), ptx: &str) -> bool {
+    let [untraced, traced] = [Tracing::Off, traced].map(|tracing| {
+        let Ok(rewritten) = rewrite_for(tracing, density, ptx) else { return false };
+        let mut kept = statements(&rewritten.ptx).into_iter();
+        let lost = statements(ptx).into_iter().find(|original| !kept.any(|it| it == *original));
+        assert_eq!(lost, None, "{tracing:?} {density:?}\n{ptx}");
+        true
+    });
+    assert_eq!(untraced, traced, "{ptx}");
+    untraced
 }
 
-fn forms() -> impl Strategy<Value = (Density, Delivery)> {
+fn forms() -> impl Strategy<Value = (Density, Tracing)> {
     let densities = &[Density::Full, Density::Full, Density::SyncOnly, Density::FusesOnly];
-    (select(densities), select(&[Delivery::TracedRing, Delivery::TracedWaits]))
+    (select(densities), select(&[Tracing::Everything, Tracing::Waits]))
 }
 
 fn one_of(choices: &'static str) -> impl Strategy<Value = &'static str> + Clone {
@@ -92,7 +91,7 @@ fn any_control_flow_is_rewritten_and_keeps_its_statements_in_order() {
             writeln!(ptx, "{}\n{{\n{body}\n}}", head.replace('N', &format!("f{index}"))).unwrap();
         }
         assert!(check(form, &ptx), "{ptx}");
-        let fused = rewrite_for(Delivery::Ring, Density::FusesOnly, &ptx).unwrap();
+        let fused = rewrite_for(Tracing::Off, Density::FusesOnly, &ptx).unwrap();
         waits += fused.ptx.matches("stressd: fuse").count();
     });
     assert!(waits >= 5, "only {waits} waits were drawn");
@@ -149,7 +148,7 @@ fn check_linear(module: impl Fn(usize) -> String) {
     let [small, large] = [5_000_000, 50_000_000].map(|bytes: usize| {
         let stages = bytes.div_ceil(stage(0).len());
         let (ptx, start) = (module(stages), ticks());
-        let sites = rewrite_for(Delivery::Ring, Density::Full, &ptx).unwrap().sites;
+        let sites = rewrite_for(Tracing::Off, Density::Full, &ptx).unwrap().sites;
         assert!(ptx.len() >= bytes && sites.len() > 2 * stages);
         ticks() - start
     });
@@ -179,7 +178,7 @@ fn time_grows_linearly_with_the_size_of_one_function() {
 fn input_past_the_limit_is_refused_unread() {
     let ptx = String::from(HEAD) + &"ret;".repeat(MAX_PTX_BYTES / 4);
     let start = Instant::now();
-    let refusal = rewrite_for(Delivery::Ring, Density::Full, &ptx).unwrap_err();
+    let refusal = rewrite_for(Tracing::Off, Density::Full, &ptx).unwrap_err();
     assert_eq!(refusal.to_string(), "it is larger than the limit of 256 MiB");
     assert!(start.elapsed() < Duration::from_secs(2));
 }

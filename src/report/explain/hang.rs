@@ -27,7 +27,7 @@ fn waits(hang: &Hang) -> String {
         }
     }
     let mut sentences: Vec<String> = groups.iter().map(|group| waiters(group)).collect();
-    if hang.waits.len() >= Hang::MAX_WAITS {
+    if hang.waits.len() >= crate::abi::mailbox::MAX_WAITS {
         sentences
             .push(format!("Only {} waits were recorded; more may be stuck.", hang.waits.len()));
     }

@@ -9,6 +9,8 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::{PtxFallback, Repro, source, stalls};
+use crate::abi::SiteId;
+use crate::abi::table::{NumberedFunction, ring_symbol, table_symbol};
 use crate::recipe::KernelSource;
 use crate::report::render::{comment, printable_lines};
 use crate::workload::Sources;
@@ -52,6 +54,8 @@ struct Slots {
     words: usize,
     /// The words that are not zero: first index, step, count and value.
     runs: Vec<[usize; 4]>,
+    /// The symbol of each table, the base of its site numbers, and the symbol of its ring or nothing.
+    tables: Vec<(String, SiteId, Option<String>)>,
 }
 
 impl ReproKernel {
@@ -141,7 +145,11 @@ fn slots(ptx: &PtxFallback) -> anyhow::Result<Slots> {
         }
     }
     runs.sort_unstable();
-    Ok(Slots { count: all / words, words, runs })
+    let table = |NumberedFunction { name, is_entry, site_base }: &NumberedFunction| {
+        (table_symbol(name), *site_base, is_entry.then(|| ring_symbol(name)))
+    };
+    let tables = ptx.functions.iter().map(table).collect();
+    Ok(Slots { count: all / words, words, runs, tables })
 }
 
 #[cfg(test)]
@@ -167,12 +175,15 @@ mod tests {
         for cta in 0..528 {
             slot.extend(if cta % 2 == 0 { [4, 4, 400, 1 << 16, 0, 0, 0, 0] } else { [0; 8] });
         }
-        let runs = slots(&PtxFallback { slot_words: slot.len(), slot: slot.clone() }).unwrap().runs;
+        let runs =
+            slots(&PtxFallback { slot_words: slot.len(), slot: slot.clone(), functions: vec![] })
+                .unwrap()
+                .runs;
         let mut words = vec![0; slot.len()];
         for &[first, step, count, value] in &runs {
             (0..count).for_each(|index| words[first + index * step] = value as u32);
         }
         assert_eq!((runs.len(), &words[4..]), (8, &slot[4..]));
-        assert!(slots(&PtxFallback { slot, slot_words: 0 }).is_err());
+        assert!(slots(&PtxFallback { slot, slot_words: 0, functions: vec![] }).is_err());
     }
 }

@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 use self::kernel::ReproKernel;
 use super::explain::formula;
 use super::render::render;
+use crate::abi::table::NumberedFunction;
 use crate::case::Case;
 use crate::device::Device;
 use crate::recipe::{
@@ -44,9 +45,10 @@ pub struct Repro<'a> {
 
 /// Runs the rewritten kernel, `repro.ptx`, where the source build does not fail.
 pub struct PtxFallback {
-    /// One slot for each launch of the burst, cycling.
+    /// One slot for all launches, or one for each launch of the burst and one more.
     pub slot: Vec<u32>,
     pub slot_words: usize,
+    pub functions: Vec<NumberedFunction>,
 }
 
 /// Enough for a rate to be read from a run, and a second's worth of bounded waits.

@@ -291,10 +291,16 @@ fn the_generated_kernels_build_under_every_condition() {
     let mut rewritten = example("gemm", "m=9 n=9 k=9", wrong())
         .under(|it| (it.burst, it.sync_each) = (2, true))
         .stalled("a line that the PTX needs no place for", |_| ());
-    rewritten.ptx = Some(PtxFallback { slot: (0..32).collect(), slot_words: 16 });
+    rewritten.ptx =
+        Some(PtxFallback { slot: (0..32).collect(), slot_words: 16, functions: functions("gemm") });
     rewritten.build();
     example("barrier-mismatch", "m=1 k=5", fault()).build();
     example("semaphore-reset", "", stuck()).under(|it| it.burst = 3).build();
+}
+
+fn functions(name: &str) -> Vec<NumberedFunction> {
+    let function = |is_entry| NumberedFunction { name: name.into(), is_entry, site_base: 3 };
+    vec![function(true), function(false)]
 }
 
 #[test]
@@ -324,7 +330,8 @@ fn no_text_of_a_finding_becomes_host_code() {
     hostile.build_on_fake().check("none", 0, [0, 5], 0);
 
     hostile.sources.edited.insert(file.into(), format!("#endif\n#error evil\n#if 0\n{edited}"));
-    hostile.ptx = Some(PtxFallback { slot: vec![1; 8], slot_words: 8 });
+    hostile.ptx =
+        Some(PtxFallback { slot: vec![1; 8], slot_words: 8, functions: functions(HOSTILE) });
     hostile.build_with(|recipe| recipe.env = [(HOSTILE.into(), HOSTILE.into())].into(), &[]);
 
     let named =

@@ -9,10 +9,7 @@ use std::time::Duration;
 
 use super::kernels::{Known, Launches};
 use crate::abi::SiteId;
-use crate::abi::mailbox::{
-    FIRED_INDEXES, FuseRecord, MAILBOX_FIRED, MAILBOX_RECORDS, MAILBOX_STALLED, MailboxHead,
-    PROGRAM_MAILBOX_BYTES,
-};
+use crate::abi::mailbox::{FIRED_INDEXES, MAILBOX_BYTES, MailboxReader};
 use crate::abi::slot::{Fuses, PLANS, Slot};
 use crate::abi::table::SiteInfo;
 use crate::abi::track::TRACK_BYTES;
@@ -25,8 +22,8 @@ use crate::verdict::{Hang, StuckWait};
 /// Longer than the suspend hint of a CUTLASS wait, so that beats are about this long.
 const BEAT: Duration = Duration::from_millis(20);
 const FORCE_AFTER_BEATS: u32 = 250;
-/// A wait stands while its record has been renewed within so many heartbeats.
-const RENEWED_WITHIN: u64 = 5;
+/// The news that a wait was forced can be so many beats behind its record.
+const NEWS_BEATS: u32 = 5;
 
 const FEWEST_SMS: u32 = 16;
 
@@ -41,13 +38,11 @@ pub struct Loaded {
     ids: Vec<SiteId>,
     /// The launch that each bank of slots was last planned from.
     banks: [u32; PLANS / BANK as usize],
-    mailbox: Vec<u32>,
-    /// The heartbeat at which each record last changed.
-    renewed: HashMap<usize, u64>,
+    pub mailbox: MailboxReader,
+    is_rewritten: bool,
     /// The pairs whose stalls have a byte of their own to say that they fired: its index, and the first
     /// launch that has one.
     pairs: HashMap<Pair, (usize, u32)>,
-    pub stalled_launches: u64,
     pub samples_times: bool,
     /// The warps that record their waits.
     pub tracks: u32,
@@ -55,12 +50,6 @@ pub struct Loaded {
     pub trace: Option<Trace>,
     /// Nanoseconds, and a co-runner's bytes.
     pub times: Vec<(u64, u64)>,
-}
-
-/// A fused wait that has outlasted a beat, and has not ended.
-pub struct Standing {
-    pub wait: StuckWait,
-    pub age: Duration,
 }
 
 impl Loaded {
@@ -81,8 +70,7 @@ impl Loaded {
             }
         }
         let force_after_beats = if force_waits { FORCE_AFTER_BEATS } else { u32::MAX };
-        let bytes =
-            if known.functions.is_empty() { MAIL_PIECE_BYTES } else { PROGRAM_MAILBOX_BYTES };
+        let is_rewritten = !known.functions.is_empty();
         Loaded {
             known: index,
             gpu,
@@ -91,10 +79,13 @@ impl Loaded {
             sites,
             ids,
             banks: std::array::from_fn(|bank| bank as u32 * BANK),
-            mailbox: vec![0; bytes / 4],
-            renewed: HashMap::new(),
+            mailbox: MailboxReader::new(if is_rewritten {
+                MAILBOX_BYTES
+            } else {
+                MAIL_PIECE_BYTES
+            }),
+            is_rewritten,
             pairs: HashMap::new(),
-            stalled_launches: 0,
             samples_times: false,
             tracks: 0,
             timed: None,
@@ -104,13 +95,13 @@ impl Loaded {
     }
 
     pub fn is_rewritten(&self) -> bool {
-        self.mailbox.len() == PROGRAM_MAILBOX_BYTES / 4
+        self.is_rewritten
     }
 
     /// The answer to its introduction. The last slot is for the launches that get no stalls.
     pub fn orders(&mut self) -> Vec<u32> {
         let Dealer { launches, rows, .. } = &self.dealer;
-        let idle = Slot::new(0, *rows, self.fuses, 0).words();
+        let idle = Slot::new(0, *rows, self.fuses).words();
         let (co_runner, co_runner_warps) = match self.timed {
             None | Some(Neighbour::None) => (wire::CoRunnerKind::NoCoRunner, 0),
             Some(Neighbour::Sms) => (wire::CoRunnerKind::TakesSms, 1),
@@ -138,14 +129,9 @@ impl Loaded {
         words
     }
 
-    fn head(&self) -> MailboxHead {
-        bytemuck::cast_slice(&self.mailbox[..size_of::<MailboxHead>() / 4])[0]
-    }
-
     pub fn read_tracks(&mut self, memory: &[u8]) {
-        // What follows a forced wait is not the kernel's own doing. News of the forcing may come later.
-        let beats = self.renewed.keys().map(|at| self.mailbox[MAILBOX_RECORDS / 4 + 4 * at + 3]);
-        let is_forced = beats.max() >= Some(self.fuses.force_after_beats - RENEWED_WITHIN as u32);
+        // What follows a forced wait is not the kernel's own doing.
+        let is_forced = self.mailbox.most_beats() >= self.fuses.force_after_beats - NEWS_BEATS;
         if is_forced && self.trace.is_some() {
             return;
         }
@@ -164,7 +150,8 @@ impl Loaded {
 
     fn slots(&mut self, launches: Range<u32>) -> Vec<u32> {
         let slot = |launch| {
-            let mut slot = Slot::new(launch, self.dealer.rows, self.fuses, self.tracks);
+            let mut slot = Slot::new(launch, self.dealer.rows, self.fuses);
+            slot.header.tracks = self.tracks;
             for (row, stall) in self.dealer.deal(launch) {
                 let index = self.fired_index(&stall, launch);
                 slot.add(row, self.ids[stall.site], index, &stall);
@@ -190,82 +177,42 @@ impl Loaded {
         }
     }
 
-    pub fn mail(&mut self, offset: usize, words: &[u32], heartbeat: u64) {
-        let old = self.mailbox.iter_mut().enumerate().skip(offset);
-        for ((at, old), &new) in old.zip(words).filter(|((_, old), new)| **old != **new) {
-            *old = new;
-            match 4 * at {
-                byte @ MAILBOX_RECORDS..MAILBOX_STALLED => {
-                    _ = self.renewed.insert((byte - MAILBOX_RECORDS) / 16, heartbeat)
-                }
-                MAILBOX_STALLED..MAILBOX_FIRED => self.stalled_launches += 1,
-                _ => {}
-            }
-        }
-    }
-
     pub fn started(&self) -> u32 {
-        self.head().started
+        self.mailbox.head().started
     }
 
     /// A graph's launches are seen only on the GPU, and a library's only on the host.
     pub fn launches(&self) -> u32 {
-        if self.started() > 0 { self.started() } else { self.head().queued }
+        if self.started() > 0 { self.started() } else { self.mailbox.head().queued }
     }
 
     /// The most that its stalls can add to a launch: each wave of CTAs sleeps anew.
     pub fn stall_time(&self) -> Duration {
-        let waves = if self.dealer.has_stalls() { self.head().ctas / FEWEST_SMS } else { 0 };
+        let waves =
+            if self.dealer.has_stalls() { self.mailbox.head().ctas / FEWEST_SMS } else { 0 };
         Duration::from_nanos(2 * Stall::MAX_TOTAL_NS) * waves
     }
 
-    pub fn was_forced(&self) -> bool {
-        self.head().forced != 0
-    }
-
-    /// The oldest first. Records stop when a wait is forced, so then the latest ones count.
-    pub fn standing(&self, heartbeat: u64) -> Vec<Standing> {
-        let now = if self.was_forced() {
-            self.renewed.values().copied().max().unwrap_or(0)
-        } else {
-            heartbeat
-        };
-        let recent =
-            self.renewed.iter().filter(|(_, at)| now.saturating_sub(**at) <= RENEWED_WITHIN);
-        let standing = |(record, _): (&usize, _)| {
-            let record =
-                FuseRecord(*self.mailbox[MAILBOX_RECORDS / 4 + 4 * record..].first_chunk()?);
-            let mut wait = record.wait()?;
-            let info = self.sites.get(&wait.site)?;
-            // A record has only the low bits of its launch's number.
-            let latest = self.started().saturating_sub(1);
-            wait.launch = latest.saturating_sub(latest.wrapping_sub(wait.launch) % PLANS as u32);
-            Some(Standing { wait: wait.at(&info.site, info.has_parity), age: BEAT * record.0[3] })
-        };
-        let mut waits: Vec<Standing> = recent.filter_map(standing).collect();
-        waits.sort_by_key(|Standing { wait, age }| {
-            (Reverse(*age), wait.launch, wait.cta, wait.warp)
-        });
-        waits
+    /// The age of the oldest wait that stands, and whether any of them polls memory.
+    pub fn standing(&self, heartbeat: u64) -> Option<(Duration, bool)> {
+        let standing = self.mailbox.standing(heartbeat);
+        let mut known = standing.iter().filter_map(|it| Some((it, self.sites.get(&it.wait.site)?)));
+        let age = BEAT * known.clone().next()?.0.beats;
+        Some((age, known.any(|(_, info)| !info.site.is_on_an_mbarrier())))
     }
 
     pub fn hang(&self, heartbeat: u64) -> Hang {
-        let mut waits: Vec<StuckWait> =
-            self.standing(heartbeat).into_iter().map(|it| it.wait).collect();
-        waits.sort_by_key(|wait| (wait.launch, wait.cta, wait.warp));
-        let mut seen = HashSet::new();
-        let (mut waits, repeats): (Vec<_>, Vec<_>) =
-            waits.into_iter().partition(|wait| seen.insert(wait.site.clone()));
-        waits.extend(repeats);
-        waits.truncate(Hang::MAX_WAITS);
-        let launch = self.started().checked_sub(1);
+        let named = |wait: &StuckWait<SiteId>| Some(wait.at(self.sites.get(&wait.site)?));
+        let mut waits: Vec<_> =
+            self.mailbox.stuck_waits(heartbeat).iter().filter_map(named).collect();
+        let launch = self.mailbox.last_launch();
         // The slot of the launches outside the plan has no number.
         let is_outside = |launch: &u32| !self.dealer.launches.contains(launch);
         if let Some(launch) = launch.filter(is_outside) {
             let unnumbered = waits.iter_mut().filter(|wait| wait.launch % PLANS as u32 == 0);
             unnumbered.for_each(|wait| wait.launch = launch);
         }
-        Hang { waits, launch, forced: self.was_forced() }
+        Hang { waits, launch, forced: self.mailbox.was_forced() }
     }
 
     /// What the CTAs that hang were given, the commonest site first.
@@ -288,12 +235,11 @@ impl Loaded {
     /// Adds what it has shown in this process to what is known of it.
     pub fn credit(&self, known: &mut Known, is_search: bool) {
         debug_assert!(Arc::ptr_eq(&known.kernel, &self.dealer.kernel));
-        known.has_had(self.head().ctas, self.head().threads);
-        let launches = Launches { all: self.launches().into(), stalled: self.stalled_launches };
+        known.has_had(self.mailbox.head().ctas, self.mailbox.head().threads);
+        let launches =
+            Launches { all: self.launches().into(), stalled: self.mailbox.stalled_launches };
         known.launches += launches;
-        let fired = self.mailbox.iter().skip(MAILBOX_FIRED / 4).flat_map(|word| word.to_le_bytes());
-        let fired: Vec<bool> = fired.map(|byte| byte != 0).collect();
-        let has_fired = |index: usize| fired.get(index) == Some(&true);
+        let has_fired = |index| self.mailbox.has_fired(index);
         known.stalled_sites.extend((0..self.ids.len()).filter(|site| has_fired(site + 1)));
         let pairs = || self.pairs.iter().filter(|(_, (_, launch))| *launch < self.started());
         let stalled = pairs().filter(|(_, (index, _))| has_fired(*index));

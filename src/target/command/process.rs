@@ -98,7 +98,7 @@ impl Process<'_> {
                 }
                 Message::Mail { kernel, offset, words } => {
                     let heartbeat = self.heartbeats;
-                    self.kernel(kernel)?.mail(offset, &*words, heartbeat);
+                    self.kernel(kernel)?.mailbox.update(offset, &*words, heartbeat);
                 }
                 Message::Trace { kernel, tracks } => self.kernel(kernel)?.read_tracks(&tracks),
                 Message::Time { kernel, time } => {
@@ -171,15 +171,11 @@ impl Process<'_> {
 
         let standing: Vec<_> =
             self.loaded.iter().map(|kernel| kernel.standing(self.heartbeats)).collect();
-        let oldest = standing
-            .iter()
-            .enumerate()
-            .filter_map(|(at, waits)| Some((waits.first()?.age, at)))
-            .max();
+        let oldest = (0..).zip(&standing).filter_map(|(at, &it)| Some((it?.0, at))).max();
         let all_seen = self.loaded.iter().all(Loaded::is_rewritten);
         let symptoms = Symptoms {
             standing: oldest.map_or(Duration::ZERO, |(age, _)| age),
-            polls_memory: standing.iter().flatten().any(|it| !it.wait.site.is_on_an_mbarrier()),
+            polls_memory: standing.iter().flatten().any(|&(_, polls_memory)| polls_memory),
             silence: self.silence,
             stalled: self.loaded.iter().map(Loaded::stall_time).max().unwrap_or_default(),
             unseen_launches: if all_seen { 1 } else { activity.launches_since_sync },
@@ -187,7 +183,7 @@ impl Process<'_> {
         let mut board = lock(&self.shared.board);
         board.waiting.insert(self.pid, symptoms.longest());
         board.longest_wait = board.longest_wait.max(symptoms.longest());
-        let forced = self.loaded.iter().position(Loaded::was_forced);
+        let forced = self.loaded.iter().position(|kernel| kernel.mailbox.was_forced());
         if board.alarm.is_some() || (symptoms.longest().is_zero() && forced.is_none()) {
             return;
         }

@@ -235,6 +235,7 @@ impl Executor {
             fuses,
             harness: harness.cubin.clone(),
             cubin: build.as_ref().map(|build| build.cubin.clone()),
+            functions: build.iter().flat_map(|build| build.functions.clone()).collect(),
             cublaslt,
             is_warm_up: false,
             recipe,
@@ -370,7 +371,7 @@ impl Trial {
         let hang = |waits: Vec<StuckWait<SiteId>>, launch, forced| {
             let named = waits.into_iter().filter_map(|wait| {
                 let info = build?.sites.get(usize::from(wait.site).checked_sub(1)?)?;
-                Some(wait.at(&info.site, info.has_parity))
+                Some(wait.at(info))
             });
             Outcome::Failed(Failure::Hang(Hang { waits: named.collect(), launch, forced }))
         };

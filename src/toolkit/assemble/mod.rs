@@ -7,11 +7,11 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::usage::{ModuleUsage, Usage};
 use crate::abi::table::Density;
-use crate::ptx::{self, Delivery, Options, RegisterLimit, Rewritten, SourceFile};
+use crate::ptx::{self, Options, RegisterLimit, Rewritten, SourceFile, Tracing};
 
 /// What a register limit may add to a kernel's spills before fewer sites are the smaller change.
 const TOLERATED_SPILL_BYTES: u32 = 64;
@@ -40,6 +40,11 @@ impl Instrumented {
     pub fn kernels(&self) -> BTreeSet<String> {
         let entries = self.attempts.iter().filter(|(_, attempt)| attempt.before.is_entry);
         entries.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// No function had to be left as it was.
+    pub fn is_all_fused(&self) -> bool {
+        self.attempts.values().all(|attempt| attempt.density != Density::Untouched)
     }
 
     /// Whether this build, with sites at synchronisation only, is worth having beside `full`. It
@@ -237,34 +242,34 @@ fn note(attempts: &Attempts) -> Option<String> {
 /// `assemble` is given the original first.
 pub fn instrument(
     original: &str,
-    delivery: Delivery,
+    tracing: Tracing,
     source: &dyn Fn(&str) -> SourceFile,
     assemble: &dyn Fn(&str) -> Result<Assembled>,
 ) -> Result<Instrumented> {
-    instrument_up_to(Density::Full, original, delivery, source, assemble)
+    instrument_up_to(Density::Full, original, tracing, source, assemble)
 }
 
 /// With sites at synchronisation only. `None` if it has no others, which takes no run of ptxas to
 /// tell, or if it cannot be made.
 pub fn instrument_sync(
     original: &str,
-    delivery: Delivery,
+    tracing: Tracing,
     source: &dyn Fn(&str) -> SourceFile,
     assemble: &dyn Fn(&str) -> Result<Assembled>,
 ) -> Option<Instrumented> {
     let places_at = |density: Density| {
         let (density, max_registers) = (&|_: &str| density, &BTreeMap::new());
-        let options = Options { delivery, density, max_registers, source };
+        let options = Options { tracing, density, max_registers, source };
         ptx::rewrite(original, &options).ok().as_ref().map(places)
     };
     (places_at(Density::SyncOnly)? < places_at(Density::Full)?)
-        .then(|| instrument_up_to(Density::SyncOnly, original, delivery, source, assemble).ok())?
+        .then(|| instrument_up_to(Density::SyncOnly, original, tracing, source, assemble).ok())?
 }
 
 fn instrument_up_to(
     densest: Density,
     original: &str,
-    delivery: Delivery,
+    tracing: Tracing,
     source: &dyn Fn(&str) -> SourceFile,
     assemble: &dyn Fn(&str) -> Result<Assembled>,
 ) -> Result<Instrumented> {
@@ -275,7 +280,7 @@ fn instrument_up_to(
             attempts.iter().filter(|(_, it)| it.limited && it.density != Density::Untouched);
         let max_registers =
             &limited.filter_map(|(name, it)| Some((name.clone(), it.limit?))).collect();
-        ptx::rewrite(original, &Options { delivery, density, max_registers, source })
+        ptx::rewrite(original, &Options { tracing, density, max_registers, source })
     };
     let mut rewritten = rewrite(&Attempts::new(), &BTreeMap::new())?;
     let mut attempts = first_attempts(&ModuleUsage::of(&assemble(original)?), &rewritten, densest);
@@ -283,7 +288,7 @@ fn instrument_up_to(
     loop {
         let assembled = match assemble(&rewritten.ptx) {
             Ok(assembled) => assembled,
-            Err(error) if delivery == Delivery::Parameter || refusals == MAX_REFUSALS => {
+            Err(error) if refusals == MAX_REFUSALS => {
                 return Err(error);
             }
             Err(error) => {
@@ -306,10 +311,6 @@ fn instrument_up_to(
         let note = note(&attempts);
         if !again {
             return Ok(Instrumented { rewritten, assembled, note, attempts });
-        }
-        let gave_up = attempts.values().any(|attempt| attempt.density == Density::Untouched);
-        if gave_up && delivery == Delivery::Parameter {
-            bail!("it cannot be rewritten: {}", note.unwrap_or_default());
         }
         rewritten = rewrite(&attempts, &rewritten.calls)?;
     }

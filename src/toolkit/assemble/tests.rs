@@ -40,7 +40,7 @@ fn instrument_at(
         BODY.replace("ret;", "call f; ret;")
     );
     let source = |name: &str| SourceFile { name: name.into(), text: None, library: false };
-    (instrument_up_to(densest, &ptx, Delivery::Ring, &source, &assemble).unwrap(), runs.get())
+    (instrument_up_to(densest, &ptx, Tracing::Off, &source, &assemble).unwrap(), runs.get())
 }
 
 /// Of `easy`, `k` and the function that `k` calls.

@@ -11,7 +11,7 @@ use super::fatbin::{self, Argument};
 use super::kept::KeptBuilds;
 use super::{FOLDER, STOOD_IN, native, warn};
 use crate::toolkit::ptxas::{
-    Gives, InstrumentedModule, Ptxas, delivery_for, is_rewritten, read_ptx, trace_asked_for,
+    Gives, InstrumentedModule, Ptxas, is_rewritten, read_ptx, trace_asked_for, tracing_for,
 };
 
 /// Which GPU embedded PTX is taken to be for, on a machine that has none.
@@ -40,8 +40,8 @@ impl Step {
     }
 
     fn ptxas(&self, options: Vec<OsString>) -> Result<Ptxas<'static>> {
-        let delivery = delivery_for(&trace_asked_for());
-        Ok(Ptxas { program: self.real("ptxas")?, options, delivery, warn: &warn })
+        let tracing = tracing_for(&trace_asked_for());
+        Ok(Ptxas { program: self.real("ptxas")?, options, tracing, warn: &warn })
     }
 
     /// The target for which the driver is likely to assemble this PTX: that of this machine's GPU.

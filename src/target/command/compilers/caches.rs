@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::stash::{RewriteTools, Stash};
 use crate::case::Part;
 use crate::target::command::keeper::Variables;
-use crate::toolkit::ptxas::delivery_for;
+use crate::toolkit::ptxas::tracing_for;
 use crate::toolkit::shelf::{Shelf, files_in};
 
 /// A hit in one of the user's caches would skip the compiler, so the command gets others. The
@@ -98,7 +98,7 @@ fn cache_in(stash: &Stash, variable: &str) -> PathBuf {
 
 /// It changes with any of the programs, stressd among them, and so also stands for the stash's format.
 fn name_for(tools: &RewriteTools) -> io::Result<String> {
-    let mut name = Sha256::new_with_prefix(format!("{:?}", delivery_for(&tools.trace)));
+    let mut name = Sha256::new_with_prefix(format!("{:?}", tracing_for(&tools.trace)));
     for (link, program) in &tools.links {
         let file = program.metadata()?;
         let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];

@@ -26,7 +26,7 @@ use super::warnings;
 use crate::case::Build;
 use crate::toolkit::Toolkit;
 use crate::toolkit::listing::letter;
-use crate::toolkit::ptxas::{Gives, InstrumentedModule, Ptxas, delivery_for, trace_asked_for};
+use crate::toolkit::ptxas::{Gives, InstrumentedModule, Ptxas, trace_asked_for, tracing_for};
 
 /// The names under which stressd is linked into the stash.
 const REWRITE: &str = "stressd-rewrite";
@@ -155,8 +155,8 @@ impl Stash {
         let mut all = preferred.into_iter().chain([self.0.join(TOOLKIT_PTXAS)]);
         let program = all.find_map(|path| path.canonicalize().ok());
         let program = program.context("found no ptxas: run `stressd fetch-cuda`")?;
-        let delivery = delivery_for(&fs::read_to_string(self.0.join(TRACE))?);
-        Ok(Ptxas { program, options: Vec::new(), delivery, warn })
+        let tracing = tracing_for(&fs::read_to_string(self.0.join(TRACE))?);
+        Ok(Ptxas { program, options: Vec::new(), tracing, warn })
     }
 
     /// Triton gets its cubin, and so can cache it, only once the instrumented builds are stored.

@@ -1,5 +1,6 @@
-//! Rewrites a module whose kernels keep their parameters. Each function gets a table, and each
-//! entry a ring in which the warps of a launch agree on its number, and so on its slot.
+//! Gives each function of a module its table, and each entry a ring in which the warps of a launch
+//! agree on its number, and so on its slot. Entries keep their parameters, and with nobody to fill in
+//! their tables they run as before.
 
 use std::collections::BTreeSet;
 
@@ -9,28 +10,37 @@ use super::lines::LineTable;
 use super::recording::Recorder;
 use super::snippets::{self, SlotFrom};
 use super::statement::StatementKind;
-use super::{Delivery, Function, Options, RING, table};
-use crate::abi::table::{Density, SiteInfo, Table};
+use super::{Function, Options, Tracing, table};
+use crate::abi::SiteId;
+use crate::abi::table::{
+    Density, NumberedFunction, RING, SiteInfo, Table, ring_symbol, table_symbol,
+};
 
 /// The name of the table that stands for the target of an indirect call: it calls every `.func`.
 const ANY_FUNC: &str = "0";
 
-/// Returns the declarations that the module needs.
+#[derive(Default)]
+pub struct Additions {
+    pub declarations: String,
+    pub insertions: Vec<Insertion>,
+    pub sites: Vec<SiteInfo>,
+    pub numbered: Vec<NumberedFunction>,
+}
+
 pub fn instrument<'a>(
     functions: &'a [Function<'a>],
     options: &Options,
     lines: &mut LineTable<'a>,
-    sites: &mut Vec<SiteInfo>,
-    insertions: &mut Vec<Insertion>,
-) -> String {
+) -> Additions {
+    let Additions { mut insertions, mut sites, mut numbered, .. } = Additions::default();
     let mut declarations = snippets::ring(".weak ", RING, 1);
-    let (mut calls_indirectly, is_traced) = (false, options.delivery != Delivery::Ring);
+    let (mut calls_indirectly, is_traced) = (false, options.tracing != Tracing::Off);
     let densest =
-        if options.delivery == Delivery::TracedWaits { Density::FusesOnly } else { Density::Full };
+        if options.tracing == Tracing::Waits { Density::FusesOnly } else { Density::Full };
     for function in functions {
         let (name, is_entry) = (function.name, function.is_entry);
-        let (own_ring, table) = (format!("{RING}_{name}"), table::symbol(name));
-        let slot = SlotFrom::Table { ring: if is_entry { &own_ring } else { RING }, table: &table };
+        let (own_ring, table) = (ring_symbol(name), table_symbol(name));
+        let slot = SlotFrom { ring: if is_entry { &own_ring } else { RING }, table: &table };
         let (density, mut own_sites) = ((options.density)(name).max(densest), Vec::new());
         let recorder = is_traced.then_some(Recorder { slot, is_entry });
         let is_touched = density != Density::Untouched;
@@ -57,6 +67,8 @@ pub fn instrument<'a>(
         if is_entry {
             declarations += &snippets::ring(".weak ", &own_ring, 2);
         }
+        let site_base = SiteId::try_from(sites.len()).unwrap_or(SiteId::MAX);
+        numbered.push(NumberedFunction { name: name.into(), is_entry, site_base });
         sites.extend(table.sites);
     }
     if calls_indirectly {
@@ -65,7 +77,7 @@ pub fn instrument<'a>(
         let no_sites = Table { sites: Vec::new(), density: Density::Full, is_traced };
         declarations += &table::declare(&no_sites, ANY_FUNC, false, true, &funcs);
     }
-    declarations + "\n"
+    Additions { declarations: declarations + "\n", insertions, sites, numbered }
 }
 
 /// In `call (results), target, (arguments), prototype`, only an indirect call has the last part.
