@@ -193,7 +193,7 @@ impl Gpu {
     }
 
     fn run(&self, job: &Value) {
-        let (bug, problem) = (self.bug(), &job["recipe"]["problem"]);
+        let (bug, problem) = (self.bug(), &job["recipe"]["check"]["exact"]);
         let Some(step) = job["recipe"]["steps"].get(0) else {
             let ending = if bug == "blind" { json!("pass") } else { all_unwritten(problem) };
             return done(ending, &[], &Value::Null);

@@ -1,6 +1,6 @@
 // What the worker runs around a burst: it fills inputs, predicts and compares outputs, and loads the
 // GPU from the side. None of it is shared with a kernel under test, and none of it is rewritten.
-// The structs are mirrored in src/worker/harness.rs.
+// The structs are mirrored in src/worker/harness.rs and exact.rs.
 #include "inputs.cuh"
 
 constexpr unsigned POISON = 0x7f7f7f7f;
@@ -119,6 +119,39 @@ struct Summary {
   unsigned char failed[1024];
 };
 
+// What one thread has seen of one launch.
+struct Counter {
+  Tally& tally;
+  unsigned rows, columns;
+  unsigned compared, wrong, unwritten, out_of_bounds, not_first_row, last_row, not_first_column, last_column;
+
+  __device__ void count_wrong(const Sample& sample) {
+    const Place at = sample.place;
+    wrong++, unwritten += sample.unwritten;
+    not_first_row = max(not_first_row, ~at.row), last_row = max(last_row, at.row);
+    not_first_column = max(not_first_column, ~at.column), last_column = max(last_column, at.column);
+    // Reading first keeps a million wrong elements from queueing on the same few words.
+    unsigned* cells = &tally.map[32ull * at.row / rows];
+    const unsigned cell = 1u << 32ull * at.column / columns;
+    if (!(__ldcg(cells) & cell)) atomicOr(cells, cell);
+    if (__ldcg(&tally.sampled) < SAMPLES) {
+      const unsigned index = atomicAdd(&tally.sampled, 1);
+      if (index < SAMPLES) tally.samples[index] = sample;
+    }
+  }
+
+  __device__ void add_to(Summary* summary, unsigned launch) {
+    if (wrong + out_of_bounds) {
+      summary->failed[launch] = 1;
+      atomicAdd(&tally.wrong, wrong), atomicAdd(&tally.unwritten, unwritten), atomicAdd(&tally.out_of_bounds, out_of_bounds);
+      atomicMax(&tally.not_first_row, not_first_row), atomicMax(&tally.last_row, last_row);
+      atomicMax(&tally.not_first_column, not_first_column), atomicMax(&tally.last_column, last_column);
+    }
+    compared = __reduce_add_sync(~0u, compared);
+    if (threadIdx.x % 32 == 0) atomicAdd(&summary->compared, compared);
+  }
+};
+
 // `blockIdx.y` is the launch. It reads the whole of that launch's area: `elements` from the base,
 // and the guard zone before it.
 extern "C" __global__ void compare(Matrix d, unsigned long long launch_bytes, unsigned elements, Expected expected, Summary* summary,
@@ -126,19 +159,17 @@ extern "C" __global__ void compare(Matrix d, unsigned long long launch_bytes, un
   const unsigned launch = blockIdx.y, set = launch % 2, poison = POISON >> (32 - 8 * d.element_bytes);
   const Inputs inputs = set ? expected.inputs[1] : expected.inputs[0];
   const int* dots = expected.dots + set * ROW_CLASSES * COLUMN_CLASSES;
-  Tally& tally = tallies[launch];
+  Counter counter{tallies[launch], d.rows, d.columns};
   d.base += launch * launch_bytes;
-  unsigned compared = 0, wrong = 0, unwritten = 0, out_of_bounds = 0;
-  unsigned not_first_row = 0, last_row = 0, not_first_column = 0, last_column = 0;
   const long long first = static_cast<long long>(blockIdx.x * blockDim.x + threadIdx.x) - GUARD_BYTES / d.element_bytes;
   for (long long i = first; i < elements; i += gridDim.x * blockDim.x) {
     const unsigned bits = load(d, i);
     Place at;
     if (!locate(d, i, at)) {
-      out_of_bounds += bits != poison;
+      counter.out_of_bounds += bits != poison;
       continue;
     }
-    compared++;
+    counter.compared++;
     const int sign = inputs.a_sign(at.batch * expected.a_batched, at.row) * inputs.b_sign(at.batch * expected.b_batched, at.column);
     const int c = expected.beta || expected.in_place ? addend(inputs.seed, at.batch * expected.c_batched, at.row, at.column) : 0;
     int want = expected.alpha * sign * dots[at.row % ROW_CLASSES * COLUMN_CLASSES + at.column % COLUMN_CLASSES] + expected.beta * c;
@@ -147,26 +178,30 @@ extern "C" __global__ void compare(Matrix d, unsigned long long launch_bytes, un
     const float got = decode(d.dtype, bits);
     if (got == want) continue;
     const bool untouched = expected.in_place ? got == c : bits == poison;
-    wrong++, unwritten += untouched;
-    not_first_row = max(not_first_row, ~at.row), last_row = max(last_row, at.row);
-    not_first_column = max(not_first_column, ~at.column), last_column = max(last_column, at.column);
-    // Reading first keeps a million wrong elements from queueing on the same few words.
-    unsigned* cells = &tally.map[32ull * at.row / d.rows];
-    const unsigned cell = 1u << 32ull * at.column / d.columns;
-    if (!(__ldcg(cells) & cell)) atomicOr(cells, cell);
-    if (__ldcg(&tally.sampled) < SAMPLES) {
-      const unsigned sample = atomicAdd(&tally.sampled, 1);
-      if (sample < SAMPLES) tally.samples[sample] = {at, want, got, untouched};
+    counter.count_wrong({at, want, got, untouched});
+  }
+  counter.add_to(summary, launch);
+}
+
+// Likewise for one snapshot of `words` words, which held `before` and must now hold what `control` does.
+extern "C" __global__ void compare_with_control(const unsigned* first, unsigned long long launch_bytes, const unsigned* before,
+                                                const unsigned* control, unsigned words, unsigned snapshot, Summary* summary,
+                                                Tally* tallies) {
+  const unsigned launch = blockIdx.y;
+  const unsigned* own = first + launch * launch_bytes / 4;
+  Counter counter{tallies[launch], 1, words};
+  const long long end = (launch_bytes - GUARD_BYTES) / 4;
+  for (long long i = static_cast<long long>(blockIdx.x * blockDim.x + threadIdx.x) - GUARD_BYTES / 4; i < end; i += gridDim.x * blockDim.x) {
+    const unsigned got = own[i];
+    if (i < 0 || i >= words) {
+      counter.out_of_bounds += got != POISON;
+      continue;
     }
+    counter.compared++;
+    const Place at{snapshot, 0, static_cast<unsigned>(i)};
+    if (got != control[i]) counter.count_wrong({at, static_cast<int>(control[i]), __uint_as_float(got), got == before[i]});
   }
-  if (wrong + out_of_bounds) {
-    summary->failed[launch] = 1;
-    atomicAdd(&tally.wrong, wrong), atomicAdd(&tally.unwritten, unwritten), atomicAdd(&tally.out_of_bounds, out_of_bounds);
-    atomicMax(&tally.not_first_row, not_first_row), atomicMax(&tally.last_row, last_row);
-    atomicMax(&tally.not_first_column, not_first_column), atomicMax(&tally.last_column, last_column);
-  }
-  compared = __reduce_add_sync(~0u, compared);
-  if (threadIdx.x % 32 == 0) atomicAdd(&summary->compared, compared);
+  counter.add_to(summary, launch);
 }
 
 // One thread for each byte of a guard zone. The launches of a stream share the buffer, so damage is

@@ -61,8 +61,9 @@ pub struct Job {
     pub data_seed: u32,
     pub stalls: Vec<Stall<SiteId>>,
     pub fuses: Fuses,
-    /// The cubins of `harness.cu` and of the recipe's source.
+    /// The cubin of `harness.cu`.
     pub harness: PathBuf,
+    /// The module of the recipe's kernels: its source as it was built, or any other.
     pub cubin: Option<PathBuf>,
     /// Those of that cubin whose tables the worker fills in.
     pub functions: Vec<NumberedFunction>,

@@ -6,6 +6,7 @@ mod library;
 mod problem;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ pub use inputs::{COLUMN_CLASSES, INPUT_SETS, Inputs, ROW_CLASSES};
 pub use library::{AlgoConfig, Algorithm, Attribute, Compute, LtLayout, LtMatmul};
 pub use problem::{Addend, Dtype, Layout, Matrix, Order, Problem};
 
-use crate::case::Conditions;
+use crate::case::{Conditions, Invalid};
 
 /// Every byte of a fresh output, of a dirty workspace, of padding and of a guard zone. In each
 /// type it makes a NaN or a number that no exact result reaches.
@@ -22,17 +23,35 @@ pub const POISON: u8 = 0x7f;
 /// The poisoned bytes before and after each output and scratch buffer.
 pub const GUARD_BYTES: u64 = 1024;
 
-/// What one launch of a burst is: every workload computes a [`Problem`], in one or more steps.
+/// What one launch of a burst is, in one or more steps.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recipe {
     /// Variables of the process that runs it. A change restarts the worker.
     pub env: BTreeMap<String, String>,
-    /// The kernels that [`Step::Launch`] names.
+    /// The kernels that [`Step::Launch`] names, unless they come as a built module.
     pub source: Option<KernelSource>,
-    pub problem: Problem,
+    pub check: ResultCheck,
     pub scratch: Vec<Scratch>,
     pub tensor_maps: Vec<TensorMap>,
     pub steps: Vec<Step>,
+}
+
+/// The buffers that the steps work on, and what must be in them afterwards.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ResultCheck {
+    /// Inputs are generated so that the result is exact, and every output is compared with it.
+    Exact(Problem),
+    /// Each launch gets its own copy of these, and must leave in it what one with no stalls does.
+    SameAsControl(Vec<Snapshot>),
+}
+
+/// A buffer as a launch finds it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// It must not change while a worker runs.
+    pub file: PathBuf,
+    pub bytes: u32,
 }
 
 /// One variant of a file in `kernels/`. Shapes are launch arguments and never defines.
@@ -45,7 +64,7 @@ pub struct KernelSource {
     pub rewrite: bool,
 }
 
-/// Memory beside the problem's matrices. It is set once before a burst, and the launches of one
+/// Memory whose contents are not checked. It is set once before a burst, and the launches of one
 /// stream share it, as a real program's do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Scratch {
@@ -74,6 +93,8 @@ pub enum Buffer {
     D,
     /// An index into [`Recipe::scratch`].
     Scratch(usize),
+    /// This launch's own copy of one of [`Recipe::snapshots`].
+    Snapshot(usize),
 }
 
 /// A tiled tensor map with unit element strides and no interleave, filled with zeros out of bounds.
@@ -98,19 +119,21 @@ pub enum Step {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Launch {
-    /// An `extern "C"` entry of the recipe's source.
+    /// The symbol of an entry of the recipe's module.
     pub kernel: String,
     pub grid: [u32; 3],
-    pub threads: u32,
+    pub block: [u32; 3],
     pub shared_bytes: u32,
-    /// CTAs in a cluster, along x; 1 for none.
-    pub cluster: u32,
+    /// In CTAs; all 1 for none.
+    pub cluster: [u32; 3],
+    /// All its CTAs are resident at once.
+    pub cooperative: bool,
     /// Programmatic dependent launch: it may start before the previous kernel has ended.
     pub dependent: bool,
     pub args: Vec<Arg>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Arg {
     /// An `int`.
     Int(i32),
@@ -118,6 +141,8 @@ pub enum Arg {
     Pointer(Buffer),
     /// An index into [`Recipe::tensor_maps`], passed by value.
     TensorMap(usize),
+    /// A value of any type, as it lies in memory.
+    Bytes(Vec<u8>),
 }
 
 impl Launch {
@@ -126,23 +151,60 @@ impl Launch {
         Launch {
             kernel: kernel.into(),
             grid,
-            threads,
+            block: [threads, 1, 1],
             shared_bytes: 0,
-            cluster: 1,
+            cluster: [1; 3],
+            cooperative: false,
             dependent: false,
             args,
         }
     }
 
     pub fn ctas(&self) -> u32 {
-        self.grid.iter().fold(1, |ctas, &side| ctas.saturating_mul(side))
+        self.grid.into_iter().fold(1, u32::saturating_mul)
+    }
+
+    pub fn threads(&self) -> u32 {
+        self.block.into_iter().fold(1, u32::saturating_mul)
     }
 }
 
 impl Recipe {
     pub fn without_steps(problem: Problem) -> Recipe {
         let (env, scratch, tensor_maps, steps) = Default::default();
-        Recipe { env, source: None, problem, scratch, tensor_maps, steps }
+        Recipe {
+            env,
+            source: None,
+            check: ResultCheck::Exact(problem),
+            scratch,
+            tensor_maps,
+            steps,
+        }
+    }
+
+    /// That of a recipe whose check is exact, as every workload's is.
+    pub fn problem(&self) -> Result<&Problem, Invalid> {
+        match &self.check {
+            ResultCheck::Exact(problem) => Ok(problem),
+            ResultCheck::SameAsControl(_) => Err(Invalid("it computes no known product".into())),
+        }
+    }
+
+    pub fn snapshots(&self) -> &[Snapshot] {
+        match &self.check {
+            ResultCheck::Exact(_) => &[],
+            ResultCheck::SameAsControl(snapshots) => snapshots,
+        }
+    }
+
+    pub fn matrix(&self, buffer: Buffer) -> Option<Matrix> {
+        self.problem().ok()?.matrix(buffer)
+    }
+
+    /// What each launch of a burst has its own copy of.
+    pub fn output_bytes(&self) -> u64 {
+        let snapshots: u64 = self.snapshots().iter().map(|it| u64::from(it.bytes)).sum();
+        snapshots + self.matrix(Buffer::D).map_or(0, |matrix| matrix.bytes())
     }
 
     pub fn calls_a_library(&self) -> bool {
@@ -168,18 +230,19 @@ impl Recipe {
 
     /// The warps of the largest CTA.
     pub fn warps(&self) -> u32 {
-        self.launches().map(|launch| launch.threads.div_ceil(32)).max().unwrap_or(0)
+        self.launches().map(|launch| launch.threads().div_ceil(32)).max().unwrap_or(0)
     }
 
     /// An upper bound on the device memory of one trial.
     pub fn device_bytes(&self, conditions: &Conditions) -> u64 {
         // Each buffer also has guard zones and is rounded up for alignment.
         let padded = |bytes: u64| bytes + 3 * GUARD_BYTES;
-        let problem = &self.problem;
-        let bytes = |buffer| problem.matrix(buffer).map_or(0, |matrix| padded(matrix.bytes()));
+        let bytes = |buffer| self.matrix(buffer).map_or(0, |matrix| padded(matrix.bytes()));
         let inputs: u64 = [Buffer::A, Buffer::B, Buffer::C, Buffer::Bias].map(bytes).iter().sum();
         let scratch: u64 = self.scratch.iter().map(|scratch| padded(scratch.bytes)).sum();
-        inputs * u64::from(INPUT_SETS.min(conditions.burst))
+        let snapshots: u64 = self.snapshots().iter().map(|it| padded(it.bytes.into())).sum();
+        snapshots * u64::from(2 + conditions.burst)
+            + inputs * u64::from(INPUT_SETS.min(conditions.burst))
             + bytes(Buffer::D) * u64::from(conditions.burst)
             + scratch * u64::from(conditions.streams)
     }

@@ -170,7 +170,7 @@ impl Problem {
             (Buffer::C, Addend::Separate(layout)) => (layout, self.m, self.n),
             (Buffer::Bias, _) => (Layout::new(self.bias?, Order::ColumnMajor, self.m), self.m, 1),
             (Buffer::D, _) => return Some(self.output()),
-            (Buffer::C | Buffer::Scratch(_), _) => return None,
+            (Buffer::C | Buffer::Scratch(_) | Buffer::Snapshot(_), _) => return None,
         };
         let shared = layout.batch_stride == 0;
         Some(Matrix { layout, rows, columns, batches: if shared { 1 } else { self.batch } })

@@ -127,14 +127,12 @@ pub fn fault() -> Finding {
 /// The problem of [`wrong_result`], with no steps.
 pub fn recipe() -> Recipe {
     let layout = |ld| Layout::new(Dtype::F16, Order::ColumnMajor, ld);
-    Recipe {
-        env: [].into(),
-        source: None,
-        problem: Problem::product([1000, 16, 2048], layout(1000), layout(2048), layout(1000)),
-        scratch: vec![],
-        tensor_maps: vec![],
-        steps: vec![],
-    }
+    Recipe::without_steps(Problem::product(
+        [1000, 16, 2048],
+        layout(1000),
+        layout(2048),
+        layout(1000),
+    ))
 }
 
 pub fn wrong_result() -> Finding {

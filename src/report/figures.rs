@@ -158,7 +158,7 @@ pub fn nvml(trace: &NvmlTrace) -> Option<Figure> {
 }
 
 pub fn wrong_elements(wrong: &WrongResult, recipe: Option<&Recipe>) -> Option<Figure> {
-    let (m, n) = recipe.map(|recipe| (recipe.problem.m, recipe.problem.n)).unzip();
+    let (m, n) = recipe.and_then(|it| it.problem().ok()).map(|it| (it.m, it.n)).unzip();
     // A side shorter than the map uses only some of its bits, and gets one cell for each element.
     let [rows, columns] = [m, n].map(|side| side.unwrap_or(MAP_SIDE).clamp(1, MAP_SIDE));
     let mut runs = Vec::new();

@@ -41,11 +41,11 @@ pub fn claim(round: u64, start: f64, device: &Device) -> Option<u32> {
 
 /// A rough guess at one launch's time, in microseconds, on a GPU a few times slower than an H100.
 fn launch_us(recipe: &Recipe) -> f64 {
-    let problem = &recipe.problem;
-    let flops = 2.0 * problem.outputs() as f64 * f64::from(problem.k);
+    let (outputs, k) = recipe.problem().map_or((0, 0), |problem| (problem.outputs(), problem.k));
+    let flops = 2.0 * outputs as f64 * f64::from(k);
     let bytes = recipe.device_bytes(&Conditions::default()) as f64;
     // However few its outputs, some CTA must walk a good part of K.
-    5.0 + flops / 50e6 + bytes / 2e6 + f64::from(problem.k) / 200.0
+    5.0 + flops / 50e6 + bytes / 2e6 + f64::from(k) / 200.0
 }
 
 /// With `burst_only`, nothing is added to what the user's own program did.
@@ -66,8 +66,7 @@ pub fn draw(
         (false, _) => 2,
     };
     let by_time = (BURST_US / launch_us(recipe)) as u32;
-    let by_memory =
-        (BURST_OUTPUT_BYTES / recipe.problem.output().bytes().max(1)).min(u32::MAX.into()) as u32;
+    let by_memory = (BURST_OUTPUT_BYTES / recipe.output_bytes().max(1)).min(u32::MAX.into()) as u32;
     conditions.burst = wanted.min(by_time.max(2)).min(by_memory).max(1);
     if !burst_only {
         conditions.dirty_workspace = rng.u32(..4) != 0;

@@ -233,23 +233,26 @@ mod tests {
         assert_ne!(cases(4), cases(5));
     }
 
+    fn hash_of_seed_1(text: impl Fn(&Case) -> String) -> String {
+        let material = Material::Workloads(default_workloads());
+        let search = Search { material, ..search(1, Device::h100()) };
+        let cases = (0..8).flat_map(|index| planned(&search, index));
+        hex::encode(&Sha256::digest(cases.map(|case| text(&case)).collect::<String>())[..8])
+    }
+
     /// A crash record names its cases by a seed, and a stored case may name its algorithm by one.
     #[test]
-    fn a_seed_gives_the_cases_that_it_gave_in_release_0_1_0() {
-        let search = Search {
-            material: Material::Workloads(default_workloads()),
-            ..search(1, Device::h100())
+    fn a_seed_gives_the_parameters_that_it_gave_in_release_0_1_0() {
+        assert_eq!(hash_of_seed_1(|case| case.params.to_string()), "d8ddec1686ec12e2");
+    }
+
+    #[test]
+    fn a_seed_gives_the_same_conditions_and_plans_with_any_version_of_a_dependency() {
+        let text = |Case { data_seed, conditions, plan, .. }: &Case| {
+            let stalls = plan.stalls.iter().map(|it| (it.site.frames[0].line, it.warps, it.ns));
+            format!("{data_seed} {conditions} {:?}", Vec::from_iter(stalls))
         };
-        let mut hash = Sha256::new();
-        for case in (0..8).flat_map(|index| planned(&search, index)) {
-            let stalls =
-                case.plan.stalls.iter().map(|it| (it.site.frames[0].line, it.warps, it.ns));
-            let Case { params, data_seed, conditions, .. } = &case;
-            let text =
-                format!("{params} {data_seed} {} {:?}", conditions.burst, Vec::from_iter(stalls));
-            hash.update(text);
-        }
-        assert_eq!(hex::encode(&hash.finalize()[..8]), "70fa67a5850b3559");
+        assert_eq!(hash_of_seed_1(text), "0f0e097a5b7eac0d");
     }
 
     #[test]

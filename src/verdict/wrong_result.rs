@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::recipe::{COLUMN_CLASSES, Inputs, Problem, ROW_CLASSES};
 
 /// Counts and places are those of `launch`, the first launch of the burst that was wrong.
+///
+/// Against a control, an output is a 32-bit word, a batch is a snapshot, and each has one row.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WrongResult {
     pub class: ErrorClass,
@@ -67,14 +69,15 @@ const LONGEST_TAIL: u32 = 1024;
 
 impl WrongResult {
     /// Sets `class` and `missing_tail` from the counts and the sampled elements.
-    pub fn classify(&mut self, problem: &Problem, inputs: &Inputs) {
+    pub fn classify(&mut self, exact: Option<(&Problem, Inputs)>) {
         self.missing_tail = None;
         self.class = if self.unwritten > 0 {
             ErrorClass::Unwritten
         } else if self.out_of_bounds > 0 {
             ErrorClass::OutOfBounds
         } else {
-            self.missing_tail = self.explaining_tail(problem, inputs);
+            self.missing_tail =
+                exact.and_then(|(problem, inputs)| self.explaining_tail(problem, &inputs));
             self.missing_tail.map_or(ErrorClass::WrongValues, |_| ErrorClass::MissingTail)
         };
     }
@@ -166,7 +169,7 @@ mod tests {
             map: vec![],
             missing_tail: None,
         };
-        result.classify(&problem, &inputs);
+        result.classify(Some((&problem, inputs)));
         result
     }
 

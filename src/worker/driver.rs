@@ -119,7 +119,7 @@ impl HostMemory {
     }
 }
 
-/// A loaded cubin, with the kernels and variables looked up so far.
+/// A loaded cubin, fat binary or PTX file, with the kernels and variables looked up so far.
 pub struct DriverModule {
     handle: sys::CUmodule,
     kernels: HashMap<String, DriverKernel>,
@@ -131,10 +131,11 @@ pub struct DriverKernel(sys::CUfunction);
 
 impl DriverModule {
     pub fn load(path: &Path) -> anyhow::Result<DriverModule> {
-        let cubin =
+        let mut image =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        // SAFETY: the image is a cubin from ptxas, and the driver copies it.
-        let handle = unsafe { result::module::load_data(cubin.as_ptr().cast()) };
+        image.push(0);
+        // SAFETY: the image is a compiler's, and ends in a zero if it is text. The driver copies it.
+        let handle = unsafe { result::module::load_data(image.as_ptr().cast()) };
         let handle = handle.with_context(|| format!("cannot load {}", path.display()))?;
         Ok(DriverModule { handle, kernels: HashMap::new(), variables: HashMap::new() })
     }
@@ -235,6 +236,12 @@ impl Stream {
         unsafe { sys::cuMemcpyAsync(to, from, bytes, self.handle).result() }
     }
 
+    /// From ordinary memory, which is free again when it returns.
+    pub fn upload(self, to: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the driver checks the device's range, and stages pageable memory before it returns.
+        unsafe { result::memcpy_htod_async(to, bytes, self.handle) }
+    }
+
     /// Launches `kernel` with the grid, block and attributes of `shape`.
     ///
     /// # Safety
@@ -246,7 +253,7 @@ impl Stream {
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
         let attribute = |id, words: [u32; 3]| {
-            // SAFETY: the value is a union of plain numbers. Both attributes used start with 32-bit ones.
+            // SAFETY: the value is a union of plain numbers. All attributes used start with 32-bit ones.
             unsafe {
                 let mut value: sys::CUlaunchAttributeValue = std::mem::zeroed();
                 (&raw mut value).cast::<[u32; 3]>().write(words);
@@ -254,11 +261,15 @@ impl Stream {
             }
         };
         let mut attributes = Vec::new();
-        if shape.cluster > 1 {
+        if shape.cluster != [1; 3] {
             attributes.push(attribute(
                 CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                [shape.cluster, 1, 1],
+                shape.cluster,
             ));
+        }
+        if shape.cooperative {
+            attributes
+                .push(attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, [1, 0, 0]));
         }
         if shape.dependent {
             attributes.push(attribute(
@@ -270,9 +281,9 @@ impl Stream {
             gridDimX: shape.grid[0],
             gridDimY: shape.grid[1],
             gridDimZ: shape.grid[2],
-            blockDimX: shape.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
+            blockDimX: shape.block[0],
+            blockDimY: shape.block[1],
+            blockDimZ: shape.block[2],
             sharedMemBytes: shape.shared_bytes,
             hStream: self.handle,
             attrs: attributes.as_mut_ptr(),

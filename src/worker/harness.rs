@@ -1,23 +1,23 @@
 //! The host side of `kernels/harness.cu`: inputs and poison before a burst, comparison after it.
 
 use std::ffi::c_void;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::areas::Areas;
+use super::areas::Buffers;
 use super::driver::{DeviceMemory, DriverModule, HostMemory, Stream, argument};
 use crate::case::{CoRunner, Conditions};
 use crate::device::Device;
 use crate::protocol::Job;
 use crate::recipe::{
-    self, Addend, Buffer, COLUMN_CLASSES, GUARD_BYTES, Inputs, Launch, Order, POISON, Problem,
-    ROW_CLASSES, ScratchKind,
+    Addend, COLUMN_CLASSES, GUARD_BYTES, Inputs, Launch, POISON, ROW_CLASSES, Recipe, ResultCheck,
+    ScratchKind,
 };
 use crate::verdict::{ErrorClass, WrongElement, WrongResult};
 
-const THREADS: u32 = 256;
-const DOTS_BYTES: u64 = 4 * (ROW_CLASSES * COLUMN_CLASSES) as u64;
+pub const THREADS: u32 = 256;
+pub const DOTS_BYTES: u64 = 4 * (ROW_CLASSES * COLUMN_CLASSES) as u64;
 /// `compared`, `started_ns` and `ended_ns`, then a byte for each launch.
 const SUMMARY_BYTES: usize = 24 + Conditions::MAX_BURST as usize;
 const SAMPLES: usize = 32;
@@ -27,62 +27,16 @@ const TALLY_BYTES: u64 = 4 * TALLY_WORDS as u64;
 const CO_RUNNER_BYTES: u64 = 256 << 20;
 const CO_RUNNER_NS_A_LAUNCH: u32 = 250_000;
 
-#[repr(C)]
-struct Matrix {
-    base: u64,
-    /// dtype, element_bytes, row_major, ld, batch_stride, offset, rows, columns, batches.
-    fields: [u32; 9],
-}
-
-#[repr(C)]
-struct Expected {
-    dots: u64,
-    inputs: [Inputs; 2],
-    alpha: i32,
-    beta: i32,
-    /// a_batched, b_batched, c_batched, bias, relu, in_place.
-    flags: [u32; 6],
-}
-
-impl Matrix {
-    fn at(base: u64, matrix: recipe::Matrix) -> Matrix {
-        let recipe::Matrix { layout, rows, columns, batches } = matrix;
-        let recipe::Layout { dtype, order, ld, batch_stride, offset } = layout;
-        let row_major = (order == Order::RowMajor).into();
-        Matrix {
-            base,
-            fields: [
-                dtype as u32,
-                dtype.bytes(),
-                row_major,
-                ld,
-                batch_stride,
-                offset,
-                rows,
-                columns,
-                batches,
-            ],
-        }
-    }
-}
-
-/// A trial's buffers: `areas` from the address `base`.
-pub struct Buffers<'a> {
-    pub job: &'a Job,
-    pub areas: Areas,
-    pub base: u64,
-}
-
 pub struct Harness {
     module: DriverModule,
     device: Device,
-    stream: Stream,
+    pub(super) stream: Stream,
     /// The reference's dot products, then the summary, then a tally for each launch.
     results: DeviceMemory,
     downloaded: HostMemory,
     co_runner_buffer: DeviceMemory,
-    /// The problem, seed and number of input sets whose inputs and reference are in place.
-    filled: Option<(Problem, u32, u32)>,
+    /// The recipe, module, seed and number of input sets whose inputs and expected result are in place.
+    filled: Option<(Recipe, Option<PathBuf>, u32, u32)>,
 }
 
 impl Harness {
@@ -93,7 +47,7 @@ impl Harness {
         )?;
         let mut module = DriverModule::load(cubin)?;
         // Loading a kernel waits for the GPU, which must not happen while a burst is on it.
-        for kernel in ["compare", "check_guards", "stamp", "co_run"] {
+        for kernel in ["compare", "compare_with_control", "check_guards", "stamp", "co_run"] {
             module.kernel(kernel, device.shared_per_cta)?;
         }
         let (downloaded, co_runner_buffer) =
@@ -114,17 +68,21 @@ impl Harness {
         self.filled = None;
     }
 
-    fn summary(&self) -> u64 {
+    pub(super) fn dots(&self) -> u64 {
+        self.results.address
+    }
+
+    pub(super) fn summary(&self) -> u64 {
         self.results.address + 2 * DOTS_BYTES
     }
 
-    fn tallies(&self) -> u64 {
+    pub(super) fn tallies(&self) -> u64 {
         self.summary() + SUMMARY_BYTES as u64
     }
 
     /// # Safety
     /// `arguments` must be those of the kernel in `harness.cu`.
-    unsafe fn launch(
+    pub(super) unsafe fn launch(
         &mut self,
         stream: Stream,
         shape: &Launch,
@@ -136,61 +94,44 @@ impl Harness {
     }
 
     /// Enough CTAs to fill the GPU when `rows` of the grid each stride over `elements`.
-    fn striding(&self, kernel: &str, elements: u64, rows: u32) -> Launch {
+    pub(super) fn striding(&self, kernel: &str, elements: u64, rows: u32) -> Launch {
         let wanted = elements
             .div_ceil(u64::from(4 * THREADS))
             .min((16 * self.device.sms).div_ceil(rows).into());
         Launch::new(kernel, [wanted.max(1) as u32, rows, 1], THREADS, Vec::new())
     }
 
-    /// `operand` is 0 to 3 for A, B, C and the bias.
-    fn fill(
-        &mut self,
-        base: u64,
-        matrix: recipe::Matrix,
-        inputs: Inputs,
-        operand: u32,
-    ) -> Result<()> {
-        let shape = self.striding("fill", matrix.elements(), 1);
-        let (elements, matrix) = (matrix.elements() as u32, Matrix::at(base, matrix));
-        let mut arguments =
-            [argument(&matrix), argument(&elements), argument(&inputs), argument(&operand)];
-        // SAFETY: these are the parameters of `fill`.
-        unsafe { self.launch(self.stream, &shape, &mut arguments) }
-    }
-
-    fn fill_inputs(&mut self, Buffers { job, areas, base }: &Buffers, sets: u32) -> Result<()> {
-        let problem = &job.recipe.problem;
-        self.stream.set(*base, POISON, areas.outputs.start)?;
-        self.stream.set(self.results.address, 0, 2 * DOTS_BYTES)?;
-        for set in 0..sets {
-            let inputs = Inputs::for_launch(problem, job.data_seed, set);
-            for (operand, (buffer, area)) in (0..).zip(areas.inputs) {
-                if let Some(matrix) = problem.matrix(buffer) {
-                    self.fill(base + area.buffer(set), matrix, inputs, operand)?;
-                }
+    /// Queues the inputs, unless they are in place. Returns whether the control must now be run.
+    pub fn load_inputs(&mut self, buffers: &Buffers) -> Result<bool> {
+        let Buffers { job, areas, base } = buffers;
+        let is_in_place = |(recipe, cubin, seed, sets): &(Recipe, _, _, _)| match &recipe.check {
+            ResultCheck::Exact(problem) => {
+                (Ok(problem), *seed, *sets)
+                    == (job.recipe.problem(), job.data_seed, areas.inputs[0].1.copies)
             }
-            let grid = [problem.m.min(ROW_CLASSES), problem.n.min(COLUMN_CLASSES), 1];
-            let dots = self.results.address + u64::from(set) * DOTS_BYTES;
-            let shape = Launch::new("reference", grid, THREADS, Vec::new());
-            // SAFETY: these are the parameters of `reference`.
-            unsafe { self.launch(self.stream, &shape, &mut [argument(&inputs), argument(&dots)]) }?;
+            ResultCheck::SameAsControl(_) => (recipe, cubin) == (&job.recipe, &job.cubin),
+        };
+        if self.filled.as_ref().is_some_and(is_in_place) {
+            return Ok(false);
         }
-        Ok(())
+        self.filled = None;
+        self.stream.set(*base, POISON, areas.outputs.start)?;
+        match &job.recipe.check {
+            ResultCheck::Exact(problem) => self.fill_inputs(buffers, problem)?,
+            ResultCheck::SameAsControl(_) => self.load_snapshots(buffers)?,
+        }
+        let sets = areas.inputs[0].1.copies;
+        self.filled = Some((job.recipe.clone(), job.cubin.clone(), job.data_seed, sets));
+        Ok(job.recipe.problem().is_err())
     }
 
-    /// Queues all that comes before the burst.
+    /// Queues all else that comes before the burst, or before its control.
     pub fn prepare(&mut self, buffers: &Buffers) -> Result<()> {
         let Buffers { job, areas, base } = buffers;
-        let (problem, conditions) = (&job.recipe.problem, &job.conditions);
+        let conditions = &job.conditions;
         if conditions.co_runner == CoRunner::Bandwidth {
             self.co_runner_buffer.reserve(CO_RUNNER_BYTES)?;
         }
-        let wanted = (problem.clone(), job.data_seed, areas.inputs[0].1.copies);
-        if self.filled.take().as_ref() != Some(&wanted) {
-            self.fill_inputs(buffers, wanted.2)?;
-        }
-        self.filled = Some(wanted);
         self.stream.set(
             self.summary(),
             0,
@@ -204,13 +145,10 @@ impl Harness {
                 })?;
             }
         }
-        if problem.c == Addend::InPlace {
-            for launch in 0..conditions.burst {
-                let inputs = Inputs::for_launch(problem, job.data_seed, launch);
-                self.fill(base + areas.outputs.buffer(launch), problem.output(), inputs, 2)?;
-            }
+        match &job.recipe.check {
+            ResultCheck::Exact(problem) => self.fill_outputs(buffers, problem),
+            ResultCheck::SameAsControl(_) => self.restore_snapshots(buffers),
         }
-        Ok(())
     }
 
     /// Starts the co-runner on `side`, if there is one, and notes the time.
@@ -254,47 +192,14 @@ impl Harness {
     }
 
     /// Queues all that comes after the burst. Noting the time also stops the co-runner.
-    pub fn compare(&mut self, Buffers { job, areas, base }: &Buffers) -> Result<()> {
+    pub fn compare(&mut self, buffers: &Buffers) -> Result<()> {
+        let Buffers { job, areas, base } = buffers;
         self.stamp(self.summary() + 16)?;
-        let (problem, burst) = (&job.recipe.problem, job.conditions.burst);
-        let batched = |buffer| problem.matrix(buffer).is_none_or(|matrix| matrix.batches > 1);
-        let in_place = problem.c == Addend::InPlace;
-        let flags = [
-            batched(Buffer::A),
-            batched(Buffer::B),
-            batched(Buffer::C),
-            problem.bias.is_some(),
-            problem.relu,
-            in_place,
-        ];
-        let expected = Expected {
-            dots: self.results.address,
-            inputs: [0, 1].map(|launch| Inputs::for_launch(problem, job.data_seed, launch)),
-            alpha: problem.alpha,
-            beta: problem.beta,
-            flags: flags.map(u32::from),
-        };
-        let d = Matrix::at(base + areas.outputs.buffer(0), problem.output());
-        let stride = areas.outputs.stride;
-        let elements = ((stride - GUARD_BYTES) / u64::from(problem.d.dtype.bytes())) as u32;
-        let (summary, tallies) = (self.summary(), self.tallies());
-        let results = [argument(&summary), argument(&tallies)];
-        let mut arguments = [
-            argument(&d),
-            argument(&stride),
-            argument(&elements),
-            argument(&expected),
-            results[0],
-            results[1],
-        ];
-        // SAFETY: these are the parameters of `compare`.
-        unsafe {
-            self.launch(
-                self.stream,
-                &self.striding("compare", elements.into(), burst),
-                &mut arguments,
-            )
-        }?;
+        match &job.recipe.check {
+            ResultCheck::Exact(problem) => self.compare_exactly(buffers, problem)?,
+            ResultCheck::SameAsControl(_) => self.compare_with_control(buffers)?,
+        }
+        let (summary, tallies, burst) = (self.summary(), self.tallies(), job.conditions.burst);
         let shape = Launch::new("check_guards", [1; 3], GUARD_BYTES as u32, Vec::new());
         for (scratch, area) in job.recipe.scratch.iter().zip(&areas.scratch) {
             for copy in 0..area.copies {
@@ -303,8 +208,8 @@ impl Harness {
                     argument(&buffer),
                     argument(&scratch.bytes),
                     argument(&last),
-                    results[0],
-                    results[1],
+                    argument(&summary),
+                    argument(&tallies),
                 ];
                 // SAFETY: these are the parameters of `check_guards`.
                 unsafe { self.launch(self.stream, &shape, &mut arguments) }?;
@@ -315,12 +220,12 @@ impl Harness {
 
     /// Once the stream is done: how long the burst took, and what was wrong.
     pub fn verdict(&self, job: &Job) -> Result<(u64, Option<WrongResult>)> {
-        let (problem, burst) = (&job.recipe.problem, job.conditions.burst);
+        let (recipe, burst) = (&job.recipe, job.conditions.burst);
         let [compared, started, ended] = [0, 2, 4].map(|word| {
             let [low, high] = self.downloaded.read(word);
             u64::from(high) << 32 | u64::from(low)
         });
-        let outputs = problem.outputs() * u64::from(burst);
+        let outputs = outputs_of(recipe) * u64::from(burst);
         ensure!(compared == outputs, "the comparison saw {compared} of {outputs} outputs");
         let failed =
             self.downloaded.read::<{ Conditions::MAX_BURST as usize / 4 }>(6).map(u32::to_le_bytes);
@@ -334,15 +239,22 @@ impl Harness {
         )?;
         self.stream.synchronize()?;
         let mut wrong =
-            read_tally(&self.downloaded.read(0), problem, launch, 1 + failed.count() as u32);
-        wrong.classify(problem, &Inputs::for_launch(problem, job.data_seed, launch));
+            read_tally(&self.downloaded.read(0), recipe, launch, 1 + failed.count() as u32);
+        let inputs = |problem| (problem, Inputs::for_launch(problem, job.data_seed, launch));
+        wrong.classify(recipe.problem().ok().map(inputs));
         Ok((burst_ns, Some(wrong)))
     }
 }
 
+/// Those of one launch: the elements of D, or the words of all snapshots.
+fn outputs_of(recipe: &Recipe) -> u64 {
+    let words = recipe.snapshots().iter().map(|snapshot| u64::from(snapshot.bytes.div_ceil(4)));
+    recipe.problem().map_or_else(|_| words.sum(), |problem| problem.outputs())
+}
+
 fn read_tally(
     words: &[u32; TALLY_WORDS],
-    problem: &Problem,
+    recipe: &Recipe,
     launch: u32,
     wrong_launches: u32,
 ) -> WrongResult {
@@ -357,8 +269,13 @@ fn read_tally(
         sampled,
         ..,
     ] = *words;
-    // An output that starts as C can be miscomputed to that very value by chance.
-    let by_chance = problem.c == Addend::InPlace && unwritten <= wrong / 2;
+    // An output that does not start as poison can be miscomputed to its old value by chance.
+    let starts_as_poison = recipe.problem().is_ok_and(|problem| problem.c != Addend::InPlace);
+    let by_chance = !starts_as_poison && unwritten <= wrong / 2;
+    let value = |bits: u32| match &recipe.check {
+        ResultCheck::Exact(_) => f64::from(f32::from_bits(bits)),
+        ResultCheck::SameAsControl(_) => f64::from(bits.cast_signed()),
+    };
     let samples = words[40..].as_chunks().0.iter().take(sampled as usize);
     let mut elements: Vec<WrongElement> = samples
         .map(|&[batch, row, column, expected, got, unwritten]| WrongElement {
@@ -366,7 +283,7 @@ fn read_tally(
             row,
             column,
             expected: expected.cast_signed().into(),
-            got: Some(f64::from(f32::from_bits(got))).filter(|got| got.is_finite()),
+            got: Some(value(got)).filter(|got| got.is_finite()),
             unwritten: unwritten != 0 && !by_chance,
         })
         .collect();
@@ -375,7 +292,7 @@ fn read_tally(
         class: ErrorClass::WrongValues,
         launch,
         wrong_launches,
-        outputs: problem.outputs(),
+        outputs: outputs_of(recipe),
         wrong: wrong.into(),
         unwritten: if by_chance { 0 } else { unwritten.into() },
         out_of_bounds: out_of_bounds.into(),

@@ -4,11 +4,13 @@ mod areas;
 mod calibrate;
 mod cublaslt;
 mod driver;
+mod exact;
 mod harness;
 mod heartbeat;
 mod nvrtc;
 mod plans;
 mod runner;
+mod snapshots;
 mod steps;
 
 use std::fs::File;

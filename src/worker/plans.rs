@@ -12,7 +12,7 @@ use crate::abi::mailbox::{
 };
 use crate::abi::slot::{Burst, PLANS, RING_BYTES, SlotAddresses, SlotHeader};
 use crate::abi::table::{NumberedFunction, ring_symbol, table_symbol};
-use crate::case::{Invalid, Plan};
+use crate::case::{Invalid, Plan, Stall};
 use crate::protocol::Job;
 
 const MAX_ROW_BYTES: usize = 8 << 20;
@@ -82,12 +82,18 @@ impl Plans {
     }
 
     /// Queues all that the burst's launches need to number themselves from 0 and find their slots.
-    pub fn upload(&self, job: &Job, Tables(tables): &Tables, stream: Stream) -> Result<()> {
+    pub fn upload(
+        &self,
+        job: &Job,
+        stalls: &[Stall<SiteId>],
+        Tables(tables): &Tables,
+        stream: Stream,
+    ) -> Result<()> {
         let marks = self.on_device.address;
         let state = marks + MARKS_BYTES as u64;
         let slots = state + STATE_BYTES as u64;
         let burst = Burst {
-            stalls: &job.stalls,
+            stalls,
             launches: job.conditions.burst,
             ctas: job.recipe.ctas(),
             fuses: job.fuses,

@@ -9,10 +9,10 @@ use anyhow::{Context, Result};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::CUresult;
 
-use super::areas::Areas;
+use super::areas::{Areas, Buffers, CONTROL};
 use super::cublaslt::Library;
 use super::driver::{self, DeviceMemory, DriverModule, Stream};
-use super::harness::{Buffers, Harness};
+use super::harness::Harness;
 use super::heartbeat::JobProgress;
 use super::plans::{Mailbox, Plans, Tables};
 use super::steps::{Bindings, Ready};
@@ -83,9 +83,13 @@ impl JobRunner {
             (_, None, Ok(ending)) => ending,
             (_, None, Err(error)) => JobEnding::Refused(refusal(error)?),
         };
-        if let (Some(harness), JobEnding::Forced { .. } | JobEnding::Wrong(_)) =
-            (&mut self.harness, &report.ending)
-        {
+        // A refusal may have come between a snapshot and its control.
+        let is_intact = match report.ending {
+            JobEnding::Pass => true,
+            JobEnding::Refused(_) => job.recipe.problem().is_ok(),
+            _ => false,
+        };
+        if let Some(harness) = self.harness.as_mut().filter(|_| !is_intact) {
             harness.forget_inputs();
         }
         Ok(report)
@@ -131,7 +135,18 @@ impl JobRunner {
             // A library loads a kernel at its first call, which would wait for the co-runner to end.
             first_call()?;
         }
-        tables.iter().try_for_each(|tables| self.plans.upload(job, tables, main))?;
+        let upload =
+            |stalls| tables.iter().try_for_each(|it| self.plans.upload(job, stalls, it, main));
+        if harness.load_inputs(&buffers)? {
+            let control = buffers.bind(CONTROL)?;
+            upload(&[])?;
+            harness.prepare(&buffers)?;
+            self.progress.step(Phase::Launching);
+            steps.iter().try_for_each(|step| step.enqueue(&buffers, &control, main))?;
+            self.progress.step(Phase::Waiting);
+            main.synchronize()?;
+        }
+        upload(&job.stalls)?;
         harness.prepare(&buffers)?;
         report.spent.preparing_us = lap();
 
@@ -225,7 +240,7 @@ impl Code {
                     let workspace = job.recipe.scratch.first().map_or(0, |scratch| scratch.bytes);
                     prepared.push((
                         kernels.len() + prepared.len(),
-                        library.prepare(&job.recipe.problem, call, workspace)??,
+                        library.prepare(job.recipe.problem()?, call, workspace)??,
                     ));
                 }
             }

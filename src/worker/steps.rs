@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use cudarc::driver::sys;
 
+use super::areas::Buffers;
 use super::cublaslt::{Library, LtError, Pointers, Prepared};
 use super::driver::{DriverKernel, Stream, argument};
-use super::harness::Buffers;
 use crate::protocol::Refusal;
 use crate::recipe::{Arg, Buffer, Launch, TensorMap};
 
@@ -86,13 +86,14 @@ fn enqueue_kernel(
     for (arg, address) in launch.args.iter().zip(&addresses) {
         arguments.push(match arg {
             Arg::Int(value) => argument(value),
+            Arg::Bytes(bytes) => bytes.as_ptr().cast_mut().cast(),
             Arg::Pointer(_) => argument(address),
             Arg::TensorMap(index) => {
                 argument(bindings.tensor_maps.get(*index).context("no such tensor map")?)
             }
         });
     }
-    // SAFETY: a workload lists the parameters of its own kernel.
+    // SAFETY: a recipe lists the parameters of its own kernel.
     Ok(unsafe { stream.launch(kernel, launch, &mut arguments) }?)
 }
 

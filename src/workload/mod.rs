@@ -128,7 +128,7 @@ pub fn recipe_for(case: &Case, device: &Device) -> Result<Recipe, Invalid> {
     Invalid::unless(sms <= device.sms, "the case claims more SMs than the GPU has")?;
     let params = knob::complete(workload.knobs(), &case.params)?;
     let recipe = workload.recipe(&params, &Device { sms, ..device.clone() })?;
-    recipe.problem.validate()?;
+    recipe.problem()?.validate()?;
     Invalid::unless(
         recipe.launches().all(|launch| launch.shared_bytes <= device.shared_per_cta),
         "the kernel needs more shared memory than the GPU has",

@@ -1,7 +1,5 @@
 //! The parts of a recipe that the generated kernels have in common.
 
-use std::collections::BTreeMap;
-
 use crate::case::{Invalid, Params};
 use crate::device::Device;
 use crate::recipe::{
@@ -31,12 +29,9 @@ pub fn is_on(params: &Params, knob: &str) -> Result<bool, Invalid> {
 /// A recipe with no scratch buffers and no tensor maps.
 pub fn recipe(source: KernelSource, problem: Problem, launch: Launch) -> Recipe {
     Recipe {
-        env: BTreeMap::new(),
         source: Some(source),
-        problem,
-        scratch: Vec::new(),
-        tensor_maps: Vec::new(),
         steps: vec![Step::Launch(launch)],
+        ..Recipe::without_steps(problem)
     }
 }
 

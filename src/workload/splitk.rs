@@ -189,7 +189,7 @@ impl Workload for SplitK {
         let mut recipe =
             Recipe { scratch, tensor_maps, ..parts::recipe(variant.source(), problem, launch) };
         if reduction == Reduction::Workspace {
-            let add = add_partials(&recipe.problem, Buffer::Scratch(2), splits);
+            let add = add_partials(recipe.problem()?, Buffer::Scratch(2), splits);
             recipe.steps.push(Step::Launch(add));
         }
         Ok(recipe)

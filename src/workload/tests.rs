@@ -53,14 +53,20 @@ fn assert_launchable(recipe: &Recipe) {
     let text = Sources::default().get(&recipe.source.as_ref().unwrap().file).unwrap().to_owned();
     for launch in recipe.launches() {
         assert!(text.contains(&format!("{}(", launch.kernel)), "{launch:?}");
-        assert!(launch.ctas() > 0 && launch.grid[0].is_multiple_of(launch.cluster), "{launch:?}");
-        assert!(launch.threads <= 1024 && launch.threads.is_multiple_of(32), "{launch:?}");
+        assert!(
+            launch.ctas() > 0 && launch.grid[0].is_multiple_of(launch.cluster[0]),
+            "{launch:?}"
+        );
+        assert!(launch.threads() <= 1024 && launch.threads().is_multiple_of(32), "{launch:?}");
         for arg in &launch.args {
             match *arg {
                 Arg::Int(value) => assert!(value > -8, "{launch:?}"),
+                Arg::Bytes(_) => panic!("a reproducer cannot name its type: {launch:?}"),
                 Arg::TensorMap(index) => assert!(index < recipe.tensor_maps.len()),
                 Arg::Pointer(Buffer::Scratch(index)) => assert!(recipe.scratch[index].bytes > 0),
-                Arg::Pointer(buffer) => assert!(recipe.problem.matrix(buffer).unwrap().bytes() > 0),
+                Arg::Pointer(buffer) => {
+                    assert!(recipe.problem().unwrap().matrix(buffer).unwrap().bytes() > 0)
+                }
             }
         }
     }
@@ -81,7 +87,7 @@ fn every_draw_is_valid_and_small() {
         let case = drawn(workload, &variant, &shape, device);
         let recipe = valid(&case, device);
         assert_launchable(&recipe);
-        let output = recipe.problem.matrix(Buffer::D).unwrap().bytes();
+        let output = recipe.problem().unwrap().matrix(Buffer::D).unwrap().bytes();
         assert!(recipe.ctas() <= 2100 && output < 32 << 20, "{case:?}");
         assert!(recipe.device_bytes(&case.conditions) < 128 << 20, "{case:?}");
         draws += 1;
@@ -146,7 +152,8 @@ fn draws_reach_every_listed_value_and_the_edges() {
         }
         let recipes: Vec<Recipe> = cases.iter().map(|case| valid(case, &device)).collect();
         let grids: BTreeSet<u32> = recipes.iter().map(Recipe::ctas).collect();
-        let depths: BTreeSet<u32> = recipes.iter().map(|recipe| recipe.problem.k).collect();
+        let depths: BTreeSet<u32> =
+            recipes.iter().map(|recipe| recipe.problem().unwrap().k).collect();
         assert!(grids.contains(&132) && grids.range(133..136).count() > 0, "{}", workload.name());
         assert!(depths.contains(&0) && depths.contains(&1), "{}", workload.name());
         assert!(depths.range(8192..).any(|k| k % 2 == 1), "{}", workload.name());

@@ -188,7 +188,7 @@ impl Workload for Tma {
         }
         let launch = Launch {
             shared_bytes: variant.shared_bytes(),
-            cluster,
+            cluster: [cluster, 1, 1],
             dependent: variant.dependent,
             ..Launch::new("tma", [clusters * cluster, 1, 1], variant.threads(), args)
         };

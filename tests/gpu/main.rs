@@ -5,6 +5,7 @@
 
 mod calibration;
 mod exec;
+mod module;
 #[allow(dead_code, reason = "the other tests use the rest")]
 #[path = "../common/process.rs"]
 mod process;

@@ -80,7 +80,8 @@ impl Campaign {
                 .entry(workload)
                 .or_insert_with(|| Generated { workload, ..Generated::default() });
             for case in &episode.cases {
-                let problem = recipe_for(case, device)?.problem;
+                let recipe = recipe_for(case, device)?;
+                let problem = recipe.problem()?;
                 generated.shapes += usize::from(shapes.insert((
                     workload,
                     problem.m,

@@ -244,7 +244,7 @@ impl<'a> WorkloadHunt<'a> {
         self.coverage
             .entry(workload)
             .or_default()
-            .add_trial(&trial, recipe.as_ref().map(|recipe| &recipe.problem));
+            .add_trial(&trial, recipe.as_ref().and_then(|recipe| recipe.problem().ok()));
         if let (Some((_, learner)), Some(recipe)) = (&mut self.learner, &recipe) {
             trial.teach(learner, recipe);
         }

@@ -78,8 +78,10 @@ fn workload_opening(finding: &Finding, recipe: Option<&Recipe>) -> String {
         finding.device.name,
         case.conditions
     );
-    if let Some(recipe) = recipe {
-        text += &format!(" It computes {}.", problem(&recipe.problem));
+    if let Some(recipe) = recipe
+        && let Ok(computed) = recipe.problem()
+    {
+        text += &format!(" It computes {}.", problem(computed));
         text += &library_call(finding, recipe).unwrap_or_default();
     }
     text

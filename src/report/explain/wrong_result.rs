@@ -30,7 +30,10 @@ pub fn evidence(wrong: &WrongResult, recipe: Option<&Recipe>) -> Vec<String> {
         sentences.push(format!("{}.", first.join("; ")));
     }
     if let Some(tail) = wrong.missing_tail {
-        let k = recipe.map(|recipe| format!(" of {}", recipe.problem.k)).unwrap_or_default();
+        let k = recipe
+            .and_then(|it| it.problem().ok())
+            .map(|it| format!(" of {}", it.k))
+            .unwrap_or_default();
         sentences.push(format!(
             "Each wrong value that was sampled is the exact sum without the last {tail}{k} terms of K."
         ));
@@ -61,8 +64,9 @@ fn region(wrong: &WrongResult, recipe: Option<&Recipe>) -> String {
     // The smallest aligned power of two that holds the range, as a kernel's tiles are laid out.
     let tile = |[first, last]: [u32; 2]| 1_u64 << (u32::BITS - (first ^ last).leading_zeros());
     let (height, width) = (tile(wrong.rows), tile(wrong.columns));
-    let is_part =
-        |recipe: &Recipe| height < recipe.problem.m.into() || width < recipe.problem.n.into();
+    let is_part = |recipe: &Recipe| {
+        recipe.problem().is_ok_and(|it| height < it.m.into() || width < it.n.into())
+    };
     if wrong.wrong > 1 && height.max(width) <= 256 && recipe.is_some_and(is_part) {
         text += &format!(", within one aligned tile of {height} x {width}");
     }

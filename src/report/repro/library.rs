@@ -15,7 +15,7 @@ fn attributes(attributes: &[Attribute]) -> Vec<Value> {
 }
 
 pub fn call(call: &LtMatmul, recipe: &Recipe) -> anyhow::Result<Value> {
-    let problem = &recipe.problem;
+    let problem = recipe.problem()?;
     let (rank, pinned) = match call.algorithm {
         Algorithm::Heuristic(rank) => (Some(rank), None),
         Algorithm::Pinned(config) => {

@@ -23,8 +23,8 @@ use crate::abi::table::NumberedFunction;
 use crate::case::Case;
 use crate::device::Device;
 use crate::recipe::{
-    Addend, Buffer, COLUMN_CLASSES, Dtype, GUARD_BYTES, INPUT_SETS, Inputs, LtMatmul, Order,
-    POISON, Problem, ROW_CLASSES, Recipe, Step,
+    Addend, Arg, Buffer, COLUMN_CLASSES, Dtype, GUARD_BYTES, INPUT_SETS, Inputs, Launch, LtMatmul,
+    Order, POISON, Problem, ROW_CLASSES, Recipe, Step,
 };
 use crate::verdict::{ErrorClass, Failure, FailureKind, Rate};
 use crate::workload::Sources;
@@ -83,12 +83,21 @@ pub fn parse_hits(stdout: &str) -> Option<Rate> {
 /// The text of `repro.cu`.
 pub fn reproducer(repro: &Repro) -> anyhow::Result<String> {
     let Repro { case, recipe, device, .. } = *repro;
-    let (problem, conditions) = (&recipe.problem, &case.conditions);
+    let (problem, conditions) = (recipe.problem()?, &case.conditions);
     conditions.validate()?;
     case.plan.validate()?;
     problem.validate()?;
     let has_kernel = recipe.launches().next().is_some();
     ensure!(has_kernel == recipe.source.is_some(), "the recipe's launches and source do not match");
+    let is_plain = |launch: &Launch| {
+        let is_flat = launch.block[1..] == [1, 1] && launch.cluster[1..] == [1, 1];
+        let is_raw = |arg: &Arg| matches!(arg, Arg::Bytes(_));
+        is_flat && !launch.cooperative && !launch.args.iter().any(is_raw)
+    };
+    ensure!(
+        recipe.launches().all(is_plain),
+        "a reproducer has only the launches that workloads make"
+    );
     let calls = recipe.steps.len() - recipe.launches().count();
     ensure!(calls <= 1, "a reproducer makes one library call in a launch");
 

@@ -153,7 +153,10 @@ mod tests {
             let pinned = pin(&drawn, &config);
             let (recipe, call) = spelled_out(&pinned).unwrap();
             assert_eq!(call.algorithm, Algorithm::Pinned(config));
-            assert_eq!(recipe.problem, spelled_out(&drawn).unwrap().0.problem);
+            assert_eq!(
+                recipe.problem().unwrap().clone(),
+                spelled_out(&drawn).unwrap().0.problem().unwrap().clone()
+            );
             assert_eq!(unpinned(&pinned), tf32());
         }
     }
@@ -163,8 +166,8 @@ mod tests {
         let siblings = siblings(&tf32(), &mut Unstructured::new(&[7; 8]));
         let (recipes, calls): (Vec<_>, Vec<_>) =
             siblings.iter().map(|params| spelled_out(params).unwrap()).unzip();
-        let problem = spelled_out(&tf32()).unwrap().0.problem;
-        assert!(recipes.iter().all(|recipe| recipe.problem == problem));
+        let problem = spelled_out(&tf32()).unwrap().0.problem().unwrap().clone();
+        assert!(recipes.iter().all(|recipe| recipe.problem().unwrap().clone() == problem));
         let algorithms: Vec<_> = calls.iter().map(|call| call.algorithm).collect();
         assert_eq!(algorithms[..7], [1, 2, 3, 4, 5, 6, 7].map(Algorithm::Heuristic));
         assert!(matches!(algorithms[7..], [Algorithm::Beyond { .. }, _, _]));

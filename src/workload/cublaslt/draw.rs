@@ -244,7 +244,11 @@ mod tests {
         (0..count).map(move |seed| {
             let params = blind(&mut Unstructured::new(&seed.to_le_bytes()), device);
             let recipe = recipe_for(&Case::plain("cublaslt", params.clone()), device);
-            let problem = recipe.unwrap_or_else(|error| panic!("{params}: {error}")).problem;
+            let problem = recipe
+                .unwrap_or_else(|error| panic!("{params}: {error}"))
+                .problem()
+                .unwrap()
+                .clone();
             (params, problem)
         })
     }
@@ -288,11 +292,11 @@ mod tests {
     fn neighbours_of_logged_calls_are_valid_and_of_their_kind() {
         let log = include_bytes!("../../../tests/fixtures/cublaslt/pytorch-h200-13.1.log");
         for logged in read_log(&log[..]).unwrap().cases {
-            let origin = spelled_out(&logged).unwrap().0.problem;
+            let origin = spelled_out(&logged).unwrap().0.problem().unwrap().clone();
             let mut shapes = HashSet::new();
             for seed in 0..50_u64 {
                 let params = near(&logged, &mut Unstructured::new(&seed.to_le_bytes()));
-                let it = spelled_out(&params).unwrap().0.problem;
+                let it = spelled_out(&params).unwrap().0.problem().unwrap().clone();
                 assert_eq!((it.a.dtype, it.bias), (origin.a.dtype, origin.bias));
                 assert!(it.k <= 2 * origin.k && it.outputs() <= 4 * origin.outputs());
                 shapes.insert([it.m, it.n, it.k]);

@@ -138,11 +138,9 @@ impl Workload for CublasLt {
         let no_tf32 = flag(params, "no_tf32").then(|| ("NVIDIA_TF32_OVERRIDE".into(), "0".into()));
         Ok(Recipe {
             env: BTreeMap::from_iter(no_tf32),
-            source: None,
-            problem: problem::of(params)?,
             scratch: Vec::from_iter((bytes > 0).then_some(workspace)),
-            tensor_maps: Vec::new(),
             steps: vec![Step::LtMatmul(call)],
+            ..Recipe::without_steps(problem::of(params)?)
         })
     }
 

@@ -113,7 +113,11 @@ mod tests {
             ("int8", "int8", "32i", 126),
         ] {
             let params = typed(input, output, compute).with("c", "separate");
-            assert_eq!(spelled_out(&params).unwrap().0.problem.exact_limit, limit, "{params}");
+            assert_eq!(
+                spelled_out(&params).unwrap().0.problem().unwrap().exact_limit,
+                limit,
+                "{params}"
+            );
         }
     }
 

@@ -151,7 +151,7 @@ impl Workload for Specimen {
         let ctas = if matches!(self.shape, Shape::Pairs { .. }) { 2 * m } else { m };
         let launch = Launch {
             shared_bytes: if self.shape == Shape::OnePerSm { device.shared_per_sm / 2 } else { 0 },
-            cluster: if self.shape == (Shape::Pairs { clustered: true }) { 2 } else { 1 },
+            cluster: [if self.shape == (Shape::Pairs { clustered: true }) { 2 } else { 1 }, 1, 1],
             dependent: matches!(self.shape, Shape::TwoKernels | Shape::LikeALibrary),
             ..Launch::new(&entry, [ctas, 1, 1], self.threads, args)
         };

@@ -23,7 +23,7 @@ fn edited(index: usize, edits: &[(&str, &str)]) -> String {
 
 fn replayed(line: &str) -> (Problem, LtMatmul) {
     let (recipe, call) = spelled_out(&read(line).cases[0]).unwrap();
-    (recipe.problem, call)
+    (recipe.problem().unwrap().clone(), call)
 }
 
 #[test]
@@ -32,14 +32,14 @@ fn all_seven_calls_replay_with_the_descriptors_that_were_logged() {
     assert_eq!((log.calls, log.cases.len(), log.skipped.len()), (7, 7, 0));
     for (params, line) in log.cases.iter().zip(traces()) {
         let (recipe, call) = spelled_out(params).unwrap();
-        for (name, it) in ["A", "B", "C", "D"].iter().zip(call.layouts(&recipe.problem)) {
+        for (name, it) in ["A", "B", "C", "D"].iter().zip(call.layouts(recipe.problem().unwrap())) {
             let (dtype, rows, cols, ld) = (&it.dtype.name[5..], it.rows, it.cols, it.ld);
             let descriptor = format!("{name}desc=[type={dtype} rows={rows} cols={cols} ld={ld}");
             assert!(line.contains(&descriptor), "{descriptor} is not in {line}");
         }
         let workspace = recipe.scratch.first().map_or(0, |scratch| scratch.bytes);
         assert!(line.contains(&format!("workSpaceSizeInBytes={workspace} ")));
-        assert_eq!(recipe.problem.bias.is_some(), line.contains("EPILOGUE_BIAS"));
+        assert_eq!(recipe.problem().unwrap().bias.is_some(), line.contains("EPILOGUE_BIAS"));
     }
 }
 
