@@ -101,10 +101,10 @@ impl Bench<'_> {
         case: &Case,
     ) -> Result<impl Iterator<Item = Case> + Clone + use<>> {
         let (recipe, sites) = (self.executor.recipe(case)?, self.sites(case)?);
-        let (mut rng, (ctas, warps)) = (Rng::with_seed(self.selftest.seed), recipe.geometry());
         let shortest_ns = self.executor.gpu.device.timing().shortest_stall_ns;
-        let mut planner = Planner::new(&sites, shortest_ns, &mut rng);
-        let plans = (0..64).map(|_| planner.next(case.conditions.burst, ctas, warps));
+        let mut planner =
+            Planner::new(&sites, shortest_ns, self.selftest.seed).context("it has no sites")?;
+        let plans = (0..64).map(|_| planner.seeded(case.conditions.burst, recipe.geometry()));
         let cases =
             plans.filter(|plan| !plan.stalls.is_empty()).map(|plan| Case { plan, ..case.clone() });
         Ok(cases.collect::<Vec<_>>().into_iter().cycle())

@@ -75,13 +75,13 @@ impl Stall {
     /// The classes by which coverage counts lengths, equal on a log scale.
     pub const LENGTHS: [RangeInclusive<u32>; 4] =
         [Self::MIN_NS..=562, 563..=3162, 3163..=17_782, 17_783..=Self::MAX_NS];
-
-    pub fn length_class(&self) -> usize {
-        Self::LENGTHS[1..].iter().filter(|class| self.ns >= *class.start()).count()
-    }
 }
 
 impl<S> Stall<S> {
+    pub fn length_class(&self) -> usize {
+        Stall::LENGTHS[1..].iter().filter(|class| self.ns >= *class.start()).count()
+    }
+
     /// The bit of its warp, or 0 if it names several: then its firing does not tell which slept.
     pub fn lone_warp(&self) -> u32 {
         if self.warps.is_power_of_two() { self.warps } else { 0 }

@@ -29,13 +29,21 @@ pub struct FailedRun {
     pub failure: Failure,
     /// Those of the CTAs that were seen to hang, the likeliest first.
     pub suspects: Vec<Experiment>,
-    pub experiments: Vec<Experiment>,
+    /// Each with the launch that had it.
+    pub experiments: Vec<(u32, Experiment)>,
     /// How often each kernel was launched.
     pub launches: Vec<(String, u32)>,
     /// The runs that the search took to hit it.
     pub runs: u32,
     /// The share of runs with no stalls that fail in the same way.
     pub by_itself: f64,
+}
+
+impl FailedRun {
+    fn experiments_in(&self, launches: Range<u32>) -> Vec<Experiment> {
+        let within = self.experiments.iter().filter(|(launch, _)| launches.contains(launch));
+        within.map(|(_, experiment)| experiment.clone()).collect()
+    }
 }
 
 pub struct ShrunkRun {
@@ -91,7 +99,7 @@ pub fn shrink_run(
     let (best, failure) = (failed.plan.clone(), failed.failure.clone());
     let in_a_row = (BY_CHANCE.ln() / failed.by_itself.min(0.99).ln()).ceil();
     let extra_hits = (in_a_row - 1.0).clamp(0.0, MAX_EXTRA_HITS) as u32;
-    let (tries, all) = ((2 + failed.runs).min(12), failed.experiments.clone());
+    let (tries, all) = ((2 + failed.runs).min(12), failed.experiments_in(RunPlan::EVERY_LAUNCH));
     let mut shrinker = Shrinker { run, best, failure, tries, extra_hits, is_known };
     let complete = shrinker.shrink(failed).is_ok();
     let Shrinker { best: plan, failure, .. } = shrinker;
@@ -110,7 +118,9 @@ impl Shrinker<'_> {
             self.best.stalls = Stalls::None;
         } else if self.take(self.with(Stalls::None), 1)? {
             // The controls were only lucky.
-        } else if self.isolate(failed.suspects, failed.experiments)? {
+        } else if self.isolate(&failed.suspects, failed.experiments_in(RunPlan::EVERY_LAUNCH))?
+            || self.isolate_in_one_launch(&failed)?
+        {
             self.stop_if_known()?;
             self.simplify()?;
         } else {
@@ -173,11 +183,7 @@ impl Shrinker<'_> {
         }
     }
 
-    fn isolate(
-        &mut self,
-        suspects: Vec<Experiment>,
-        mut all: Vec<Experiment>,
-    ) -> Result<bool, Stop> {
+    fn isolate(&mut self, suspects: &[Experiment], mut all: Vec<Experiment>) -> Result<bool, Stop> {
         for suspect in suspects.iter().take(2) {
             if self.alone(suspect, &CTAS[..1])? {
                 return Ok(true);
@@ -217,6 +223,26 @@ impl Shrinker<'_> {
         };
         self.halve(&mut all, rest)?;
         self.alone(&all[0], &CTAS)
+    }
+
+    /// Where few launches can fail, a half that is dealt at random seldom reaches them. The run's own
+    /// stalls do, so those are narrowed to one launch, whose experiments are few.
+    fn isolate_in_one_launch(&mut self, failed: &FailedRun) -> Result<bool, Stop> {
+        let launches = failed.launches.iter().map(|(_, count)| *count).fold(0, u32::max);
+        if launches < 2 || self.failure.is_costly() {
+            return Ok(false);
+        }
+        let before = self.best.clone();
+        let mut isolate = || {
+            Ok(self.take(failed.plan.clone(), 1)?
+                && self.narrow_launches(launches, 1)?
+                && self.isolate(&[], failed.experiments_in(self.best.launches.clone()))?)
+        };
+        let isolated = isolate();
+        if !matches!(isolated, Ok(true)) {
+            self.best = before;
+        }
+        isolated
     }
 
     fn alone(&mut self, experiment: &Experiment, picks: &[Pick]) -> Result<bool, Stop> {
@@ -294,35 +320,39 @@ impl Shrinker<'_> {
     }
 
     fn choose_launch(&mut self, launches: u32) -> Result<(), Stop> {
-        if launches < 2 {
+        if launches < 2 || self.best.launches.len() == 1 {
             return Ok(());
         }
-        let during =
-            |shrinker: &Self, launches: Range<u32>| RunPlan { launches, ..shrinker.best.clone() };
         let every = self.best.clone();
         let likeliest = self.failure.launch().filter(|&launch| launch < launches).unwrap_or(0);
-        if self.take(during(self, likeliest..likeliest + 1), 2 * self.sure() - 1)?
+        if self.take(self.during(likeliest..likeliest + 1), 2 * self.sure() - 1)?
             || self.failure.is_costly()
         {
             return Ok(());
         }
-        let mut narrow = || {
-            let mut range = 0..launches;
-            while range.len() > 1 {
-                let middle = range.start + range.len() as u32 / 2;
-                range = match self.take(during(self, range.start..middle), 1)? {
-                    true => range.start..middle,
-                    false => middle..range.end,
-                };
-            }
-            self.take(during(self, range), 3)
-        };
-        let narrowed = narrow();
+        let narrowed = self.narrow_launches(launches, 3);
         // A stored stall is in one launch or in all.
         if !matches!(narrowed, Ok(true)) {
             self.best = every;
         }
         narrowed.map(drop)
+    }
+
+    fn during(&self, launches: Range<u32>) -> RunPlan {
+        RunPlan { launches, ..self.best.clone() }
+    }
+
+    /// Says whether the stalls of one launch failed in so many runs.
+    fn narrow_launches(&mut self, launches: u32, runs: u32) -> Result<bool, Stop> {
+        let mut range = 0..launches;
+        while range.len() > 1 {
+            let middle = range.start + range.len() as u32 / 2;
+            range = match self.take(self.during(range.start..middle), 1)? {
+                true => range.start..middle,
+                false => middle..range.end,
+            };
+        }
+        self.take(self.during(range), runs)
     }
 }
 
@@ -341,7 +371,8 @@ fn every_visit(stall: &mut Stall<usize>, ns: u32) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::search::program::PairCoverage;
+    use crate::search::Learner;
+    use crate::search::program::RecordedPlan;
     use crate::verdict::{CommandFailure, Fault};
 
     const LAUNCHES: u32 = 20;
@@ -361,13 +392,13 @@ mod tests {
     fn shrunk(bug: Bug, failure: &Failure, seed: u64) -> (Stall<usize>, Range<u32>, u32, u32) {
         let kernels = [Kernel::example("first", 9), Kernel::example("second", 30)];
         let fails = |plan: &RunPlan| {
-            let dealer = plan.dealer(&kernels[1], 128, 8, &PairCoverage::default());
+            let plans = plan.for_kernel(&kernels[1], 128, 8, &Learner::default());
             (0..LAUNCHES).filter(|launch| plan.launches.contains(launch)).any(|launch| {
-                let dealt = dealer.deal(launch);
+                let dealt = plans.deal(launch);
                 bug(launch, &|cta| {
                     dealt
                         .iter()
-                        .filter(|(row, _)| *row == cta % dealer.rows)
+                        .filter(|(row, _)| *row == cta % plans.rows)
                         .map(|(_, stall)| stall.clone())
                         .collect()
                 })
@@ -379,9 +410,14 @@ mod tests {
         let experiments = kernels
             .iter()
             .flat_map(|kernel| {
-                plan.dealer(kernel, 128, 8, &PairCoverage::default()).experiments(LAUNCHES)
+                plan.for_kernel(kernel, 128, 8, &Learner::default()).experiments(LAUNCHES)
             })
             .collect();
+        let dealt = plan.for_kernel(&kernels[1], 128, 8, &Learner::default());
+        let plan = RunPlan {
+            stalls: Stalls::Recorded(RecordedPlan::of(&[(&dealt, LAUNCHES)]).into()),
+            ..plan
+        };
         let launches = vec![("second".into(), LAUNCHES)];
         let failed = FailedRun {
             plan,
@@ -438,6 +474,8 @@ mod tests {
     #[test]
     fn the_one_launch_that_can_fail_is_named() {
         let bug: Bug = |launch, of| launch == 13 && (0..64).any(|cta| is_late(&of(cta), 2, 1));
-        assert_eq!(shrunk(bug, &exit_status(), 2).1, 13..14);
+        for seed in 0..20 {
+            assert_eq!(shrunk(bug, &exit_status(), seed).1, 13..14);
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! Draws the timing from outside the kernel.
 
-use fastrand::Rng;
+use arbitrary::Unstructured;
 
+use super::draws::Draw;
 use crate::case::{CoRunner, Conditions};
 use crate::device::Device;
 use crate::recipe::Recipe;
-use crate::workload::log_uniform;
 
 /// A claimed SM count restarts the worker, so it holds for a phase of this many rounds of the
 /// workloads. Short phases come first, so that a short run sees several counts.
@@ -48,37 +48,40 @@ fn launch_us(recipe: &Recipe) -> f64 {
     5.0 + flops / 50e6 + bytes / 2e6 + f64::from(k) / 200.0
 }
 
+/// The most that [`draw`] makes.
+pub const CHOICES: usize = 8;
+
 /// With `burst_only`, nothing is added to what the user's own program did.
 pub fn draw(
     conditions: &mut Conditions,
     recipe: &Recipe,
     device: &Device,
     burst_only: bool,
-    rng: &mut Rng,
+    bytes: &mut Unstructured,
 ) {
     let has_sites = recipe.source.as_ref().is_some_and(|source| source.rewrite);
     // Stalls make each launch an experiment. Without them, new shapes find more than repeats do,
     // except for what fails once in a long burst.
-    let wanted = match (has_sites, rng.u32(..16)) {
-        (_, 0) => log_uniform(rng, 64, Conditions::MAX_BURST),
-        (true, _) => log_uniform(rng, 8, 48),
-        (false, 1..4) => log_uniform(rng, 4, 32),
+    let wanted = match (has_sites, bytes.below(16)) {
+        (_, 0) => bytes.log_uniform(64, Conditions::MAX_BURST),
+        (true, _) => bytes.log_uniform(8, 48),
+        (false, 1..4) => bytes.log_uniform(4, 32),
         (false, _) => 2,
     };
     let by_time = (BURST_US / launch_us(recipe)) as u32;
     let by_memory = (BURST_OUTPUT_BYTES / recipe.output_bytes().max(1)).min(u32::MAX.into()) as u32;
     conditions.burst = wanted.min(by_time.max(2)).min(by_memory).max(1);
     if !burst_only {
-        conditions.dirty_workspace = rng.u32(..4) != 0;
-        match rng.u32(..16) {
-            0 => conditions.gap_us = log_uniform(rng, 1, 100),
+        conditions.dirty_workspace = !bytes.one_in(4);
+        match bytes.below(16) {
+            0 => conditions.gap_us = bytes.log_uniform(1, 100),
             1 => conditions.graph = true,
             _ => {}
         }
-        if rng.u32(..8) == 0 {
-            conditions.streams = rng.u32(2..=Conditions::MAX_STREAMS).min(conditions.burst);
+        if bytes.one_in(8) {
+            conditions.streams = bytes.between(2, Conditions::MAX_STREAMS).min(conditions.burst);
         }
-        conditions.co_runner = match rng.u32(..24) {
+        conditions.co_runner = match bytes.below(24) {
             0 => CoRunner::Sms,
             1 => CoRunner::Bandwidth,
             _ => CoRunner::None,
@@ -103,6 +106,19 @@ mod tests {
         }
         let all: std::collections::BTreeSet<u32> = claims(0.5, 100_000).collect();
         assert!(all.into_iter().eq((6..=130).step_by(2)));
+    }
+
+    #[test]
+    fn any_bytes_give_valid_conditions_that_fit_the_gpu() {
+        let values = (proptest::collection::vec(0..=u8::MAX, 0..=4 * CHOICES), 8_u64..2048);
+        crate::properties::for_all(500, values, |(bytes, mib)| {
+            let recipe = crate::protocol::Job::health_check("any".into()).recipe;
+            let device = Device { memory_budget: mib << 20, ..Device::h100() };
+            let mut conditions = Conditions::default();
+            draw(&mut conditions, &recipe, &device, false, &mut Unstructured::new(&bytes));
+            assert_eq!(conditions.validate(), Ok(()));
+            assert!(recipe.device_bytes(&conditions) <= device.memory_budget, "{conditions}");
+        });
     }
 
     #[test]

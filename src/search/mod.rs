@@ -1,14 +1,16 @@
-//! Which cases a campaign runs.
+//! Which cases a hunt runs.
 //!
 //! The search goes by episodes: one compiled variant of one workload, over many shapes and plans.
-//! Those follow from the seed and the device alone, so a seed repeats them. Each episode's learner
+//! Those follow from the seed and the device alone, so a seed repeats them. Each episode's planner
 //! then adds plans for the same shapes, by what fired.
 
+mod bursts;
 mod conditions;
 mod covered;
+mod dealer;
+mod draws;
 mod hazard;
 mod learner;
-mod plans;
 pub mod program;
 
 use std::sync::Arc;
@@ -16,10 +18,10 @@ use std::sync::Arc;
 use arbitrary::Unstructured;
 use fastrand::Rng;
 
+pub use bursts::{Lesson, Planner};
 pub use covered::Covered;
 pub use hazard::Hazard;
-pub use learner::{Learner, Lesson};
-pub use plans::Planner;
+pub use learner::{Cell, Learner};
 
 use crate::case::{Case, Invalid, Params, Site};
 use crate::device::Device;
@@ -67,7 +69,7 @@ pub struct Episode {
     /// The CTAs and warps of each case.
     geometry: Vec<(u32, u32)>,
     shortest_stall_ns: u32,
-    rng: Rng,
+    plan_seed: u64,
 }
 
 impl Search {
@@ -112,7 +114,7 @@ impl Search {
             first_replay,
             geometry: Vec::new(),
             shortest_stall_ns: self.device.timing().shortest_stall_ns,
-            rng: rng.fork(),
+            plan_seed: rng.u64(..),
         };
         for group in groups {
             let data_seed = rng.u32(..);
@@ -127,7 +129,7 @@ impl Search {
                         recipe,
                         &self.device,
                         first_replay,
-                        &mut rng,
+                        &mut Unstructured::new(&draws::bytes_for(rng.u64(..), conditions::CHOICES)),
                     );
                     episode.source.clone_from(&recipe.source);
                 }
@@ -141,12 +143,12 @@ impl Search {
 
 impl Episode {
     /// Gives the cases their plans, once the variant's sites are known.
-    pub fn plan(&mut self, sites: &[Arc<Site>]) -> Option<Learner> {
-        let mut planner = Planner::new(sites, self.shortest_stall_ns, &mut self.rng);
-        for (case, &(ctas, warps)) in self.cases.iter_mut().zip(&self.geometry) {
-            case.plan = planner.next(case.conditions.burst, ctas, warps);
+    pub fn plan(&mut self, sites: &[Arc<Site>]) -> Option<Planner> {
+        let mut planner = Planner::new(sites, self.shortest_stall_ns, self.plan_seed)?;
+        for (case, &geometry) in self.cases.iter_mut().zip(&self.geometry) {
+            case.plan = planner.seeded(case.conditions.burst, geometry);
         }
-        (!sites.is_empty()).then(|| Learner::new(sites, self.shortest_stall_ns, self.rng.fork()))
+        Some(planner)
     }
 }
 
@@ -252,7 +254,7 @@ mod tests {
             let stalls = plan.stalls.iter().map(|it| (it.site.frames[0].line, it.warps, it.ns));
             format!("{data_seed} {conditions} {:?}", Vec::from_iter(stalls))
         };
-        assert_eq!(hash_of_seed_1(text), "0f0e097a5b7eac0d");
+        assert_eq!(hash_of_seed_1(text), "3b3fe629666f3dfa");
     }
 
     #[test]

@@ -58,9 +58,9 @@ impl<'a> Pursuit<'a> {
         let mut next = self.feed.next()?;
         executor.start_worker()?;
         let (started, mut pursued) = (Instant::now(), Pursued::default());
-        while let Some(Built { episode, learner, .. }) = next {
-            let (mut seeded, mut learner) = (episode.cases.into_iter(), learner.filter(|_| stalls));
-            while let Some(case) = seeded.next().or_else(|| learner.as_mut()?.follow_up(false)) {
+        while let Some(Built { episode, planner, .. }) = next {
+            let (mut seeded, mut planner) = (episode.cases.into_iter(), planner.filter(|_| stalls));
+            while let Some(case) = seeded.next().or_else(|| planner.as_mut()?.follow_up(false)) {
                 let case = if stalls { case } else { Case { plan: Plan::default(), ..case } };
                 let trial = executor.run(&case, Mode::Forcing, &self.session.cancel)?;
                 pursued.elapsed = started.elapsed();
@@ -81,8 +81,8 @@ impl<'a> Pursuit<'a> {
                     return Err(Cancelled.into());
                 } else if pursued.elapsed >= limit {
                     return Ok(pursued);
-                } else if let (Some(learner), Ok(recipe)) = (&mut learner, executor.recipe(&case)) {
-                    trial.teach(learner, &recipe);
+                } else if let (Some(planner), Ok(recipe)) = (&mut planner, executor.recipe(&case)) {
+                    trial.teach(planner, &recipe);
                 }
             }
             next = self.feed.next()?;

@@ -22,8 +22,13 @@ const MAX_OUTPUTS: u32 = 6 << 20;
 const MAX_INPUTS: u32 = 8 << 20;
 
 pub fn log_uniform(rng: &mut Rng, min: u32, max: u32) -> u32 {
+    on_log_scale(rng.f64(), min, max)
+}
+
+/// `share` goes from 0 to 1.
+pub fn on_log_scale(share: f64, min: u32, max: u32) -> u32 {
     let ratio = (f64::from(max) + 1.0) / f64::from(min);
-    ((f64::from(min) * ratio.powf(rng.f64())) as u32).clamp(min, max)
+    ((f64::from(min) * ratio.powf(share)) as u32).clamp(min, max)
 }
 
 /// Draws the knobs that have a list of values, in order, each among the values that `check` takes

@@ -18,7 +18,7 @@ use std::sync::LazyLock;
 
 use arbitrary::Unstructured;
 
-pub use draw::log_uniform;
+pub use draw::{log_uniform, on_log_scale};
 pub use knob::{Domain, Knob};
 pub use sources::Sources;
 

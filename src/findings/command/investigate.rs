@@ -170,10 +170,10 @@ impl<'r, 'a> CommandInvestigation<'r, 'a> {
             failure: hit.failure.clone(),
             suspects: hit.alarm.iter().flat_map(|alarm| alarm.suspects.clone()).collect(),
             experiments: (first.stalled_kernels())
-                .flat_map(|kernel| kernel.dealer.experiments(kernel.started()))
+                .flat_map(|kernel| kernel.plans.experiments(kernel.started()))
                 .collect(),
             launches: (first.stalled_kernels())
-                .map(|kernel| (kernel.dealer.kernel.symbol.clone(), kernel.started()))
+                .map(|kernel| (kernel.plans.kernel.symbol.clone(), kernel.started()))
                 .collect(),
             runs,
             by_itself: self.runner.controls.rate(first, |_| true).estimate(),

@@ -71,9 +71,9 @@ pub fn store(
     finding.minimal = Some(Minimal { case, failure: failure.clone(), rate, complete: true });
 
     let launched = failed.loaded.iter().filter(|kernel| {
-        blamed.iter().any(|module| module.kernels.contains(&kernel.dealer.kernel.symbol))
+        blamed.iter().any(|module| module.kernels.contains(&kernel.plans.kernel.symbol))
     });
-    let symbols: BTreeSet<_> = launched.clone().map(|it| it.dealer.kernel.symbol.clone()).collect();
+    let symbols: BTreeSet<_> = launched.clone().map(|it| it.plans.kernel.symbol.clone()).collect();
     let only = launched.map(|it| lock(&runner.kernels).all[it.known].stored.clone()).next();
     let only = only.filter(|_| symbols.len() == 1);
     let leads = finding.leads.get_or_insert_default();

@@ -9,14 +9,14 @@ use anyhow::{Result, anyhow};
 use crate::cancel::Cancel;
 use crate::case::Case;
 use crate::error::Cancelled;
-use crate::search::{Episode, Learner, Search};
+use crate::search::{Episode, Planner, Search};
 use crate::toolkit::{Compiled, Compiler};
 
 pub struct Built {
     pub workload: &'static str,
     pub index: u64,
     pub episode: Episode,
-    pub learner: Option<Learner>,
+    pub planner: Option<Planner>,
     pub build: Option<Arc<Compiled>>,
 }
 
@@ -127,7 +127,7 @@ impl Drop for Feed {
 fn build(search: &Search, index: u64, compiler: &Compiler, cancel: &Cancel) -> Result<Built> {
     let mut episode = search.episode(index)?;
     let build = episode.source.as_ref().map(|source| compiler.build(source, cancel)).transpose()?;
-    let learner = episode
+    let planner = episode
         .plan(&build.iter().flat_map(|build| build.stall_sites()).cloned().collect::<Vec<_>>());
-    Ok(Built { workload: search.workload(index).name(), index, episode, learner, build })
+    Ok(Built { workload: search.workload(index).name(), index, episode, planner, build })
 }

@@ -18,7 +18,7 @@ use crate::findings::workload::ledger::{self, Ledger};
 use crate::findings::workload::replay::was_interrupted;
 use crate::hunt::summary::Replayed;
 use crate::machine::{Event, Gpu, Session};
-use crate::search::{Hazard, Learner, Search};
+use crate::search::{Hazard, Planner, Search};
 use crate::sync::lock;
 use crate::target::Budget;
 use crate::target::worker::prober::Prober;
@@ -61,7 +61,7 @@ pub struct WorkloadHunt<'a> {
     /// The episode of the library that had the last warm-up.
     warmed_up: Option<u64>,
     /// That of the latest variant with sites, and its workload.
-    learner: Option<(&'static str, Learner)>,
+    planner: Option<(&'static str, Planner)>,
     /// The signatures that some GPU is shrinking now.
     investigated: &'a Mutex<HashSet<Signature>>,
     cases: VecDeque<(Case, Purpose)>,
@@ -100,7 +100,7 @@ impl<'a> WorkloadHunt<'a> {
             feed,
             turn: None,
             warmed_up: None,
-            learner: None,
+            planner: None,
             investigated,
             cases,
             in_flight,
@@ -172,7 +172,7 @@ impl<'a> WorkloadHunt<'a> {
 
     fn follow_up(&mut self) -> Option<Case> {
         let idle = !self.next_episode_is_ready();
-        self.learner.as_mut()?.1.follow_up(idle)
+        self.planner.as_mut()?.1.follow_up(idle)
     }
 
     fn next_episode_is_ready(&self) -> bool {
@@ -194,7 +194,7 @@ impl<'a> WorkloadHunt<'a> {
         Ok(())
     }
 
-    fn begin(&mut self, Built { workload, index, mut episode, learner, build }: Built) {
+    fn begin(&mut self, Built { workload, index, mut episode, planner, build }: Built) {
         for (id, hazard) in self.hazards.iter().filter(|_| !episode.first_replay) {
             if hazard.avoid(&mut episode.cases) {
                 let note = format!(
@@ -204,7 +204,7 @@ impl<'a> WorkloadHunt<'a> {
                 self.coverage.entry(workload).or_default().note(note);
             }
         }
-        self.learner = learner.map(|learner| (workload, learner)).or(self.learner.take());
+        self.planner = planner.map(|planner| (workload, planner)).or(self.planner.take());
         (self.session.events)(Event::Episode { index, cases: &episode.cases });
         let coverage = self.coverage.entry(workload).or_default();
         build.inspect(|build| coverage.add_variant(build));
@@ -245,8 +245,8 @@ impl<'a> WorkloadHunt<'a> {
             .entry(workload)
             .or_default()
             .add_trial(&trial, recipe.as_ref().and_then(|recipe| recipe.problem().ok()));
-        if let (Some((_, learner)), Some(recipe)) = (&mut self.learner, &recipe) {
-            trial.teach(learner, recipe);
+        if let (Some((_, planner)), Some(recipe)) = (&mut self.planner, &recipe) {
+            trial.teach(planner, recipe);
         }
         match (purpose, &trial.outcome) {
             (Purpose::Search, _) | (_, Outcome::Interrupted) => {}
@@ -316,7 +316,7 @@ impl<'a> WorkloadHunt<'a> {
         self.repeats += 1;
         if trial.costly || self.repeats >= REPEATS_AN_EPISODE {
             self.take_back_unsent();
-            self.learner.take_if(|(its_workload, _)| *its_workload == workload);
+            self.planner.take_if(|(its_workload, _)| *its_workload == workload);
             self.cases
                 .retain(|(case, purpose)| case.workload != workload || *purpose != Purpose::Search);
         }

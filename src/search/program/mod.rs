@@ -1,23 +1,21 @@
 //! Plans for a user's program, whose launches stressd does not choose. The CTAs of a launch are
 //! dealt into rows, and each row of each launch is one experiment that follows from the run's seed.
 
-mod coverage;
-mod dealer;
+mod kernel_plans;
 mod recorded;
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use fastrand::Rng;
+use arbitrary::Unstructured;
 use sha2::{Digest, Sha256};
 
-pub use coverage::{Pair, PairCoverage};
-pub use dealer::Dealer;
+pub use kernel_plans::KernelPlans;
 pub use recorded::RecordedPlan;
 
-use crate::case::{Build, Builds, Case, Pick, Site, Stall, Visits};
-use crate::workload::log_uniform;
+use super::draws::{Draw, bytes_for, derived};
+use crate::case::{Build, Builds, Case, Pick, Site, Stall};
 
 const MAX_ROWS: u32 = 64;
 /// Of the search's runs, one in so many has sites at synchronisation only.
@@ -159,13 +157,14 @@ impl RunPlan {
     /// The search's run of this number. Gaps hide races between launches, so few runs have them,
     /// unless they are all that there is to vary. Sites hide races too, so some runs have fewer.
     pub fn drawn(seed: u64, run: u64, can_stall: bool, shortest_ns: u32) -> RunPlan {
-        let mut rng = Rng::with_seed(seed ^ run.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let bytes = bytes_for(derived(seed, run), 2);
+        let mut bytes = Unstructured::new(&bytes);
         let stalls = Stalls::Drawn { with_pairs: run >= 4, shortest_ns, spares_failed: false };
         let build = if run % SPARSE_EVERY == 1 { Build::SyncSites } else { Build::AllSites };
         let plan =
-            RunPlan { builds: Builds::all(build), ..RunPlan::of(stalls, rng.u32(..).into()) };
+            RunPlan { builds: Builds::all(build), ..RunPlan::of(stalls, bytes.word().into()) };
         let has_gaps = (run % 4 == 3) == can_stall;
-        RunPlan { gap_us: if has_gaps { log_uniform(&mut rng, 2, 1000) } else { 0 }, ..plan }
+        RunPlan { gap_us: if has_gaps { bytes.log_uniform(2, 1000) } else { 0 }, ..plan }
     }
 }
 
@@ -186,10 +185,6 @@ impl fmt::Display for RunPlan {
         let RunPlan { launches, gap_us, builds, .. } = self;
         write!(f, " in launches {launches:?} of {}, and gaps of up to {gap_us} µs", builds.usual)
     }
-}
-
-fn everywhere(site: usize, warps: u32, visits: Visits, ns: u32) -> Stall<usize> {
-    Stall { site, launches: Pick::ALL, ctas: Pick::ALL, warps, visits, ns }
 }
 
 #[cfg(test)]

@@ -3,8 +3,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Dealer, Kernel, MAX_ROWS, everywhere};
+use super::{Kernel, KernelPlans, MAX_ROWS};
 use crate::case::{Invalid, Stall, Visits};
+use crate::search::dealer::everywhere;
 
 const VERSION: u32 = 1;
 /// About 9 MB. A run with more keeps the latest launches of each kernel.
@@ -30,24 +31,24 @@ pub(super) struct RecordedKernel {
 type RecordedStall = (u32, usize, u32, u16, u16, u32);
 
 impl RecordedPlan {
-    /// Each dealer comes with the number of its kernel's launches that started.
-    pub fn of(dealers: &[(&Dealer, u32)]) -> RecordedPlan {
-        let record = |&(dealer, started): &(&Dealer, u32)| {
-            let most = MAX_STALLS / dealers.len() / dealer.rows as usize;
+    /// Each comes with the number of its kernel's launches that started.
+    pub fn of(kernels: &[(&KernelPlans, u32)]) -> RecordedPlan {
+        let record = |&(plans, started): &(&KernelPlans, u32)| {
+            let most = MAX_STALLS / kernels.len() / plans.rows as usize;
             let first_launch = started.saturating_sub(most.max(1) as u32);
             let stall = |(row, it): (u32, Stall<usize>)| {
                 (row, it.site, it.warps, it.visits.skip, it.visits.count, it.ns)
             };
-            let launch = |launch| dealer.deal(launch).into_iter().map(stall).collect();
+            let launch = |launch| plans.deal(launch).into_iter().map(stall).collect();
             RecordedKernel {
-                symbol: dealer.kernel.symbol.clone(),
-                code: dealer.kernel.code(),
-                rows: dealer.rows,
+                symbol: plans.kernel.symbol.clone(),
+                code: plans.kernel.code(),
+                rows: plans.rows,
                 first_launch,
                 launches: (first_launch..started).map(launch).collect(),
             }
         };
-        RecordedPlan { version: VERSION, kernels: dealers.iter().map(record).collect() }
+        RecordedPlan { version: VERSION, kernels: kernels.iter().map(record).collect() }
     }
 
     pub fn decode(json: &[u8]) -> Result<RecordedPlan, Invalid> {
@@ -107,21 +108,22 @@ impl RecordedKernel {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{PairCoverage, RunPlan, Stalls};
+    use super::super::{RunPlan, Stalls};
     use super::*;
+    use crate::search::Learner;
 
     #[test]
     fn a_stored_plan_deals_what_the_run_was_dealt_and_only_to_the_same_code() {
-        let (kernel, none) = (Kernel::example("k", 30), PairCoverage::default());
-        let first = RunPlan::drawn(5, 9, true, Stall::MIN_NS).dealer(&kernel, 500, 8, &none);
+        let (kernel, none) = (Kernel::example("k", 30), Learner::default());
+        let first = RunPlan::drawn(5, 9, true, Stall::MIN_NS).for_kernel(&kernel, 500, 8, &none);
         let json = serde_json::to_vec(&RecordedPlan::of(&[(&first, 40)])).unwrap();
         let stored = RecordedPlan::decode(&json).unwrap();
         let plan = RunPlan::of(Stalls::Recorded(stored.clone().into()), 77);
-        let again = plan.dealer(&kernel, 3, 1, &none);
+        let again = plan.for_kernel(&kernel, 3, 1, &none);
         assert!((0..40).all(|launch| again.deal(launch) == first.deal(launch)));
         assert_eq!((again.rows, again.deal(41)), (first.rows, first.deal(1)));
         let edited = Kernel::example("k", 31);
-        assert!(!plan.dealer(&edited, 500, 8, &none).has_stalls());
+        assert!(!plan.for_kernel(&edited, 500, 8, &none).has_stalls());
         assert!(stored.fits([&*kernel].into_iter()) && !stored.fits([&*edited].into_iter()));
     }
 

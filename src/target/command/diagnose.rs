@@ -296,7 +296,7 @@ impl Diagnosis {
                 "the command failed with no stalls ({symptom}), and the time was up before it was clear \
                  whether stressd is the cause: give it more --minutes"
             ),
-            _ if rewritten.any(|kernel| has_no_original(&kernel.dealer.kernel.symbol)) => format!(
+            _ if rewritten.any(|kernel| has_no_original(&kernel.plans.kernel.symbol)) => format!(
                 "the command fails with no stalls ({symptom}). Some of its kernels were \
                  instrumented when they were compiled, and stressd has no untouched build \
                  of them. If a build by plain nvcc passes, their result depends on their \

@@ -11,7 +11,8 @@ use crate::abi::SiteId;
 use crate::abi::table::{Density, SiteInfo, Table};
 use crate::abi::wire::Introduction;
 use crate::case::{ProgramKernel, Site, demangled};
-use crate::search::program::{Kernel, PairCoverage};
+use crate::search::Learner;
+use crate::search::program::Kernel;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
@@ -58,7 +59,7 @@ pub struct Known {
     pub launches: Launches,
     /// Those of the search's runs, without controls and minimising.
     pub searched: Launches,
-    pub coverage: PairCoverage,
+    pub learner: Learner,
     /// Indexes into the kernel's sites.
     pub stalled_sites: BTreeSet<usize>,
     /// Its finding cannot be steered around, or another kernel's finding is being replayed.
@@ -101,7 +102,7 @@ impl Kernels {
     }
 
     pub fn any_to_stall_with_no_finding(&self) -> bool {
-        self.all.iter().any(|known| known.can_stall() && known.coverage.avoided.is_empty())
+        self.all.iter().any(|known| known.can_stall() && known.learner.avoided.is_empty())
     }
 
     pub fn avoid(&mut self, site: &Arc<Site>) {
@@ -170,7 +171,7 @@ impl Known {
             threads: 0,
             launches: Launches::default(),
             searched: Launches::default(),
-            coverage: PairCoverage::default(),
+            learner: Learner::default(),
             stalled_sites: BTreeSet::new(),
             is_left_out: false,
         }
@@ -181,17 +182,17 @@ impl Known {
         let is_there =
             |other: &Site| other == site || !site.frames.is_empty() && other.frames == site.frames;
         let sites = self.kernel.sites.iter().enumerate();
-        self.coverage.avoided.extend(sites.filter(|(_, other)| is_there(other)).map(|(at, _)| at));
+        self.learner.avoided.extend(sites.filter(|(_, other)| is_there(other)).map(|(at, _)| at));
     }
 
     pub fn pairs_left(&self) -> usize {
         let warps =
             if self.can_stall() && self.searched.all > 0 { self.threads.div_ceil(32) } else { 0 };
-        self.coverage.open(self.kernel.sites.len(), warps.min(32))
+        self.learner.open(self.kernel.sites.len(), warps.min(32))
     }
 
     fn can_stall(&self) -> bool {
-        let has_a_site = self.coverage.avoided.len() < self.kernel.sites.len();
+        let has_a_site = self.learner.avoided.len() < self.kernel.sites.len();
         self.obstacle.is_none() && !self.is_left_out && has_a_site
     }
 

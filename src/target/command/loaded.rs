@@ -15,7 +15,8 @@ use crate::abi::table::SiteInfo;
 use crate::abi::track::TRACK_BYTES;
 use crate::abi::wire::{self, BANK, LaunchTiming, MAIL_PIECE_BYTES, Orders};
 use crate::case::Stall;
-use crate::search::program::{Dealer, Experiment, Neighbour, Pair};
+use crate::search::Cell;
+use crate::search::program::{Experiment, KernelPlans, Neighbour};
 use crate::trace::Trace;
 use crate::verdict::{Hang, StuckWait};
 
@@ -31,7 +32,7 @@ pub struct Loaded {
     /// Its index among the known kernels.
     pub known: usize,
     pub gpu: String,
-    pub dealer: Dealer,
+    pub plans: KernelPlans,
     fuses: Fuses,
     sites: HashMap<SiteId, SiteInfo>,
     /// The number of each of the kernel's stall sites. 0 never fires.
@@ -40,9 +41,9 @@ pub struct Loaded {
     banks: [u32; PLANS / BANK as usize],
     pub mailbox: MailboxReader,
     is_rewritten: bool,
-    /// The pairs whose stalls have a byte of their own to say that they fired: its index, and the first
+    /// The cells whose stalls have a byte of their own to say that they fired: its index, and the first
     /// launch that has one.
-    pairs: HashMap<Pair, (usize, u32)>,
+    cells: HashMap<Cell, (usize, u32)>,
     pub samples_times: bool,
     /// The warps that record their waits.
     pub tracks: u32,
@@ -58,7 +59,7 @@ impl Loaded {
         known: &Known,
         bases: &[Option<SiteId>],
         gpu: String,
-        dealer: Dealer,
+        plans: KernelPlans,
         force_waits: bool,
     ) -> Loaded {
         let (mut sites, mut ids) = (HashMap::new(), Vec::new());
@@ -74,7 +75,7 @@ impl Loaded {
         Loaded {
             known: index,
             gpu,
-            dealer,
+            plans,
             fuses: Fuses { beat_ns: BEAT.as_nanos() as u32, force_after_beats },
             sites,
             ids,
@@ -85,7 +86,7 @@ impl Loaded {
                 MAIL_PIECE_BYTES
             }),
             is_rewritten,
-            pairs: HashMap::new(),
+            cells: HashMap::new(),
             samples_times: false,
             tracks: 0,
             timed: None,
@@ -100,7 +101,7 @@ impl Loaded {
 
     /// The answer to its introduction. The last slot is for the launches that get no stalls.
     pub fn orders(&mut self) -> Vec<u32> {
-        let Dealer { launches, rows, .. } = &self.dealer;
+        let KernelPlans { launches, rows, .. } = &self.plans;
         let idle = Slot::new(0, *rows, self.fuses).words();
         let (co_runner, co_runner_warps) = match self.timed {
             None | Some(Neighbour::None) => (wire::CoRunnerKind::NoCoRunner, 0),
@@ -135,10 +136,10 @@ impl Loaded {
         if is_forced && self.trace.is_some() {
             return;
         }
-        self.trace = Trace::decode(&self.dealer.kernel.symbol, memory, &self.sites);
+        self.trace = Trace::decode(&self.plans.kernel.symbol, memory, &self.sites);
         if let Some(Trace { launch, .. }) = &mut self.trace {
             // A track has only the low half of its launch's number.
-            let first = self.dealer.launches.start;
+            let first = self.plans.launches.start;
             *launch = first.saturating_add(launch.wrapping_sub(first) & 0xffff);
         }
     }
@@ -150,9 +151,9 @@ impl Loaded {
 
     fn slots(&mut self, launches: Range<u32>) -> Vec<u32> {
         let slot = |launch| {
-            let mut slot = Slot::new(launch, self.dealer.rows, self.fuses);
+            let mut slot = Slot::new(launch, self.plans.rows, self.fuses);
             slot.header.tracks = self.tracks;
-            for (row, stall) in self.dealer.deal(launch) {
+            for (row, stall) in self.plans.deal(launch) {
                 let index = self.fired_index(&stall, launch);
                 slot.add(row, self.ids[stall.site], index, &stall);
             }
@@ -161,16 +162,13 @@ impl Loaded {
         launches.flat_map(slot).collect()
     }
 
-    /// The sites' come first, and the rest go to pairs in the order of their launches. Index 0 is also
+    /// The sites' come first, and the rest go to cells in the order of their launches. Index 0 is also
     /// that of an empty entry, so it means nothing.
     fn fired_index(&mut self, stall: &Stall<usize>, launch: u32) -> usize {
         let of_site = Some(stall.site + 1).filter(|&index| index < FIRED_INDEXES).unwrap_or(0);
-        // A stall on a later visit may miss a warp that does come to the site.
-        if stall.lone_warp() == 0 || stall.visits.skip > 0 {
-            return of_site;
-        }
-        let next = 1 + self.ids.len() + self.pairs.len();
-        match self.pairs.entry(Pair { site: stall.site, warp: stall.warps.trailing_zeros() }) {
+        let Some(cell) = Cell::of(stall) else { return of_site };
+        let next = 1 + self.ids.len() + self.cells.len();
+        match self.cells.entry(cell) {
             Entry::Occupied(known) => known.get().0,
             Entry::Vacant(free) if next < FIRED_INDEXES => free.insert((next, launch)).0,
             Entry::Vacant(_) => of_site,
@@ -188,8 +186,7 @@ impl Loaded {
 
     /// The most that its stalls can add to a launch: each wave of CTAs sleeps anew.
     pub fn stall_time(&self) -> Duration {
-        let waves =
-            if self.dealer.has_stalls() { self.mailbox.head().ctas / FEWEST_SMS } else { 0 };
+        let waves = if self.plans.has_stalls() { self.mailbox.head().ctas / FEWEST_SMS } else { 0 };
         Duration::from_nanos(2 * Stall::MAX_TOTAL_NS) * waves
     }
 
@@ -207,7 +204,7 @@ impl Loaded {
             self.mailbox.stuck_waits(heartbeat).iter().filter_map(named).collect();
         let launch = self.mailbox.last_launch();
         // The slot of the launches outside the plan has no number.
-        let is_outside = |launch: &u32| !self.dealer.launches.contains(launch);
+        let is_outside = |launch: &u32| !self.plans.launches.contains(launch);
         if let Some(launch) = launch.filter(is_outside) {
             let unnumbered = waits.iter_mut().filter(|wait| wait.launch % PLANS as u32 == 0);
             unnumbered.for_each(|wait| wait.launch = launch);
@@ -218,10 +215,10 @@ impl Loaded {
     /// What the CTAs that hang were given, the commonest site first.
     pub fn suspects(&self, hang: &Hang) -> Vec<Experiment> {
         let ctas: HashSet<_> =
-            hang.waits.iter().map(|wait| (wait.launch, wait.cta % self.dealer.rows)).collect();
+            hang.waits.iter().map(|wait| (wait.launch, wait.cta % self.plans.rows)).collect();
         let experiment = |(launch, row): (u32, u32)| {
             let planned = self.banks[(launch / BANK) as usize % self.banks.len()] + launch % BANK;
-            self.dealer.experiment(planned, row)
+            self.plans.experiment(planned, row)
         };
         let mut suspects: Vec<Experiment> = ctas.into_iter().filter_map(experiment).collect();
         let sites: Vec<usize> = suspects.iter().map(|suspect| suspect.stalls[0].site).collect();
@@ -234,19 +231,19 @@ impl Loaded {
 
     /// Adds what it has shown in this process to what is known of it.
     pub fn credit(&self, known: &mut Known, is_search: bool) {
-        debug_assert!(Arc::ptr_eq(&known.kernel, &self.dealer.kernel));
+        debug_assert!(Arc::ptr_eq(&known.kernel, &self.plans.kernel));
         known.has_had(self.mailbox.head().ctas, self.mailbox.head().threads);
         let launches =
             Launches { all: self.launches().into(), stalled: self.mailbox.stalled_launches };
         known.launches += launches;
         let has_fired = |index| self.mailbox.has_fired(index);
         known.stalled_sites.extend((0..self.ids.len()).filter(|site| has_fired(site + 1)));
-        let pairs = || self.pairs.iter().filter(|(_, (_, launch))| *launch < self.started());
-        let stalled = pairs().filter(|(_, (index, _))| has_fired(*index));
-        known.stalled_sites.extend(stalled.map(|(pair, _)| pair.site));
+        let dealt = self.cells.iter().filter(|(_, (_, launch))| *launch < self.started());
+        let cells = dealt.map(|(&cell, &(index, _))| (cell, has_fired(index)));
+        known.stalled_sites.extend(cells.clone().filter(|it| it.1).map(|(cell, _)| cell.pair.site));
         if is_search {
             known.searched += launches;
-            pairs().for_each(|(&pair, &(index, _))| known.coverage.record(pair, has_fired(index)));
+            known.learner.learn(cells);
         }
     }
 }

@@ -87,7 +87,7 @@ impl Measurer<'_, '_> {
         }
         let mut all: BTreeMap<String, Vec<(u64, u64)>> = BTreeMap::new();
         for kernel in run.loaded.iter().filter(|kernel| !kernel.times.is_empty()) {
-            all.entry(kernel.dealer.kernel.symbol.clone()).or_default().extend(&kernel.times);
+            all.entry(kernel.plans.kernel.symbol.clone()).or_default().extend(&kernel.times);
         }
         let median = |mut times: Vec<(u64, u64)>| {
             let launches = times.len();
@@ -132,11 +132,11 @@ impl Measurer<'_, '_> {
         let (kernels, mut untraced) =
             (lock(&self.runner.kernels), BTreeMap::<_, BTreeSet<_>>::new());
         let has_a_trace = |symbol: &String| {
-            run.loaded.iter().any(|it| it.trace.is_some() && it.dealer.kernel.symbol == *symbol)
+            run.loaded.iter().any(|it| it.trace.is_some() && it.plans.kernel.symbol == *symbol)
         };
-        for kernel in run.loaded.iter().filter(|it| !has_a_trace(&it.dealer.kernel.symbol)) {
+        for kernel in run.loaded.iter().filter(|it| !has_a_trace(&it.plans.kernel.symbol)) {
             let why = why_untraced(&kernels.all[kernel.known], kernel.tracks);
-            untraced.entry(why).or_default().insert(kernel.dealer.kernel.symbol.clone());
+            untraced.entry(why).or_default().insert(kernel.plans.kernel.symbol.clone());
         }
         let traces = run.loaded.into_iter().filter_map(|kernel| kernel.trace).collect();
         Ok(Traced { traces, failure, untraced })

@@ -140,8 +140,8 @@ impl Process<'_> {
         let no_stalls = RunPlan { stalls: Stalls::None, ..(*plan).clone() };
         let stalled = if known.obstacle.is_some() || known.is_left_out { &no_stalls } else { plan };
         let warps = known.threads.div_ceil(32);
-        let dealer = stalled.dealer(&known.kernel, known.ctas, warps, &known.coverage);
-        let mut loaded = Loaded::new(index, known, &bases, met.gpu, dealer, *force_waits);
+        let plans = stalled.for_kernel(&known.kernel, known.ctas, warps, &known.learner);
+        let mut loaded = Loaded::new(index, known, &bases, met.gpu, plans, *force_waits);
         let Measure { records, timed, samples_times, only } = &plan.measure;
         loaded.samples_times = *samples_times;
         if known.is_wanted && only.as_ref().is_none_or(|only| *only == met.symbol) {

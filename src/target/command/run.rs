@@ -69,12 +69,12 @@ impl Run {
     }
 
     pub fn stalled_kernels(&self) -> impl Iterator<Item = &Loaded> {
-        self.loaded.iter().filter(|kernel| kernel.dealer.has_stalls())
+        self.loaded.iter().filter(|kernel| kernel.plans.has_stalls())
     }
 
     pub fn recorded(&self) -> RecordedPlan {
-        let dealers = self.stalled_kernels().map(|kernel| (&kernel.dealer, kernel.started()));
-        RecordedPlan::of(&Vec::from_iter(dealers))
+        let kernels = self.stalled_kernels().map(|kernel| (&kernel.plans, kernel.started()));
+        RecordedPlan::of(&Vec::from_iter(kernels))
     }
 
     /// The plan that gives every launch the same stalls again.

@@ -352,7 +352,7 @@ impl<'a> Runner<'a> {
         };
         // One in which only some modules have another build stands for no setup.
         let is_control = plan.builds.exceptions.is_empty()
-            && run.loaded.iter().all(|kernel| plan.gap_us == 0 && !kernel.dealer.has_stalls());
+            && run.loaded.iter().all(|kernel| plan.gap_us == 0 && !kernel.plans.has_stalls());
         match alarm {
             Some(alarm) => run.ending = self.failed(alarm.failure.clone(), Some(alarm), dump, &run),
             None if cancel.was_signalled() && run.status.is_none() => {}
@@ -422,13 +422,13 @@ impl<'a> Runner<'a> {
             let is_search = matches!(plan.stalls, Stalls::Drawn { .. });
             kernel.credit(&mut kernels.all[kernel.known], is_search);
             if !kernel.times.is_empty() {
-                let times = kernels.times.entry(kernel.dealer.kernel.symbol.clone()).or_default();
+                let times = kernels.times.entry(kernel.plans.kernel.symbol.clone()).or_default();
                 times.extend(kernel.times.iter().map(|(ns, _)| ns));
             }
             let gpu = self.gpu(&kernel.gpu).uuid.clone();
-            let (tally, stalled) = (self.tallies.entry(gpu).or_default(), &kernel.dealer.launches);
+            let (tally, stalled) = (self.tallies.entry(gpu).or_default(), &kernel.plans.launches);
             tally.launches += u64::from(kernel.launches());
-            if kernel.dealer.has_stalls() {
+            if kernel.plans.has_stalls() {
                 tally.trials += (stalled.start..stalled.end.min(kernel.started())).len() as u64;
             }
         }

@@ -19,7 +19,7 @@ use crate::finding::Environment;
 use crate::machine::{Event, Events, Gpu, Session, harness_source};
 use crate::protocol::{Heartbeat, Job, JobEnding, Refusal, Report, Spent};
 use crate::recipe::Recipe;
-use crate::search::{self, Learner, Lesson};
+use crate::search::{self, Lesson, Planner};
 use crate::supervisor::{Answer, Capture, Crew, Limits, Task, WorkerSettings, WorkerSetup};
 use crate::telemetry::Monitor;
 use crate::toolkit::{Compiled, Compiler, Tool};
@@ -361,9 +361,9 @@ pub fn number_stalls(case: &Case, build: Option<&Compiled>) -> Result<Vec<Stall<
 
 impl Trial {
     /// Only a trial that passed is worth following up.
-    pub fn teach(&self, learner: &mut Learner, recipe: &Recipe) {
+    pub fn teach(&self, planner: &mut Planner, recipe: &Recipe) {
         if let Trial { case, fired, close_waits, outcome: Outcome::Pass, .. } = self {
-            learner.learn(Lesson { case, ctas: recipe.geometry().0, fired, close_waits });
+            planner.learn(Lesson { case, geometry: recipe.geometry(), fired, close_waits });
         }
     }
 

@@ -133,7 +133,7 @@ impl KernelSummary {
         let sum = |count: &dyn Fn(&Known) -> usize| main.iter().map(|known| count(known)).sum();
         let symbol = main[0].kernel.symbol.clone();
         let (not_stalled, to_reach_it) = match launches.stalled {
-            0 if !main[0].is_left_out && main[0].coverage.avoided.is_empty() => {
+            0 if !main[0].is_left_out && main[0].learner.avoided.is_empty() => {
                 Some(missed(main[0], searched.all > 0))
             }
             _ => None,
@@ -146,7 +146,7 @@ impl KernelSummary {
             stalled_launches: launches.stalled,
             sites: sum(&|known| known.kernel.sites.len()),
             sites_stalled: sum(&|known| known.stalled_sites.len()),
-            pairs_stalled: sum(&|known| known.coverage.stalled()),
+            pairs_stalled: sum(&|known| known.learner.stalled()),
             pairs_left: sum(&Known::pairs_left),
             share_of_gpu_time: None,
             not_stalled,
