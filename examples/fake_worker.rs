@@ -2,7 +2,7 @@
 //! the protocol of `src/protocol.rs`. Usage: `fake_worker FOLDER list|calibrate|serve`.
 //!
 //! `FOLDER/bugs` has one bug for each GPU, with commas between them. It is read for each job, so a
-//! test can fix or break a GPU under a running stressd. `FOLDER/events` gets a line for each `start`,
+//! test can fix or break a GPU under a running stressd. `FOLDER/events` gets a line for each `spawn` and first job (`start`),
 //! `fault`, `hang`, `warm-up` and `dump`, and `busy` once a worker has answered 40 jobs. A dump that has begun
 //! (`dumping`) lasts while `FOLDER/hold-dump` exists.
 //!
@@ -262,7 +262,7 @@ impl Gpu {
     }
 
     fn serve(&self) {
-        self.note("start");
+        self.note("spawn");
         let (queue, jobs) = mpsc::channel();
         // As the real one, it ends with its supervisor, whatever it is doing.
         thread::spawn(move || {
@@ -271,8 +271,10 @@ impl Gpu {
             process::exit(0)
         });
         for (answered, job) in jobs.iter().enumerate() {
-            if answered == BUSY_JOBS {
-                self.note("busy");
+            match answered {
+                0 => self.note("start"),
+                BUSY_JOBS => self.note("busy"),
+                _ => {}
             }
             self.run(&serde_json::from_str(&job).unwrap());
         }

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use crate::case::{Build, Case, Need, Program, Site, Stall};
 use crate::device::Device;
 use crate::search::program::RunPlan;
-use crate::verdict::{Evidence, Failure, Rate, Signature};
+use crate::verdict::{Evidence, Failure, Rate, Signature, Sought};
 
 pub const FINDING_VERSION: u32 = 1;
 
@@ -268,6 +268,12 @@ impl Finding {
     /// How [`Finding::case`] failed.
     pub fn failure(&self) -> &Failure {
         self.minimal.as_ref().map_or(&self.first.failure, |minimal| &minimal.failure)
+    }
+
+    /// A user's kernel may hang at more or fewer waits from run to run, and is rebuilt.
+    pub fn sought(&self) -> Sought {
+        let signature = self.program.is_none().then(|| self.signature.clone());
+        Sought { failure: self.failure().clone(), signature }
     }
 
     pub fn hits(&self) -> u64 {

@@ -148,17 +148,18 @@ impl MailboxReader {
     }
 
     /// The oldest first. Records stop when a wait is forced, so then the latest ones count, but for
-    /// those with one beat: such a wait may only have been slow.
+    /// those of a wait that may only have been slow: a short one, or a shortish one of an earlier launch.
     pub fn standing(&self, look: u64) -> Vec<Standing> {
-        let (now, fewest_beats) = match self.was_forced() {
-            true => (self.renewed.values().copied().fold(0, u64::max), self.most_beats().min(2)),
-            false => (look, 0),
-        };
+        let latest = self.renewed.values().copied().fold(0, u64::max);
+        let now = if self.was_forced() { latest } else { look };
         let recent =
             self.renewed.iter().filter(|(_, at)| now.saturating_sub(**at) <= RENEWED_WITHIN);
-        let records = recent.filter_map(|(&at, _)| self.record(at));
-        let mut waits: Vec<Standing> = records.filter(|it| it.beats >= fewest_beats).collect();
+        let mut waits: Vec<Standing> = recent.filter_map(|(&at, _)| self.record(at)).collect();
         waits.sort_by_key(|it| (Reverse(it.beats), it.wait.launch, it.wait.cta, it.wait.warp));
+        if let Some(oldest) = waits.first().cloned().filter(|_| self.was_forced()) {
+            let has_followed = |it: &Standing| it.beats > 1 && it.wait.launch >= oldest.wait.launch;
+            waits.retain(|it| it.beats > oldest.beats / 2 || has_followed(it));
+        }
         waits
     }
 
@@ -217,9 +218,10 @@ mod tests {
     #[test]
     fn once_a_wait_is_forced_one_that_was_only_slow_is_left_out() {
         let mut reader = MailboxReader::new(MAILBOX_BYTES);
-        for (site, beats) in [(1, 1), (2, 5), (3, 6)] {
+        for (site, beats) in [(1, 1), (2, 2), (3, 6)] {
             record(&mut reader, site, site, beats, 0);
         }
+        reader.update(MAILBOX_RECORDS / 4, &[4 | 1 << 22, 0, 0, 3], 0);
         reader.update(0, &[3, 1], 0);
         assert_eq!(sites(&reader, 99), [3, 2]);
     }

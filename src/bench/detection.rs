@@ -10,7 +10,8 @@ use crate::case::{Case, Conditions, Params, Plan};
 use crate::error::Exit;
 use crate::protocol::Job;
 use crate::selftest::{Pursuit, Row, Twin};
-use crate::target::worker::{Mode, Outcome};
+use crate::target::worker::Mode;
+use crate::target::{Outcome, Target};
 use crate::verdict::Failure;
 use crate::workload;
 
@@ -27,7 +28,7 @@ impl Bench<'_> {
         let rows = &proof.specimens;
         let mut notes: Vec<String> = Vec::new();
         let mut plainly = 0;
-        self.executor.announce("repeating the specimens with no stalls".into());
+        self.executor.announce("repeating the specimens with no stalls");
         for row in rows {
             let specimen = workload::named(row.name)?;
             let pursuit = Pursuit::new(self.session, self.executor, specimen, self.selftest.seed);
@@ -80,7 +81,7 @@ impl Bench<'_> {
     /// Each specimen and its twin get one launch of the shape on which stressd found it, with no
     /// stalls.
     fn sanitize(&self, check: SanitizerTool, rows: &[Row]) -> Result<SanitizerTally> {
-        self.executor.announce(format!("running the specimens under {check}"));
+        self.executor.announce(&format!("running the specimens under {check}"));
         let (machine, gpu, cancel) =
             (&self.session.machine, &self.executor.gpu, &self.session.cancel);
         let tool = machine.toolkit.compute_sanitizer()?;

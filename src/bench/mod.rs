@@ -18,7 +18,8 @@ use crate::case::Case;
 use crate::error::{Cancelled, CannotRun, Exit};
 use crate::machine::Session;
 use crate::selftest::Selftest;
-use crate::target::worker::{Executor, Mode, Outcome, Trial};
+use crate::target::worker::{Executor, Mode, Trial};
+use crate::target::{Outcome, Target};
 use crate::verdict::Signature;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -112,7 +113,7 @@ pub fn measure(
 impl Bench<'_> {
     fn measure_group(&mut self) -> Result<()> {
         self.go_on()?;
-        self.executor.announce(format!("measuring {}", self.group));
+        self.executor.announce(&format!("measuring {}", self.group));
         // An error in the last group can have left either behind.
         self.executor.untouched = false;
         self.executor.abandon()?;

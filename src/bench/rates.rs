@@ -12,7 +12,8 @@ use crate::hunt::workloads::gpu::IN_FLIGHT;
 use crate::protocol::Spent;
 use crate::recipe::Algorithm;
 use crate::search::{Material, Planner, Search};
-use crate::target::worker::{Mode, Outcome};
+use crate::target::Outcome;
+use crate::target::worker::Mode;
 use crate::verdict::Failure;
 use crate::workload::log_uniform;
 

@@ -20,6 +20,7 @@ use crate::finding::Finding;
 use crate::findings::workload::replay;
 use crate::ptx::Tracing;
 use crate::search::program::{Experiment, RunPlan, Stalls};
+use crate::target::Target;
 use crate::target::command::{Limit, Measurer, Runner, Traced};
 use crate::target::traced::{self, Form};
 use crate::target::worker::Executor;

@@ -2,15 +2,14 @@
 //! pipe and a file by its id, and only the file shows how far a dump is.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail, ensure};
-use nix::fcntl::OFlag;
+use anyhow::{Context, Result, bail};
+
+use super::{REQUEST_BYTES, request};
 
 const POLL: Duration = Duration::from_millis(100);
 /// For each of the two requests.
@@ -29,10 +28,10 @@ pub fn variables(folder: &Path, on_exception: bool) -> Vec<(&'static str, OsStri
 pub fn take(folder: &Path, pid: u32) -> Result<PathBuf> {
     let before = dumps_of(folder, pid);
     let new = || dumps_of(folder, pid).into_iter().find(|dump| !before.contains(dump));
-    // One byte is enough for some drivers, and others want a mebibyte.
-    for bytes in [1, 1 << 20] {
+    for bytes in REQUEST_BYTES {
         let pipe = folder.join(format!("pipe.{pid}"));
-        request(&pipe, bytes).with_context(|| format!("cannot write to {}", pipe.display()))?;
+        request(&pipe, bytes, START_DEADLINE)
+            .with_context(|| format!("cannot write to {}", pipe.display()))?;
         if within(START_DEADLINE, new).is_some() {
             return once_whole(new);
         }
@@ -60,24 +59,6 @@ fn once_whole(look: impl Fn() -> Option<(PathBuf, u64, SystemTime)>) -> Result<P
         settled.map(|(path, ..)| path).filter(|path| super::require_dump(path).is_ok())
     });
     whole.context("the driver did not finish the dump")
-}
-
-fn request(pipe: &Path, bytes: usize) -> Result<()> {
-    let flags = OFlag::O_NONBLOCK | OFlag::O_NOFOLLOW;
-    let mut pipe = File::options().write(true).custom_flags(flags.bits()).open(pipe)?;
-    ensure!(pipe.metadata()?.file_type().is_fifo(), "it is no pipe");
-    let (request, deadline) = (vec![b'1'; bytes], Instant::now() + START_DEADLINE);
-    let mut rest = request.as_slice();
-    while !rest.is_empty() && Instant::now() < deadline {
-        match pipe.write(rest) {
-            Ok(written) => rest = &rest[written..],
-            Err(error) if error.kind() == ErrorKind::WouldBlock => thread::sleep(POLL / 10),
-            // The driver has read all that it wants.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Ok(())
 }
 
 /// Each with its size and time.

@@ -62,6 +62,10 @@ impl Corpus {
         Corpus { root: root.into() }
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     /// Whether findings could be stored here. It leaves nothing behind.
     pub fn require_writable(&self) -> Result<()> {
         Ok(crate::files::probe_folder(&self.root).map_err(|error| {
@@ -183,7 +187,7 @@ impl Corpus {
     }
 
     /// Folders may have been renamed, so only their content says which finding they hold.
-    fn locate(&self, id: &str) -> Result<Option<Stored>> {
+    pub fn locate(&self, id: &str) -> Result<Option<Stored>> {
         let folder = self.folder(id);
         match read_unless_linked(&folder) {
             Ok(finding) if finding.id() == id => Ok(Some(Stored { folder, finding })),
@@ -224,10 +228,24 @@ pub fn copy(Stored { folder, finding }: &Stored, root: &Path) -> Result<Stored> 
     Writer::creating(root)?.create(finding.clone(), Some(folder))
 }
 
-/// Puts a [`copy`] that was worked on in the place of the finding in `folder`. The hits that were
-/// counted there meanwhile stay, and so does a mute.
+/// Puts a [`copy`] that was worked on in the place of the finding in `folder`, unless that has come
+/// further. The hits that were counted there meanwhile stay, and so does a mute.
 pub fn renew(folder: &Path, mut copy: Stored) -> Result<Stored> {
-    let moved = update(folder, |finding| finding.needs = copy.finding.needs.clone())?;
+    let is_ahead = |stored: &Finding| stored.progress() > copy.finding.progress();
+    let moved = update(folder, |finding| {
+        if !is_ahead(finding) {
+            (finding.signature, finding.needs) =
+                (copy.finding.signature.clone(), copy.finding.needs.clone());
+        }
+    })?;
+    // It may have joined a finding that had its new id.
+    if is_ahead(&moved.finding) {
+        tracing::warn!(
+            "{} stays as it was, since this work on it did not get as far",
+            moved.finding.id()
+        );
+        return Ok(moved);
+    }
     let (writer, _) = Writer::around(&moved.folder)?;
     let Stored { folder, finding: old } = open(&moved.folder)?;
     old.sightings.into_iter().for_each(|sighting| copy.finding.merge_hits(sighting));

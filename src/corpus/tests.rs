@@ -346,3 +346,13 @@ fn a_renewed_finding_keeps_the_hits_and_the_mute_that_came_meanwhile() {
     assert!(finding.muted.is_some() && folder.ends_with(better.id()) && !original.folder.exists());
     assert_eq!(evidence_files(&folder), ["repro.cu"]);
 }
+
+#[test]
+fn a_finding_is_not_renewed_or_renamed_by_work_that_got_less_far() {
+    let ((_home, corpus), scratch) = (corpus(), TempDir::new().unwrap());
+    let original = corpus.add(&minimised("A", 50)).unwrap();
+    let worse = Finding { minimal: None, needs: [Need::Graph].into(), ..minimised("A", 50) };
+    let worse = Corpus::at(scratch.path()).add(&worse).unwrap();
+    assert_eq!(renew(&original.folder, worse).unwrap().finding, original.finding);
+    assert_eq!(corpus.scan().unwrap().findings, [original]);
+}

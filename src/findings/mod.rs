@@ -1,7 +1,9 @@
 //! The work on a failure: from its first hit to a bug report, and replaying it later.
 
 pub mod command;
+pub mod draft;
 mod found;
+mod investigation;
 mod replay;
 pub mod reports;
 pub mod workload;
@@ -10,7 +12,6 @@ use std::time::SystemTime;
 
 pub use found::Found;
 pub use replay::Replay;
-use replay::Replaying;
 
 use crate::finding::{Environment, Sighting};
 

@@ -1,9 +1,11 @@
-//! Counts how a finding fares when it is run again, whatever runs it.
+//! Runs a finding again and counts how it fares, whatever it runs on.
+
+use anyhow::{Result, bail};
 
 use crate::error::CannotRun;
 use crate::finding::Finding;
 use crate::machine::Session;
-use crate::target::Budget;
+use crate::target::{Budget, Outcome, Target, Tried};
 use crate::verdict::{Failure, Rate, Signature};
 
 #[derive(Default)]
@@ -18,76 +20,76 @@ pub struct Replay {
     pub note: Option<&'static str>,
 }
 
+/// What the trials of one replay are given, and what they must show to have tested anything.
+pub trait Script<T: Target> {
+    /// For the trial of this number.
+    fn input(&mut self, trial: u32, target: &T) -> T::Input;
+
+    /// Returns why the trial does not count and the replay must end, if so.
+    fn note(&mut self, trial: &T::Trial, target: &mut T) -> Result<Option<String>>;
+
+    /// Refuses a replay that shows nothing.
+    fn conclude(self, replay: &mut Replay, target: &T) -> Result<()>;
+}
+
 impl Replay {
-    /// A failure of another kind in the finding's own case is no sign of a fix.
-    pub fn failures(&self) -> Rate {
-        Rate { hits: self.rate.hits + self.other_failures, ..self.rate }
-    }
-}
-
-/// A replay that is under way.
-pub struct Replaying<'a> {
-    pub replay: Replay,
-    /// The latest failure. A hang is caught early or forced only once it has been seen to stand here.
-    pub confirmed: Option<Failure>,
-    pub stop_at_hits: u32,
-    finding: &'a Finding,
-    session: &'a Session,
-    trials: u32,
-    budget: Budget,
-}
-
-impl<'a> Replaying<'a> {
-    pub fn new(finding: &'a Finding, trials: u32, stop_at_hits: u32, session: &'a Session) -> Self {
-        let budget = Budget::for_failure(finding.failure(), &session.config.minimize);
-        let (replay, confirmed) = Default::default();
-        Replaying { replay, confirmed, stop_at_hits, finding, session, trials, budget }
-    }
-
-    pub fn wants_more(&self) -> bool {
-        let Rate { hits, trials } = self.replay.rate;
-        let may_go_on = self.budget.left > 0 && !self.session.cancel.is_due();
-        may_go_on && trials < self.trials && hits < self.stop_at_hits
-    }
-
-    pub fn passed(&mut self) {
-        self.replay.rate.record(false);
-    }
-
-    /// `is_costly` says that it cost a device exception or a killed process.
-    pub fn failed(&mut self, failure: Failure, is_costly: bool) {
-        let signature = Signature::of(&self.finding.signature.family, &failure);
-        // A user's kernel may hang at more or fewer waits from run to run, and is rebuilt.
-        let is_hit = match self.finding.program {
-            Some(_) => self.finding.failure().is_like(&failure),
-            None => signature == self.finding.signature,
-        };
-        self.replay.rate.record(is_hit);
-        self.budget.spend(is_costly.into());
-        if !is_hit {
-            self.replay.other_failures += 1;
-            self.replay.other.get_or_insert(signature);
+    /// A [`CannotRun`] means that too little was tested, which is never the same as fixed.
+    pub fn run<T: Target>(
+        finding: &Finding,
+        [trials, stop_at_hits]: [u32; 2],
+        mut script: impl Script<T>,
+        target: &mut T,
+        Session { config, cancel, .. }: &Session,
+    ) -> Result<Replay> {
+        let mut budget = Budget::for_failure(finding.failure(), &config.minimize);
+        // A hang is caught early or forced only once it has been seen to stand here.
+        let (mut replay, mut confirmed) = (Replay::default(), None);
+        while replay.rate.trials < trials
+            && replay.rate.hits < stop_at_hits
+            && budget.left > 0
+            && !cancel.is_due()
+        {
+            let input = script.input(replay.rate.trials, target);
+            let trial = target.trial(&input, confirmed.as_ref(), cancel)?;
+            let failure = match trial.outcome() {
+                Outcome::Pass => None,
+                Outcome::Failed(failure) => Some(failure),
+                Outcome::NotRun(refusal) => bail!(CannotRun(refusal.to_string())),
+                Outcome::Interrupted => break,
+            };
+            replay.cut_short = script.note(&trial, target)?;
+            if replay.cut_short.is_some() {
+                break;
+            }
+            replay.count(finding, failure.as_ref());
+            budget.spend(trial.is_costly().into());
+            confirmed = failure.or(confirmed);
         }
-        self.confirmed = Some(failure);
-    }
-
-    /// One that stopped early with no failure has tested too little, which is never the same as fixed.
-    pub fn finish(self) -> Result<Replay, CannotRun> {
-        let Replaying { mut replay, budget, .. } = self;
-        if self.session.cancel.is_due() {
+        if cancel.is_due() {
             replay.cut_short = Some("it was interrupted".into());
-        } else if budget.left == 0 && replay.rate.trials < self.trials {
+        } else if budget.left == 0 && replay.rate.trials < trials {
             replay.cut_short = Some(format!(
-                "`{}` allows no more hits, since each one causes a device exception or a \
-                 killed process",
+                "`{}` allows no more hits, since each one causes a device exception or a killed process",
                 budget.setting
             ));
         }
-        match (&replay.cut_short, replay.failures()) {
-            (Some(why), Rate { hits: 0, trials }) => {
-                Err(CannotRun(format!("after {trials} trials, {why}")))
-            }
-            _ => Ok(replay),
+        if let (Some(why), Rate { hits: 0, trials }) = (&replay.cut_short, replay.failures()) {
+            bail!(CannotRun(format!("after {trials} trials, {why}")));
         }
+        script.conclude(&mut replay, target).map(|()| replay)
+    }
+
+    pub fn count(&mut self, finding: &Finding, failure: Option<&Failure>) {
+        let other = failure.filter(|failure| !finding.sought().is(failure));
+        self.rate.record(failure.is_some() && other.is_none());
+        if let Some(other) = other {
+            self.other_failures += 1;
+            self.other.get_or_insert(Signature::of(&finding.signature.family, other));
+        }
+    }
+
+    /// A failure of another kind in the finding's own case is no sign of a fix.
+    pub fn failures(&self) -> Rate {
+        Rate { hits: self.rate.hits + self.other_failures, ..self.rate }
     }
 }

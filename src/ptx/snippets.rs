@@ -34,7 +34,7 @@ pub struct SlotFrom<'a> {
 pub const SCRATCH: &str = "
     .reg .pred sd_p, sd_q;
     .reg .b32 sd_cta, sd_warp, sd_rows, sd_offset, sd_a, sd_b, sd_c, sd_d, sd_e<8>;
-    .reg .b64 sd_slot, sd_state, sd_mail, sd_at;";
+    .reg .b64 sd_slot, sd_state, sd_mail, sd_ring, sd_at;";
 
 /// Sets `sd_cta` and `sd_warp`. `%warpid` would not do: it names a hardware slot and can change.
 pub const WHO: &str = "
@@ -77,7 +77,7 @@ fn ring_place(ring: &str) -> String {
     format!(
         "
     mov.u64 sd_at, %gridid; and.b64 sd_at, sd_at, {mask};
-    mov.u64 sd_state, {ring}; mad.lo.u64 sd_at, sd_at, 8, sd_state;",
+    mov.u64 sd_ring, {ring}; mad.lo.u64 sd_at, sd_at, 8, sd_ring;",
         mask = RING_SLOTS - 1
     )
 }
@@ -231,7 +231,8 @@ pub fn epilogue(function: &Function) -> String {
         "{ended}{{ // stressd: epilogue{SCRATCH}
     setp.eq.u32 sd_p, sd_count, 0; @sd_p bra sd_done;{slot}
     setp.eq.u64 sd_p, sd_slot, 0; @sd_p bra sd_done;{HEADER}{WHO}
-    and.b32 sd_rows, sd_rows, 65535; setp.eq.u32 sd_p, sd_rows, 0; @sd_p bra sd_done;{ENTRY}{save_visits}
+    and.b32 sd_rows, sd_rows, 65535; setp.eq.u32 sd_p, sd_rows, 0; @sd_p bra sd_done;{ENTRY}
+    @!sd_q bra sd_done;{save_visits}
     setp.lt.s32 sd_p, sd_visit, 0; @sd_p bra sd_done;
     ld.global.u64 sd_mail, [sd_slot+{MAILBOX_AT}]; ld.global.u64 sd_state, [sd_slot+{MARKS_AT}];
     add.u64 sd_mail, sd_mail, {MAILBOX_STALLED}; setp.eq.u64 sd_p, sd_state, 0; selp.b64 sd_mail, sd_mail, sd_state, sd_p;
@@ -313,7 +314,7 @@ pub fn fuse(fuse: &FuseCode) -> String {
     {describe}
     ld.global.u64 sd_mail, [sd_slot+{MAILBOX_AT}]; ld.global.u16 sd_a, [sd_slot+{LAUNCH_AT}]; and.b32 sd_b, sd_b, 1;
     setp.eq.u32 sd_p, sd_a, {UNNUMBERED}; @sd_p ld.volatile.global.u32 sd_a, [sd_mail]; @sd_p sub.u32 sd_a, sd_a, 1;
-    mad.lo.u32 sd_a, sd_a, 2, sd_b; mad.lo.u32 sd_a, sd_a, 32, sd_warp; mad.lo.u32 sd_e0, sd_a, 65536, sd_e0;
+    mad.lo.u32 sd_a, sd_a, 2, sd_b; mad.lo.u32 sd_a, sd_a, 32, sd_warp; mad.lo.u32 sd_e0, sd_a, 65536, {site};{rebase}
     mad.lo.u32 sd_a, sd_cta, 33, sd_warp; and.b32 sd_a, sd_a, {mask};
     mad.wide.u32 sd_at, sd_a, {RECORD_BYTES}, sd_mail;
     st.volatile.global.v4.u32 [sd_at+{MAILBOX_RECORDS}], {{sd_e0, sd_cta, sd_e2, sd_beats}};

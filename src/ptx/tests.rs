@@ -282,6 +282,14 @@ fn nothing_that_is_inserted_synchronises() {
 }
 
 #[test]
+fn nothing_takes_the_states_register_between_its_load_and_the_look_at_a_blown_fuse() {
+    let ptx = kernel("bar.sync 0;").ptx;
+    let (_, loaded) = ptx.split_once("{sd_state, sd_mail}, [sd_slot]").unwrap();
+    let (between, _) = loaded.split_once("ld.volatile.global.u32 sd_d, [sd_state]").unwrap();
+    assert!(!between.contains("sd_state,"), "{between}");
+}
+
+#[test]
 fn what_cannot_be_rewritten_is_refused_with_the_reason() {
     let error = |ptx: &str| rewrite_with(ptx, Density::Full).unwrap_err().to_string();
     assert_eq!(error("int main() {}"), "it is not PTX: there is no `.target sm_NN` line");

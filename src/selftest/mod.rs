@@ -15,13 +15,13 @@ use crate::case::{Case, Plan};
 use crate::corpus::Corpus;
 use crate::error::{Cancelled, Exit};
 use crate::finding::Observation;
-use crate::findings::workload::investigate::attach_dump;
+use crate::findings::draft::attach_dump;
 use crate::findings::workload::ledger::Ledger;
 use crate::findings::{Found, reports};
 use crate::hunt::summary::{GpuSummary, SkippedWorkload, Summary, Verdict};
 use crate::machine::Session;
-use crate::target::Budget;
-use crate::target::worker::{Executor, Mode, Outcome, Trial};
+use crate::target::worker::{Executor, Mode, Trial};
+use crate::target::{Budget, Outcome, Target};
 use crate::verdict::{FailureKind, Rate};
 use crate::workload::{self, Workload};
 
@@ -56,7 +56,7 @@ impl Selftest {
         for (index, [specimen, _]) in pairs.iter().enumerate() {
             let next = pairs.get(index + 1).map(|pair| compile(executor, pair));
             let Some(pursuits) = std::mem::replace(&mut ahead, next) else { break };
-            executor.announce(format!("hunting in {}", specimen.name()));
+            executor.announce(&format!("hunting in {}", specimen.name()));
             match examine(session, executor, *specimen, pursuits, &mut ledger) {
                 Ok(row) if !session.cancel.is_due() => rows.push(row),
                 Err(error) if !error.is::<Cancelled>() => return Err(error),
@@ -172,7 +172,7 @@ fn store(
     let (stored, new) =
         ledger.open(executor, Observation { case, failure }, &capture.evidence, budget)?;
     if new {
-        attach_dump(&stored.folder, &capture)?;
+        attach_dump(&stored.folder, capture.dump().as_deref())?;
     }
     reports::write(&stored)?;
     Ok(Some(stored.finding.signature.kind))

@@ -9,10 +9,9 @@ use crate::error::Cancelled;
 use crate::hunt::workloads::feed::{Built, Feed};
 use crate::machine::Session;
 use crate::search::{Material, Search};
-use crate::target::Budget;
-use crate::target::worker::prober::Prober;
-use crate::target::worker::{Executor, Mode, Outcome, Trial};
-use crate::verdict::{Failure, Signature};
+use crate::target::worker::{Executor, Mode, Trial};
+use crate::target::{Budget, Outcome, Prober};
+use crate::verdict::{Failure, Signature, Sought};
 use crate::workload::Workload;
 
 /// A search soon finds a better case than one that stands less often than this.
@@ -98,8 +97,9 @@ impl<'a> Pursuit<'a> {
         failure: &Failure,
     ) -> Result<Option<Trial>> {
         let budget = Budget::for_failure(failure, &self.session.config.minimize);
-        let signature = Signature::of(&case.workload, failure);
-        let mut prober = Prober::new(executor, signature, budget, self.session.cancel.clone());
+        let signature = Some(Signature::of(&case.workload, failure));
+        let sought = Sought { failure: failure.clone(), signature };
+        let mut prober = Prober::new(executor, sought, budget, self.session.cancel.clone());
         let hit = prober.first_failure(case, CONFIRM_ATTEMPTS);
         prober.check().map(|()| hit)
     }

@@ -7,6 +7,7 @@ use tokio::time::{timeout, timeout_at};
 use super::child::{Heard, Worker};
 use super::watch::{JobWatch, Judgement, Limits};
 use crate::cancel::Cancel;
+use crate::coredump::REQUEST_BYTES;
 use crate::protocol::{HEARTBEAT, Heartbeat, JobEnding, Phase, Reply, Report};
 use crate::telemetry::Monitor;
 use crate::verdict::{Fault, NvmlTrace, NvmlVerdict};
@@ -45,8 +46,15 @@ impl<'a> Attendant<'a> {
         Attendant { worker, limits, dump: Dump::None }
     }
 
-    /// `silence` is how long the first reply may take.
-    pub async fn job(&mut self, mut silence: Duration, monitor: &Monitor, cancel: &Cancel) -> End {
+    /// `silence` is how long the first reply may take. `may_hang` is called while the job looks as if it
+    /// will cost the worker.
+    pub async fn job(
+        &mut self,
+        mut silence: Duration,
+        monitor: &Monitor,
+        cancel: &Cancel,
+        mut may_hang: impl FnMut(),
+    ) -> End {
         let mut watch = JobWatch::default();
         let mut last_progress = Instant::now();
         let mut signalled: Option<Instant> = None;
@@ -66,6 +74,7 @@ impl<'a> Attendant<'a> {
                     };
                     match watch.heartbeat(heartbeat, self.limits, nvml) {
                         Judgement::Progress => last_progress = Instant::now(),
+                        Judgement::Undecided if watch.may_hang() => may_hang(),
                         Judgement::Undecided => {}
                         Judgement::Hang if self.dump == Dump::Written => {
                             return died_of_exception(&watch);
@@ -102,7 +111,7 @@ impl<'a> Attendant<'a> {
             if cancel.was_signalled() {
                 let waited = signalled.get_or_insert_with(Instant::now).elapsed();
                 let stands =
-                    !watch.last.standing.is_empty() && watch.quiet >= self.limits.standing.0;
+                    !watch.last.standing.is_empty() && watch.quiet >= self.limits.hang.standing.0;
                 if stands {
                     return End::Hung { last: watch.last, nvml: monitor.trace(last_progress) };
                 } else if waited >= self.limits.grace && self.dump != Dump::None {
@@ -153,9 +162,8 @@ impl<'a> Attendant<'a> {
 
     /// Makes the driver dump a kernel that hangs.
     pub async fn dump_hang(&mut self) -> Result<(), String> {
-        // One byte is enough for some drivers, and others want a mebibyte.
-        for bytes in [1, 1 << 20] {
-            if let Ok(Err(error)) = timeout(DUMP_START, self.worker.ask_for_dump(bytes)).await {
+        for bytes in REQUEST_BYTES {
+            if let Err(error) = self.worker.ask_for_dump(bytes, DUMP_START).await {
                 return Err(format!("the driver's coredump pipe does not open ({error})"));
             }
             if self.dump_starts(DUMP_START).await {

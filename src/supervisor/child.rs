@@ -9,14 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncWriteExt};
-use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
-use crate::coredump::{dump_folder, dump_variables};
+use crate::coredump::{dump_folder, dump_variables, request};
 use crate::protocol::{Job, Reply};
 use crate::toolkit::shim;
 
@@ -131,11 +130,9 @@ impl Worker {
     }
 
     /// Writes `bytes` bytes to the pipe on which the driver waits for a request to dump.
-    pub async fn ask_for_dump(&self, bytes: usize) -> std::io::Result<()> {
-        pipe::OpenOptions::new()
-            .open_sender(self.folder.path().join("pipe"))?
-            .write_all(&vec![b'1'; bytes])
-            .await
+    pub async fn ask_for_dump(&self, bytes: usize, limit: Duration) -> Result<()> {
+        let pipe = self.folder.path().join("pipe");
+        tokio::task::spawn_blocking(move || request(&pipe, bytes, limit)).await?
     }
 
     pub fn last_words(&self) -> String {

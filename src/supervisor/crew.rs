@@ -173,7 +173,11 @@ impl Crew {
     pub async fn stop(&mut self) -> Result<()> {
         let has_a_verdict = self.first.queue.is_empty() && !self.is_warming_up();
         let warmed_up = if has_a_verdict { self.end_warm_up().await } else { Ok(()) };
-        self.stop_both().await.and(warmed_up)
+        let mut stopped = self.stop_both().await;
+        for supervisor in self.both() {
+            stopped = stopped.and(supervisor.dismiss_spare().await);
+        }
+        stopped.and(warmed_up)
     }
 
     /// Starts a worker, unless there is one.

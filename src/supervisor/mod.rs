@@ -76,12 +76,22 @@ pub struct WorkerSettings {
     pub health_check: Job,
 }
 
+impl WorkerSettings {
+    fn spawn(&self, process: WorkerSetup, dumps_faults: bool) -> Result<Worker> {
+        Worker::spawn(&self.command, &self.gpu, process, dumps_faults)
+    }
+}
+
 /// One worker, and its successors.
 struct Supervisor {
     settings: WorkerSettings,
     monitor: Monitor,
     cancel: Cancel,
     worker: Option<Worker>,
+    /// Started ahead for a worker that is likely to be lost. It opens no context until its first job.
+    spare: Option<Worker>,
+    /// The last worker was lost to a device exception, and repeats of that are likely.
+    has_faulted: bool,
     queue: VecDeque<Task>,
     /// How many tasks at the front of the queue the worker has.
     sent: usize,
@@ -98,6 +108,8 @@ impl Supervisor {
             monitor,
             cancel,
             worker: None,
+            spare: None,
+            has_faulted: false,
             queue: VecDeque::new(),
             sent: 0,
             ever_healthy: false,
@@ -161,6 +173,9 @@ impl Supervisor {
             self.queue.pop_front();
             self.sent = self.sent.saturating_sub(1);
             if dump.is_some() || matches!(answer, Answer::Interrupted) {
+                if self.cancel.was_signalled() {
+                    self.dismiss_spare().await?;
+                }
                 let dumped = started.elapsed();
                 let folder = self.stop().await?;
                 tracing::debug!(?dumped, killed = ?started.elapsed(), "a trial ended its worker process");
@@ -184,8 +199,13 @@ impl Supervisor {
         }
         let Some(worker) = &mut self.worker else { bail!("there is no task to wait for") };
         let limits = &self.settings.limits;
+        let (process, dumps_faults) = (worker.process.clone(), worker.dumps_faults);
+        let start_spare = || {
+            let start = || self.settings.spawn(process.clone(), dumps_faults).ok();
+            self.spare = self.spare.take().or_else(start);
+        };
         let mut attendant = Attendant::new(worker, limits);
-        let end = attendant.job(limits.silence, &self.monitor, &self.cancel).await;
+        let end = attendant.job(limits.silence, &self.monitor, &self.cancel, start_spare).await;
         let dump = match &end {
             End::Hung { .. } => Some(attendant.dump_hang().await),
             End::Reported(Report {
@@ -194,6 +214,7 @@ impl Supervisor {
             }) => Some(attendant.dump_fault().await),
             _ => None,
         };
+        self.has_faulted = dump.is_some() && matches!(end, End::Reported(_));
         Ok((end, dump))
     }
 
@@ -204,15 +225,25 @@ impl Supervisor {
         if self.cancel.was_signalled() {
             return Ok(Some(End::Interrupted));
         }
-        let (WorkerSettings { command, gpu, limits, health_check }, started) =
+        let (WorkerSettings { limits, health_check, .. }, started) =
             (&self.settings, Instant::now());
         let process = self.queue.front().and_then(|task| task.process.clone()).unwrap_or_default();
         let dump_faults = self.queue.front().is_some_and(|task| task.dump_faults);
-        let worker = self.worker.insert(Worker::spawn(command, gpu, process, dump_faults)?);
+        // One that dumps faults will do for any task, but would make each repeat of a fault take seconds.
+        let suits = |spare: &Worker| {
+            let dumps = spare.dumps_faults;
+            spare.process == process && (dumps == dump_faults || dumps && !self.has_faulted)
+        };
+        let spare = self.spare.take().filter(suits);
+        let worker = spare.map_or_else(|| self.settings.spawn(process.clone(), dump_faults), Ok)?;
+        let worker = self.worker.insert(worker);
+        if self.has_faulted {
+            self.spare = self.settings.spawn(process, dump_faults).ok();
+        }
         self.starts.push(std::mem::take(&mut self.lost_the_last));
         worker.send(health_check)?;
         let problem = match Attendant::new(worker, limits)
-            .job(limits.host, &self.monitor, &self.cancel)
+            .job(limits.host, &self.monitor, &self.cancel, || ())
             .await
         {
             End::Reported(Report { ending: JobEnding::Wrong(wrong), .. })
@@ -267,6 +298,12 @@ impl Supervisor {
         let why = format!("{why} ({status}){}", worker.last_words());
         self.worker = None;
         Ok(why)
+    }
+
+    async fn dismiss_spare(&mut self) -> Result<()> {
+        self.has_faulted = false;
+        let Some(mut spare) = self.spare.take() else { return Ok(()) };
+        spare.end(self.settings.limits.reap).await.map(drop)
     }
 
     /// Kills and reaps the worker, and returns its folder. Its tasks stay queued. The worker is kept

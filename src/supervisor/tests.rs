@@ -125,6 +125,15 @@ impl Rig {
             .collect()
     }
 
+    async fn until_started(&self, count: usize) {
+        let started = async {
+            while self.started().len() < count {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(5), started).await.unwrap();
+    }
+
     fn alive(&self) -> usize {
         self.started().iter().filter(|(pid, _)| PathBuf::from("/proc").join(pid).exists()).count()
     }
@@ -160,7 +169,7 @@ async fn a_hang_is_dumped_and_killed_and_the_queued_job_goes_to_a_new_worker() {
     assert!(matches!(answer, Answer::Hung(heartbeat) if heartbeat.standing[0].cta == 5));
     assert_eq!(dump_text(&capture), "whole\n");
     assert!(capture.evidence.missing[0].starts_with("No NVML trace: "), "{:?}", capture.evidence);
-    assert_eq!(rig.alive(), 0);
+    assert!(!PathBuf::from("/proc").join(&rig.started()[0].0).exists());
     assert!(passed(&rig.crew.next().await.unwrap().0));
 }
 
@@ -272,4 +281,25 @@ async fn a_signal_lets_a_dump_finish() {
     let mut rig = Rig::on_first_job("driver 1 2; repeat stuck");
     rig.signal_soon();
     assert_eq!(dump_text(&rig.run().await.unwrap().1), "whole\n");
+}
+
+#[tokio::test]
+async fn the_next_worker_starts_while_a_hang_is_still_being_judged() {
+    let second = r#"read -r _ || exit; echo fed > "$0/fed"; healthy; read -r _; pass; read -r _"#;
+    let first = "read -r _; healthy; read -r _; driver 1 0; repeat stuck";
+    let mut rig = Rig::new(&format!("if [ $turn = 1 ]; then {first}; else {second}; fi"));
+    assert!(matches!(rig.run().await.unwrap().0, Answer::Hung(_)));
+    rig.until_started(2).await;
+    assert_eq!((rig.alive(), rig.folder.path().join("fed").exists()), (1, false));
+    assert!(matches!(rig.run().await.unwrap().0, Answer::Reported(_)));
+    assert_eq!(rig.started().len(), 2, "the spare took the job");
+}
+
+#[tokio::test]
+async fn a_spare_that_was_not_needed_ends_with_the_others() {
+    let mut rig = Rig::on_first_job("for _ in $(seq 8); do busy; done; pass; read -r _");
+    assert!(matches!(rig.run().await.unwrap().0, Answer::Reported(_)));
+    rig.until_started(2).await;
+    rig.crew.stop().await.unwrap();
+    assert_eq!(rig.alive(), 0);
 }

@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use crate::protocol::{HEARTBEAT, Heartbeat, Phase};
 use crate::verdict::NvmlVerdict;
+use crate::verdict::hang::{Deadlines, Symptoms, WorkloadTimeouts};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// With a blown fuse that stands: how long NVML gets at least, and at most, to back it up.
-    pub standing: (Duration, Duration),
-    /// With no fuse, if NVML shows the signature.
-    pub unfused: Duration,
+    pub hang: WorkloadTimeouts,
     /// For the host's own work, such as starting CUDA or loading a library from a cold disk.
     pub host: Duration,
     /// For all of a warm-up, during which the search gets no new episode.
@@ -25,12 +23,10 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Under a display's watchdog a hang must be caught before the driver ends the kernel.
     pub fn new(unfused: Duration, watchdog: bool) -> Limits {
         let ms = Duration::from_millis;
         Limits {
-            standing: (ms(600), if watchdog { ms(900) } else { ms(2500) }),
-            unfused: if watchdog { unfused.min(ms(1000)) } else { unfused },
+            hang: WorkloadTimeouts::new(unfused, watchdog),
             host: ms(120_000),
             warm_up: ms(15_000),
             silence: ms(20_000),
@@ -58,6 +54,12 @@ pub struct JobWatch {
 }
 
 impl JobWatch {
+    /// No burst takes so long. One that is launching may be loading a library's code, unless a fuse has blown.
+    pub fn may_hang(&self) -> bool {
+        let is_on_the_gpu = self.last.phase == Phase::Waiting || !self.last.standing.is_empty();
+        is_on_the_gpu && self.quiet >= Duration::from_millis(200)
+    }
+
     /// `nvml` judges the time since the last progress.
     pub fn heartbeat(
         &mut self,
@@ -71,20 +73,21 @@ impl JobWatch {
         if moved {
             return Judgement::Progress;
         }
-        let timeout = match (self.last.phase, self.last.standing.is_empty(), nvml()) {
-            (Phase::Preparing, ..) => None,
-            (_, false, NvmlVerdict::HangSignature) => Some(limits.standing.0),
-            (_, false, _) => Some(limits.standing.1),
-            (_, true, NvmlVerdict::HangSignature) => Some(limits.unfused),
-            // A slow kernel is no hang, and neither is one that shares the GPU.
-            (Phase::Waiting, true, NvmlVerdict::Working) => Some(30 * limits.unfused),
-            (Phase::Waiting, true, NvmlVerdict::Unknown) => Some(4 * limits.unfused),
-            (Phase::Launching | Phase::Waiting, true, _) => None,
+        let (is_fused, only_waits) =
+            (!self.last.standing.is_empty(), self.last.phase == Phase::Waiting);
+        let deadlines = match self.last.phase {
+            Phase::Preparing => Deadlines::default(),
+            Phase::Launching | Phase::Waiting => {
+                limits.hang.deadlines(is_fused, only_waits, nvml())
+            }
         };
-        match timeout {
-            Some(timeout) if self.quiet >= timeout => Judgement::Hang,
-            None if self.quiet >= limits.host => Judgement::HostStuck,
-            _ => Judgement::Undecided,
+        let standing = if is_fused { self.quiet } else { Duration::ZERO };
+        if deadlines.are_past(&Symptoms { standing, silence: self.quiet, ..Symptoms::default() }) {
+            Judgement::Hang
+        } else if deadlines.is_none() && self.quiet >= limits.host {
+            Judgement::HostStuck
+        } else {
+            Judgement::Undecided
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod evidence;
 mod fault;
+pub mod hang;
 mod non_finite;
 mod nvml;
 mod outcome;
@@ -21,7 +22,7 @@ pub use nvml::power_range;
 pub use outcome::{CommandCheck, CommandFailure, Failure, Hang};
 pub use rate::{Excess, Rate};
 pub use same_output::{SameOutput, TOLERANCE};
-pub use signature::{FailureKind, SIGNATURE_VERSION, Signature};
+pub use signature::{FailureKind, SIGNATURE_VERSION, Signature, Sought};
 pub use wrong_result::{ErrorClass, WrongElement, WrongResult};
 
 /// How much of a line of a command's output a verdict quotes.

@@ -40,6 +40,23 @@ impl Signature {
     }
 }
 
+/// The failure that repeats are to show again.
+#[derive(Clone, Debug)]
+pub struct Sought {
+    pub failure: Failure,
+    /// With none, any failure that is like it will do.
+    pub signature: Option<Signature>,
+}
+
+impl Sought {
+    pub fn is(&self, failure: &Failure) -> bool {
+        match &self.signature {
+            Some(signature) => Signature::of(&signature.family, failure) == *signature,
+            None => self.failure.is_like(failure),
+        }
+    }
+}
+
 impl Failure {
     /// Whether it is the other again. A run with many stalls can hang at more waits than one of its
     /// stalls does alone, so two hangs are alike if they share one.

@@ -156,13 +156,15 @@ fn open(progress: &JobProgress) -> Result<(JobRunner, Mailbox)> {
 }
 
 fn run_jobs(jobs: &mpsc::Receiver<serde_json::Result<Job>>, replies: &Replies) -> Result<()> {
-    let progress = JobProgress::default();
+    // A spare worker may wait long for its first job, and must take nothing of the GPU until then.
+    driver::init()?;
+    let (first, progress) = (jobs.recv()?, JobProgress::default());
     let (mut runner, mailbox) = open(&progress)?;
     thread::spawn({
         let (progress, replies) = (progress.clone(), replies.clone());
         move || progress.report(mailbox, replies)
     });
-    for job in jobs {
+    for job in [first].into_iter().chain(jobs) {
         let report = runner.run(&job?)?;
         progress.rest();
         replies.send(&Reply::Done(report.into()));

@@ -29,7 +29,7 @@ extern "C" __global__ void mirror(int* values, Scale scale) {
 "#;
 
 /// Writes `job.json`, in which warp 3 sleeps before its first load from shared memory in launch 2.
-fn write_job(bench: &Bench, defines: &str) {
+fn write_job(bench: &Bench, defines: &str, change: impl Fn(&mut Value)) {
     fs::write(bench.path("mirror.cu"), KERNEL).unwrap();
     fs::write(bench.path("harness.cu"), include_str!("../../kernels/harness.cu")).unwrap();
     fs::write(bench.path("inputs.cuh"), include_str!("../../kernels/inputs.cuh")).unwrap();
@@ -51,18 +51,19 @@ fn write_job(bench: &Bench, defines: &str) {
         "env": {}, "source": null, "check": {"same-as-control": [{"file": "values", "bytes": 4 * WORDS}]},
         "scratch": [], "tensor_maps": [], "steps": [{"Launch": launch}],
     });
-    let job = json!({
+    let mut job = json!({
         "recipe": recipe, "conditions": {"burst": 4}, "data_seed": 1, "stalls": [stall],
         "fuses": {"beat_ns": 1_000_000, "force_after_beats": 1000}, "harness": "harness.ptx",
         "cubin": "mirror.ptx", "functions": [{"name": "mirror", "is_entry": true, "site_base": 0}],
         "cublaslt": null, "is_warm_up": false,
     });
+    change(&mut job);
     fs::write(bench.path("job.json"), job.to_string()).unwrap();
 }
 
-fn report(defines: &str) -> Value {
+fn report(defines: &str, change: impl Fn(&mut Value)) -> Value {
     let bench = Bench::new();
-    write_job(&bench, defines);
+    write_job(&bench, defines, change);
     let mut nvcc = Command::new(bench.tool("nvcc"));
     nvcc.args(["-arch=sm_80", "-std=c++17", "-ptx", "harness.cu"]).current_dir(bench.path(""));
     assert!(nvcc.status().unwrap().success());
@@ -72,7 +73,7 @@ fn report(defines: &str) -> Value {
 #[test]
 fn the_job_of_a_foreign_module_is_read() {
     let bench = Bench::new();
-    write_job(&bench, "");
+    write_job(&bench, "", |_| ());
     // It gets as far as the driver, or with one as far as the harness, which is not built here.
     let ran = bench.run("worker once job.json");
     assert!(
@@ -84,9 +85,9 @@ fn the_job_of_a_foreign_module_is_read() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_foreign_module_is_stalled_and_compared_with_its_control() {
-    let fixed = report("-D FIXED");
+    let fixed = report("-D FIXED", |_| ());
     assert_eq!((&fixed["ending"], &fixed["fired"]), (&json!("pass"), &json!([0])), "{fixed:#}");
-    let wrong = &report("")["ending"]["wrong"];
+    let wrong = &report("", |_| ())["ending"]["wrong"];
     let counts = ["launch", "wrong_launches", "wrong", "outputs"].map(|it| wrong[it].as_u64());
     assert_eq!(counts, [2, 1, 4 * 32, WORDS.into()].map(Some), "{wrong:#}");
     for element in items(&wrong["elements"]) {
@@ -96,5 +97,26 @@ fn a_foreign_module_is_stalled_and_compared_with_its_control() {
             (&element["expected"], &element["got"]),
             (&json!(3 * mirrored + 7), &json!(7.0))
         );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_foreign_modules_launches_each_take_their_own_plan_on_streams_and_in_graphs() {
+    for (streams, graph) in [(1, false), (1, true), (4, false), (4, true)] {
+        let ran = report("-D FIXED", |job| {
+            job["conditions"] = json!({"burst": 16, "streams": streams, "graph": graph});
+            job["recipe"]["steps"][0]["Launch"]["cooperative"] = json!(false);
+            let mut stall = job["stalls"][0].take();
+            let in_launch = |launch| {
+                stall["launches"]["first"] = json!(launch);
+                stall.clone()
+            };
+            job["stalls"] = (0..16).map(in_launch).collect();
+        });
+        // Launches that start at the same moment may take one number between them.
+        let fewest = if streams == 1 { 16 } else { 4 };
+        println!("{streams} streams, graph {graph}: {}", ran["fired"]);
+        assert!(ran["ending"] == "pass" && items(&ran["fired"]).len() >= fewest, "{ran:#}");
     }
 }

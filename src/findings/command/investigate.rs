@@ -1,36 +1,30 @@
-//! Takes a run that failed under stalls or gaps to a stored, minimised finding with its reports.
+//! The steps from a run that failed under stalls or gaps to a minimised finding.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 
 use super::met::{Findings, Met};
-use super::store::{self, Begun};
-use crate::cancel::Cancel;
+use super::repeats::Repeats;
+use super::store;
 use crate::case::{ProgramKernel, Site};
 use crate::error::CannotRun;
 use crate::finding::{Finding, Minimal, Suspect, Variation};
-use crate::findings::reports;
-use crate::minimize::{FailedRun, Probe, ShrunkRun, shrink_run};
-use crate::search::program::{RunPlan, Stalls};
+use crate::findings::Found;
+use crate::findings::draft::Kept;
+use crate::findings::investigation::{Investigation, Steps};
+use crate::minimize::ShrunkRun;
+use crate::search::program::Stalls;
 use crate::sync::lock;
-use crate::target::Budget;
-use crate::target::command::controls::Setup;
 use crate::target::command::measure::Measurer;
-use crate::target::command::run::{Hit, Run, RunEnding};
+use crate::target::command::run::Run;
 use crate::target::command::runner::Runner;
-use crate::verdict::{CommandFailure, Excess, Failure, Rate};
+use crate::target::command::watch::Limit;
+use crate::target::{Budget, Prober};
+use crate::trace::Trace;
+use crate::verdict::{CommandFailure, Failure, Rate, Sought};
 
-/// For the minimal plan's rate, and for its control.
-const MEASURED_RUNS: u32 = 10;
-/// So many at most, where those leave it open whether the stalls matter.
-const MAX_MEASURED_RUNS: u32 = 30;
-/// Shrinking may take this many runs of a slow command, even if that is over `minimize.seconds`.
-const SHRINKING_RUNS: u32 = 50;
-const MEASURING_TIME: Duration = Duration::from_secs(8);
 const MAX_SUSPECTS: usize = 64;
 const SITES_OF_A_SUSPECT: usize = 4;
 
@@ -45,295 +39,209 @@ pub enum Investigated {
     Dismissed,
 }
 
-pub struct CommandInvestigation<'r, 'a> {
-    runner: &'r mut Runner<'a>,
-    first: &'r Run,
-    hit: &'r Hit,
-    budget: Budget,
-    /// Those of the search count too.
-    stalled_runs: Rate,
-    latest_hit: Option<Run>,
-    /// The command was known to fail in this way by itself.
-    is_flaky: bool,
-    failed_control: Option<Run>,
-    /// It ends the runs, and is returned when the finding has been saved.
-    pub error: Option<anyhow::Error>,
+struct CommandSteps<'a> {
+    repeats: Repeats<'a>,
+    findings: &'a mut Findings,
+    /// The finding that it may be a repeat of.
+    alike: Option<usize>,
+    /// How many the search took to hit it.
+    runs: u32,
+    /// That of the search's runs, if the command has no end.
+    limit: Limit,
+    is_published: bool,
+    shrunk: Option<(ShrunkRun, Rate)>,
+    /// What it came to, if not to a new finding.
+    instead: Option<Result<Investigated>>,
 }
 
-impl<'r, 'a> CommandInvestigation<'r, 'a> {
-    /// `in_search` is how often the search's runs have failed as this one has.
-    pub fn new(runner: &'r mut Runner<'a>, first: &'r Run, in_search: Rate) -> Result<Self> {
-        let hit = first.hit().context("the run did not fail")?;
-        Ok(CommandInvestigation {
-            budget: Budget::for_failure(&hit.failure, &runner.session.config.minimize),
-            is_flaky: runner.controls.rate(first, |_| true).hits > 0,
-            runner,
-            first,
-            hit,
-            stalled_runs: in_search,
-            latest_hit: None,
-            failed_control: None,
-            error: None,
-        })
-    }
+type Work<'p, 't, 's> = Investigation<'p, 't, Runner<'s>>;
 
-    /// `runs` is how many the search took to hit it.
-    pub fn run(&mut self, findings: &mut Findings, runs: u32) -> Result<Investigated> {
-        let (first, hit) = (self.first, self.hit);
-        if self.is_flaky && !self.stalls_may_matter() {
+/// `in_search` is how often the search's runs have failed as `first` has, and `runs` how many it took
+/// to hit it. With the result comes any error that ended the runs, though the finding was saved.
+pub fn investigate(
+    runner: &mut Runner,
+    first: &Run,
+    findings: &mut Findings,
+    in_search: Rate,
+    runs: u32,
+) -> Result<(Investigated, Result<()>)> {
+    let (hit, session) = (first.hit().context("the run did not fail")?, runner.session);
+    let (alike, repeats) =
+        (findings.alike(&hit.failure), Repeats::new(runner, first, hit, in_search));
+    let limit = std::mem::replace(&mut runner.limit, Limit::exactly(first.time_to_outlast()));
+    let budget = Budget::for_failure(&hit.failure, &session.config.minimize);
+    let sought = Sought { failure: hit.failure.clone(), signature: None };
+    let mut prober = Prober::new(runner, sought, budget, session.cancel.clone());
+    let (is_published, shrunk, instead) = Default::default();
+    let steps =
+        CommandSteps { repeats, findings, alike, runs, limit, is_published, shrunk, instead };
+    let investigated = steps.run(&mut prober);
+    prober.target.limit = limit;
+    Ok((investigated?, prober.check()))
+}
+
+impl CommandSteps<'_> {
+    fn run(mut self, prober: &mut Prober<Runner>) -> Result<Investigated> {
+        let Repeats { first, hit, is_flaky, .. } = self.repeats;
+        if is_flaky && !self.repeats.stalls_may_matter(prober) {
             return Ok(Investigated::Dismissed);
         }
-        let alike = findings.alike(&hit.failure);
-        self.budget = alike.map_or(self.budget, |at| findings.all[at].budget);
-        self.budget.spend(hit.failure.is_costly().into());
-        let mut finding = store::first_finding(self.runner, first, hit);
+        prober.budget = self.alike.map_or(prober.budget, |at| self.findings.all[at].budget);
+        prober.budget.spend(hit.failure.is_costly().into());
+        let mut draft = store::draft(prober.target, first, hit)?;
         // What may be a repeat, or the command's own doing, is neither stored nor announced yet.
-        let is_news = alike.is_none() && !self.is_flaky;
-        let begun = is_news.then(|| Begun::with(self.runner, &finding, first)).transpose()?;
-
-        let (shrunk, triage) = thread::scope(|scope| {
-            let triage = store::triage(self.runner, hit).map(|read| scope.spawn(read));
-            let shrunk = self.shrink(findings, runs);
-            (shrunk, triage.map(|it| it.join().unwrap_or_else(|_| bail!("stressd panicked"))))
-        });
-        let site = shrunk.kernel().zip(shrunk.site()).map(|(kernel, at)| kernel.sites[at].clone());
-        let repeated = match shrunk.kernel() {
-            Some(kernel) => findings.position(kernel, &shrunk.failure),
-            None => alike.filter(|_| !shrunk.is_minimal()),
+        self.is_published = self.alike.is_none() && !is_flaky;
+        if self.is_published {
+            store::publish(&mut draft, prober.target, first)?;
+        }
+        let kept = Investigation::new(prober.target.session, prober, draft).run(&mut self)?;
+        let Some((Kept { stored, is_new }, (shrunk, rate))) = kept.zip(self.shrunk) else {
+            return self.instead.unwrap_or(Ok(Investigated::Dismissed));
         };
-        alike.into_iter().for_each(|at| findings.all[at].budget = self.budget);
-        if let Some(control) = self.failed_control.take() {
-            begun.map(Begun::withdraw).transpose()?;
-            return Ok(Investigated::ControlFailed(control.into()));
-        } else if let Some(at) = repeated {
-            begun.map(Begun::withdraw).transpose()?;
-            let stall = site.clone().map(|site| shrunk.suspects[0].stalls[0].at(site));
-            findings.all[at].found =
-                store::add_repeat(self.runner, &findings.all[at].found, first, stall)?;
-            return Ok(Investigated::Repeat(at, site));
-        }
-
-        let rate = self.measure(&shrunk.plan);
-        let is_shown = self.is_shown(rate);
-        if let Some(no_finding) = self.without_a_finding(is_shown).transpose() {
-            begun.map(Begun::withdraw).transpose()?;
-            return no_finding;
-        }
-        triage.into_iter().for_each(|read| reports::note_triage(&mut finding.evidence, read));
-        self.record_last_moments(&mut finding, &shrunk);
-        self.complete(&mut finding, &shrunk, rate);
-        let begun = begun.map_or_else(|| Begun::with(self.runner, &finding, first), Ok)?;
-        let to_replay =
-            finding.minimal.is_none().then(|| self.latest_hit.as_ref().unwrap_or(first));
-        let (failure, needs_gaps_alone) =
-            (finding.failure().clone(), finding.minimal.is_some() && shrunk.suspects.is_empty());
+        let is_minimised = is_minimised(&shrunk, rate);
         let met = Met {
-            found: begun.finish(finding, first, to_replay)?,
-            failure,
+            found: Found::of_first_hit(&stored, is_new),
+            failure: if is_minimised { shrunk.failure.clone() } else { hit.failure.clone() },
             symbol: shrunk.kernel().map(|kernel| kernel.symbol.clone()),
-            budget: self.budget,
-            is_shown,
-            needs_gaps_alone: needs_gaps_alone && shrunk.plan.gap_us > 0,
+            budget: prober.budget,
+            is_shown: self.repeats.is_shown(rate, prober.target),
+            needs_gaps_alone: is_minimised && shrunk.suspects.is_empty() && shrunk.plan.gap_us > 0,
         };
-        Ok(Investigated::New(met.into(), site))
+        Ok(Investigated::New(met.into(), site_of(&shrunk)))
     }
 
-    fn control_plan(&self) -> RunPlan {
-        RunPlan::control(self.first.plan.builds.usual)
-    }
-
-    fn control_rate(&self) -> Rate {
-        let own = Setup::With(self.first.plan.builds.usual);
-        self.runner.controls.rate(self.first, |setup| setup == own)
-    }
-
-    /// Most failures of a flaky command are its own, and one repeat of the plan mostly shows that.
-    fn stalls_may_matter(&mut self) -> bool {
-        let all_controls = self.runner.controls.rate(self.first, |_| true);
-        if !matches!(self.hit.failure, Failure::Command(_))
-            || self.stalled_runs.excess_over(all_controls) == Excess::Clear
-        {
-            return true;
+    /// A failed control, or a finding of this hunt.
+    fn known_cause(&mut self, shrunk: &ShrunkRun, runner: &Runner) -> Result<Option<Investigated>> {
+        if let Some(control) = self.repeats.failed_control.take() {
+            return Ok(Some(Investigated::ControlFailed(control.into())));
         }
-        let (again, cancel) = (self.first.again(), &self.runner.session.cancel);
-        (0..3).all(|_| matches!(self.probe(&again, cancel), Probe::Hit(_)))
-    }
-
-    fn a_run(&self) -> Duration {
-        self.runner.baseline.unwrap_or(self.first.as_control).took
-    }
-
-    fn shrink(&mut self, findings: &Findings, runs: u32) -> ShrunkRun {
-        let (first, hit, session) = (self.first, self.hit, self.runner.session);
-        let failed = FailedRun {
-            plan: first.again(),
-            failure: hit.failure.clone(),
-            suspects: hit.alarm.iter().flat_map(|alarm| alarm.suspects.clone()).collect(),
-            experiments: (first.stalled_kernels())
-                .flat_map(|kernel| kernel.plans.experiments(kernel.started()))
-                .collect(),
-            launches: (first.stalled_kernels())
-                .map(|kernel| (kernel.plans.kernel.symbol.clone(), kernel.started()))
-                .collect(),
-            runs,
-            by_itself: self.runner.controls.rate(first, |_| true).estimate(),
+        let repeated = match shrunk.kernel() {
+            Some(kernel) => self.findings.position(kernel, &shrunk.failure),
+            None => self.alike.filter(|_| !shrunk.is_minimal()),
         };
-        if matches!(&hit.failure, Failure::Fault(fault) if fault.points_to_hardware()) {
-            self.budget.left = 0;
-        } else {
-            self.runner.announce("minimising");
-        }
-        let time = session.config.minimize.time.max(self.a_run() * SHRINKING_RUNS);
-        let shrinking = session.cancel.within(time);
-        let is_known = |kernel: &_, failure: &_| findings.position(kernel, failure).is_some();
-        shrink_run(failed, &is_known, &mut |plan| match self.failed_control {
-            Some(_) => Probe::Stop,
-            None => self.probe(plan, &shrinking),
-        })
+        let Some(at) = repeated else { return Ok(None) };
+        let stall = site_of(shrunk).map(|site| shrunk.suspects[0].stalls[0].at(site));
+        let found = &mut self.findings.all[at].found;
+        *found = store::add_repeat(runner, found, self.repeats.first, stall)?;
+        Ok(Some(Investigated::Repeat(at, site_of(shrunk))))
     }
 
-    /// The plan and its control take turns, so that a failure that comes in spells favours neither.
-    fn measure(&mut self, plan: &RunPlan) -> Rate {
-        let session = self.runner.session;
-        let usual_end = session.cancel.within(MEASURING_TIME.max(self.a_run() * MEASURED_RUNS));
-        // The hunt goes on in the same kernel, and may meet this failure again.
-        let whole = Budget::for_failure(&self.hit.failure, &session.config.minimize);
-        let kept_back = whole.share(2).unwrap_or(0).min(self.budget.left.saturating_sub(2));
-        let mut rate = Rate::default();
-        while rate.trials < MAX_MEASURED_RUNS && self.budget.left > kept_back {
-            let has_enough = rate.trials >= MEASURED_RUNS || usual_end.is_due();
-            if has_enough && self.is_shown(rate) {
-                break;
-            }
-            match self.probe(plan, &session.cancel) {
-                Probe::Stop => break,
-                probed => rate.record(matches!(probed, Probe::Hit(_))),
-            }
-            self.probe(&self.control_plan(), &session.cancel);
-            if self.is_flaky && rate.excess_over(self.control_rate()) == Excess::Absent {
-                break;
-            }
-        }
-        rate
-    }
-
-    /// A hang or a fault is the GPU's own evidence, but any program can fail for any reason.
-    fn is_shown(&self, measured: Rate) -> bool {
-        let is_cut_short = self.runner.session.cancel.is_due();
-        let is_clear = |rate: Rate| rate.excess_over(self.control_rate()) == Excess::Clear;
-        !matches!(self.hit.failure, Failure::Command(_))
-            || is_clear(measured)
-            || is_cut_short && is_clear(self.stalled_runs)
-    }
-
-    fn without_a_finding(&mut self, is_shown: bool) -> Result<Option<Investigated>> {
-        let Failure::Command(CommandFailure { symptom, .. }) = &self.hit.failure else {
-            return Ok(None);
-        };
-        let controls = self.runner.controls.rate(self.first, |_| true);
-        if self.runner.passes_by_now(self.first) {
-            return Ok(Some(Investigated::Dismissed));
+    fn without_a_finding(&mut self, rate: Rate, runner: &Runner) -> Option<Result<Investigated>> {
+        let Repeats { first, hit, .. } = self.repeats;
+        let Failure::Command(CommandFailure { symptom, .. }) = &hit.failure else { return None };
+        let controls = runner.controls.rate(first, |_| true);
+        if runner.passes_by_now(first) {
+            return Some(Ok(Investigated::Dismissed));
         } else if controls.trials == 0 {
-            bail!(CannotRun(format!(
+            return Some(Err(anyhow!(CannotRun(format!(
                 "the command failed ({symptom}), but no control (a run with no stalls) ran \
                  as long, so it may do that by itself: raise --control-seconds and \
                  --minutes"
-            )));
+            )))));
         }
-        let failed = self.failed_control.take().map(|run| Investigated::ControlFailed(run.into()));
-        Ok((controls.hits > 0 && !is_shown).then(|| failed.unwrap_or(Investigated::Dismissed)))
+        let failed =
+            self.repeats.failed_control.take().map(|run| Investigated::ControlFailed(run.into()));
+        let is_its_own = controls.hits > 0 && !self.repeats.is_shown(rate, runner);
+        is_its_own.then(|| Ok(failed.unwrap_or(Investigated::Dismissed)))
+    }
+}
+
+impl<'s> Steps<Runner<'s>> for CommandSteps<'_> {
+    fn minimize(&mut self, work: &mut Work<'_, '_, 's>) -> Result<bool> {
+        work.read_dump();
+        let shrunk = self.repeats.shrink(work.prober, self.findings, self.runs);
+        self.alike.into_iter().for_each(|at| self.findings.all[at].budget = work.prober.budget);
+        self.instead = self.known_cause(&shrunk, work.prober.target).transpose();
+        if self.instead.is_none() {
+            let rate = self.repeats.measure(work.prober, &shrunk.plan);
+            self.instead = self.without_a_finding(rate, work.prober.target);
+            self.shrunk = Some((shrunk, rate));
+        }
+        Ok(self.instead.is_none())
     }
 
-    fn probe(&mut self, plan: &RunPlan, cancel: &Cancel) -> Probe {
-        if cancel.is_due() || self.budget.left == 0 || self.error.is_some() {
-            return Probe::Stop;
-        }
-        let run = match self.runner.repeat(plan, self.first, cancel) {
-            Ok(run) => run,
-            Err(error) => {
-                self.error = Some(error);
-                return Probe::Stop;
-            }
-        };
-        let probed = match &run.ending {
-            RunEnding::Failed(hit) if self.hit.failure.is_like(&hit.failure) => {
-                Probe::Hit(hit.failure.clone())
-            }
-            RunEnding::Failed(_) => Probe::Other,
-            RunEnding::Cut(_) if cancel.is_due() => return Probe::Stop,
-            RunEnding::Passed | RunEnding::Cut(_) => Probe::Miss,
-        };
-        self.budget.spend(run.failure().is_some_and(Failure::is_costly).into());
-        let is_hit = matches!(probed, Probe::Hit(_));
-        if run.control.is_none() {
-            self.stalled_runs.record(is_hit);
-        }
-        if !is_hit {
-            self.runner.keep_if_worse(run, &self.hit.failure);
-        } else if run.control.is_none() {
-            self.latest_hit = Some(run);
-        } else if !self.is_flaky && matches!(self.hit.failure, Failure::Command(_)) {
-            self.failed_control = Some(run);
-        }
-        probed
+    /// A line to paste stands for the reproducer, and the reports make that.
+    fn substantiate(&mut self, work: &mut Work<'_, '_, 's>) -> Result<()> {
+        work.prober.target.limit = self.limit;
+        let is_minimised = self.shrunk.as_ref().is_some_and(|(it, rate)| is_minimised(it, *rate));
+        store::attach_plan(&work.draft, (!is_minimised).then(|| self.repeats.latest_hit()))
     }
 
-    fn record_last_moments(&mut self, finding: &mut Finding, shrunk: &ShrunkRun) {
-        let ShrunkRun { plan, failure, .. } = shrunk;
-        if !matches!(failure, Failure::Hang(_)) || !shrunk.is_minimal() {
-            return;
-        }
-        let stuck = self.hit.alarm.as_ref().and_then(|alarm| alarm.kernel);
-        let kernels = lock(&self.runner.kernels);
+    fn last_moments(&mut self, work: &mut Work<'_, '_, 's>) -> Option<Result<Trace>> {
+        let (ShrunkRun { plan, failure, .. }, _) =
+            self.shrunk.as_ref().filter(|it| it.0.is_minimal())?;
+        let can_run = !work.prober.has_failed();
+        let runner = &mut *work.prober.target;
+        let stuck = self.repeats.hit.alarm.as_ref().and_then(|alarm| alarm.kernel);
+        let kernels = lock(&runner.kernels);
         let is_traced =
             stuck.map_or(kernels.all.iter().any(|it| it.is_traced), |at| kernels.all[at].is_traced);
         drop(kernels);
-        let (launches, expected) = (plan.launches.clone(), Some(failure.clone()));
-        let cancel = &self.runner.session.cancel;
-        let timeline = match is_traced && self.control_rate().hits == 0 && self.error.is_none() {
-            true => Measurer { runner: self.runner, launches, cancel, expected }.last_moments(plan),
+        let (launches, expected, cancel) =
+            (plan.launches.clone(), Some(failure.clone()), &work.session.cancel);
+        Some(match is_traced && can_run && self.repeats.control_rate(runner).hits == 0 {
+            true => Measurer { runner, launches, cancel, expected }.last_moments(plan),
             false => Err(anyhow!(store::HOW_TO_TRACE)),
-        };
-        match timeline {
-            Ok(timeline) => finding.evidence.timeline = Some(timeline),
-            Err(error) => finding.not_covered.push(reports::no_timeline(&error)),
-        }
+        })
     }
 
-    fn complete(&self, finding: &mut Finding, shrunk: &ShrunkRun, rate: Rate) {
-        let ShrunkRun { plan, failure, complete, suspects } = shrunk;
-        let known =
-            shrunk.kernel().and_then(|it| Some(lock(&self.runner.kernels).of(it)?.stored.clone()));
-        let mut blamed = known;
-        // With no stall to show for it, a failure that never came again was not shrunk at all.
-        if shrunk.is_minimal() && (rate.hits > 0 || !suspects.is_empty()) {
-            let (case, failure) = (store::case_of(plan), failure.clone());
-            finding.minimal = Some(Minimal { case, failure, rate, complete: *complete });
+    fn explain(&mut self, work: &mut Work<'_, '_, 's>) -> Result<bool> {
+        let (shrunk, rate) = self.shrunk.as_ref().context("it was not shrunk")?;
+        if matches!(shrunk.plan.stalls, Stalls::Exactly(_)) && self.repeats.hit.dump.is_some() {
+            let gap =
+                "The coredump is of the first hit, in which other warps and CTAs were stalled too";
+            work.not_covered.push(gap.into());
         }
-        if let Stalls::Exactly(experiment) = &plan.stalls {
-            let site = experiment.stalls[0].site;
-            let stalls_inside_a_line = experiment.kernel.first_of_line(site) != site;
-            blamed = blamed.map(|kernel| ProgramKernel { stalls_inside_a_line, ..kernel });
-            if self.hit.dump.is_some() {
-                let gap = "The coredump is of the first hit, in which other warps and CTAs were stalled too";
-                finding.not_covered.push(gap.into());
-            }
+        // The dump may name its kernel.
+        work.await_dump()?;
+        let runner = &*work.prober.target;
+        work.draft.save(|finding| complete(finding, shrunk, *rate, &self.repeats, runner))?;
+        if !self.is_published {
+            store::publish(&mut work.draft, runner, self.repeats.first)?;
         }
-        let is_whole = finding.minimal.is_some() && *complete && rate.trials > 0;
-        let gaps = std::mem::take(&mut finding.not_covered);
-        finding.set_not_covered(gaps, !is_whole && self.runner.session.cancel.is_due());
-        if self.control_rate().hits == 0 || !suspects.is_empty() {
-            finding.experiments.push(Variation::control(self.control_rate()));
-        }
-        let leads = finding.leads.get_or_insert_default();
-        leads.stalled_runs = self.stalled_runs;
-        if finding.minimal.is_none() {
-            leads.suspects = suspects_of(shrunk);
-            finding.first.case.conditions.gap_us =
-                self.latest_hit.as_ref().unwrap_or(self.first).plan.gap_us;
-        }
-        store::name_kernel(finding, self.runner, self.hit, blamed);
+        let is_whole = is_minimised(shrunk, *rate) && shrunk.complete && rate.trials > 0;
+        Ok(!is_whole && work.session.cancel.is_due())
     }
+}
+
+/// With no stall to show for it, a failure that never came again was not shrunk at all.
+fn is_minimised(shrunk: &ShrunkRun, rate: Rate) -> bool {
+    shrunk.is_minimal() && (rate.hits > 0 || !shrunk.suspects.is_empty())
+}
+
+fn site_of(shrunk: &ShrunkRun) -> Option<Arc<Site>> {
+    shrunk.kernel().zip(shrunk.site()).map(|(kernel, at)| kernel.sites[at].clone())
+}
+
+fn complete(
+    finding: &mut Finding,
+    shrunk: &ShrunkRun,
+    rate: Rate,
+    repeats: &Repeats,
+    runner: &Runner,
+) {
+    let ShrunkRun { plan, failure, complete, suspects } = shrunk;
+    let mut blamed =
+        shrunk.kernel().and_then(|it| Some(lock(&runner.kernels).of(it)?.stored.clone()));
+    if let Stalls::Exactly(experiment) = &plan.stalls {
+        let site = experiment.stalls[0].site;
+        let stalls_inside_a_line = experiment.kernel.first_of_line(site) != site;
+        blamed = blamed.map(|kernel| ProgramKernel { stalls_inside_a_line, ..kernel });
+    }
+    let control = repeats.control_rate(runner);
+    if control.hits == 0 || !suspects.is_empty() {
+        finding.experiments.push(Variation::control(control));
+    }
+    let leads = finding.leads.get_or_insert_default();
+    leads.stalled_runs = repeats.stalled_runs;
+    if is_minimised(shrunk, rate) {
+        let (case, failure) = (store::case_of(plan), failure.clone());
+        finding.minimal = Some(Minimal { case, failure, rate, complete: *complete });
+    } else {
+        leads.suspects = suspects_of(shrunk);
+        finding.first.case.conditions.gap_us = repeats.latest_hit().plan.gap_us;
+    }
+    store::name_kernel(finding, runner, repeats.hit, blamed);
 }
 
 fn suspects_of(shrunk: &ShrunkRun) -> Vec<Suspect> {

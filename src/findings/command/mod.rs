@@ -2,6 +2,7 @@
 
 pub mod investigate;
 pub mod met;
+mod repeats;
 pub mod replay;
 mod store;
 pub mod trust;

@@ -7,13 +7,14 @@ use crate::case::Build;
 use crate::corpus::Stored;
 use crate::error::CannotRun;
 use crate::finding::Finding;
-use crate::findings::{Replay, Replaying};
+use crate::findings::replay::{Replay, Script};
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
+use crate::target::Target;
 use crate::target::command::diagnose::{Cause, diagnose};
 use crate::target::command::first_controls::FirstControls;
 use crate::target::command::loaded::Loaded;
-use crate::target::command::run::RunEnding;
+use crate::target::command::run::{Run, RunEnding};
 use crate::target::command::runner::Runner;
 use crate::target::command::watch::Limit;
 use crate::verdict::{Excess, Failure, Rate};
@@ -30,96 +31,120 @@ pub fn replay(
     case.plan.validate().and(case.conditions.validate()).map_err(|invalid| CannotRun(invalid.0))?;
     let own_plan = store::plan_of(stored)?;
     runner.announce(&format!("replaying {}", finding.id()));
-    let mut replaying = Replaying::new(finding, runs, stop_at_hits, session);
     let mut by_itself = ByItself::of(finding, runner);
     if let Some(failure) = by_itself.first_controls(finding, runner)? {
-        replaying.failed(failure, false);
-        return Ok(Replay {
-            cut_short: Some("it fails with no stalls".into()),
-            ..replaying.replay
-        });
-    } else if by_itself.is_flaky {
-        replaying.stop_at_hits = runs;
+        let mut replay =
+            Replay { cut_short: Some("it fails with no stalls".into()), ..Replay::default() };
+        replay.count(finding, Some(&failure));
+        return Ok(replay);
     }
-
     let needs_stalls = finding.minimal.is_none() || !case.plan.stalls.is_empty();
     let searches =
         own_plan.as_ref().is_none_or(|plan| needs_stalls && has_changed(finding, plan, runner));
-    let builds = runner.program.builds.clone();
-    let (mut stored_fired, mut any_fired, mut any_stopped, mut any_sites) = Default::default();
-    while replaying.wants_more() {
-        let run = replaying.replay.rate.trials;
-        let own = (own_plan.clone())
-            .filter(|_| !searches || run.is_multiple_of(2) && (run == 0 || stored_fired));
-        let is_own = own.is_some();
-        let mut plan = own.unwrap_or_else(|| {
-            RunPlan::drawn(case.data_seed.into(), run.into(), true, runner.shortest_stall_ns())
-        });
-        plan.builds.usual = builds.usual;
-        let ran = runner.run(&plan, replaying.confirmed.as_ref(), &session.cancel)?;
-        let fired = ran.loaded.iter().any(|kernel| kernel.mailbox.stalled_launches > 0)
-            || ran.hit().is_some();
-        (stored_fired, any_fired) = (stored_fired || fired && is_own, any_fired || fired);
-        any_sites = any_sites || ran.loaded.iter().any(Loaded::is_rewritten);
-        match ran.ending {
-            RunEnding::Failed(hit) => {
-                let is_costly = hit.failure.is_costly();
-                replaying.failed(hit.failure, is_costly);
-            }
-            _ if session.cancel.is_due() => break,
-            RunEnding::Cut(_) if by_itself.needs_its_end || runner.baseline.is_some() => {
-                replaying.replay.cut_short = Some(format!(
-                    "a run had not ended in {:.0?}, so it never checked its result",
-                    ran.as_control.took
-                ));
-                break;
-            }
-            ending => {
-                any_stopped = any_stopped || matches!(ending, RunEnding::Cut(_));
-                replaying.passed();
-            }
-        }
-        if by_itself.is_flaky {
-            let control =
-                runner.control(&RunPlan::control(by_itself.control_build), &session.cancel)?;
-            by_itself.controls.record(control.hit().is_some());
-        }
+    let stop_at_hits = if by_itself.is_flaky { runs } else { stop_at_hits };
+    let script = Reruns {
+        finding,
+        own_plan,
+        needs_stalls,
+        searches,
+        by_itself,
+        seen: SeenInRuns::default(),
+    };
+    Replay::run(finding, [runs, stop_at_hits], script, runner, session)
+}
+
+struct Reruns<'a> {
+    finding: &'a Finding,
+    own_plan: Option<RunPlan>,
+    needs_stalls: bool,
+    /// It has no plan of its own, or its kernel has changed, so some runs get fresh plans.
+    searches: bool,
+    by_itself: ByItself,
+    seen: SeenInRuns,
+}
+
+#[derive(Default)]
+struct SeenInRuns {
+    stored_fired: bool,
+    any_fired: bool,
+    any_stopped: bool,
+    any_sites: bool,
+}
+
+impl<'s> Script<Runner<'s>> for Reruns<'_> {
+    fn input(&mut self, run: u32, runner: &Runner<'s>) -> RunPlan {
+        let is_own_turn =
+            !self.searches || run.is_multiple_of(2) && (run == 0 || self.seen.stored_fired);
+        let seed = self.finding.case().data_seed.into();
+        let drawn = || RunPlan::drawn(seed, run.into(), true, runner.shortest_stall_ns());
+        let mut plan = self.own_plan.clone().filter(|_| is_own_turn).unwrap_or_else(drawn);
+        plan.builds.usual = runner.program.builds.usual;
+        plan
     }
-    let (mut replay, ByItself { is_flaky, controls, .. }) = (replaying.finish()?, by_itself);
-    let failed = replay.failures();
-    if failed.hits == 0 {
-        let needs_sites = builds.usual != Build::Untouched && passing_build(finding).is_some();
-        if lock(&runner.kernels).all.is_empty() {
-            bail!(CannotRun("the command launched no kernel, so nothing was tested".into()));
-        } else if needs_stalls && !any_fired || needs_sites && !any_sites {
-            let lack = if needs_stalls { "no stall fired" } else { "no kernel had sites" };
-            bail!(CannotRun(format!(
-                "{lack}, so nothing was tested: was the program built with `stressd nvcc`?"
+
+    fn note(&mut self, run: &Run, runner: &mut Runner<'s>) -> Result<Option<String>> {
+        let Reruns { seen, by_itself, .. } = self;
+        let fired = run.loaded.iter().any(|kernel| kernel.mailbox.stalled_launches > 0)
+            || run.hit().is_some();
+        seen.stored_fired |= fired && !matches!(run.plan.stalls, Stalls::Drawn { .. });
+        seen.any_fired |= fired;
+        seen.any_sites |= run.loaded.iter().any(Loaded::is_rewritten);
+        let is_stopped = matches!(run.ending, RunEnding::Cut(_));
+        if is_stopped && (by_itself.needs_its_end || runner.baseline.is_some()) {
+            let took = run.as_control.took;
+            return Ok(Some(format!(
+                "a run had not ended in {took:.0?}, so it never checked its result"
             )));
         }
-    } else if is_flaky && failed.excess_over(controls) < Excess::Likely {
-        bail!(CannotRun(format!(
-            "it failed in {failed} of its runs, but the command also fails by itself, in {controls}. \
-             The difference is too small to show the finding"
-        )));
-    }
-    replay.note = match (searches, own_plan.is_some(), stored_fired) {
-        (false, ..) if any_stopped => {
-            Some("The command did not end by itself, so only the start of each run was tested.")
+        seen.any_stopped |= is_stopped;
+        if by_itself.is_flaky {
+            let control = runner
+                .control(&RunPlan::control(by_itself.control_build), &runner.session.cancel)?;
+            by_itself.controls.record(control.hit().is_some());
         }
-        (false, ..) => (finding.minimal.is_none()).then_some(
-            "It was never minimised, so each run had all the stalls of one that failed.",
-        ),
-        (_, false, _) => Some("It was never minimised, so each run had new random stalls."),
-        (_, _, true) => Some(
-            "The kernel has changed, so every other run searched it again with new random stalls.",
-        ),
-        (_, _, false) => Some(
-            "The stored stall has no place in the kernel now, so the runs searched it \
+        Ok(None)
+    }
+
+    fn conclude(self, replay: &mut Replay, runner: &Runner<'s>) -> Result<()> {
+        let Reruns { finding, own_plan, needs_stalls, searches, .. } = self;
+        let SeenInRuns { stored_fired, any_fired, any_stopped, any_sites } = self.seen;
+        let ByItself { is_flaky, controls, .. } = self.by_itself;
+        let failed = replay.failures();
+        if failed.hits == 0 {
+            let needs_sites =
+                runner.program.builds.usual != Build::Untouched && passing_build(finding).is_some();
+            if lock(&runner.kernels).all.is_empty() {
+                bail!(CannotRun("the command launched no kernel, so nothing was tested".into()));
+            } else if needs_stalls && !any_fired || needs_sites && !any_sites {
+                let lack = if needs_stalls { "no stall fired" } else { "no kernel had sites" };
+                bail!(CannotRun(format!(
+                    "{lack}, so nothing was tested: was the program built with `stressd nvcc`?"
+                )));
+            }
+        } else if is_flaky && failed.excess_over(controls) < Excess::Likely {
+            bail!(CannotRun(format!(
+                "it failed in {failed} of its runs, but the command also fails by itself, in {controls}. \
+             The difference is too small to show the finding"
+            )));
+        }
+        replay.note = match (searches, own_plan.is_some(), stored_fired) {
+            (false, ..) if any_stopped => {
+                Some("The command did not end by itself, so only the start of each run was tested.")
+            }
+            (false, ..) => (finding.minimal.is_none()).then_some(
+                "It was never minimised, so each run had all the stalls of one that failed.",
+            ),
+            (_, false, _) => Some("It was never minimised, so each run had new random stalls."),
+            (_, _, true) => Some(
+                "The kernel has changed, so every other run searched it again with new random stalls.",
+            ),
+            (_, _, false) => Some(
+                "The stored stall has no place in the kernel now, so the runs searched it \
              again with new random stalls.",
-        ),
-    };
-    Ok(replay)
+            ),
+        };
+        Ok(())
+    }
 }
 
 /// Of a failure of the command's own check that needs no stall, but a certain build.

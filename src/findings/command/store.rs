@@ -1,25 +1,23 @@
 //! Makes a finding of a failed run of a command, and keeps it in the corpus.
 
-use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use sha2::{Digest, Sha256};
 
 use super::trust;
 use crate::case::{Case, Params, Pick, Plan, Program, ProgramKernel, Stall, short_name};
-use crate::coredump;
 use crate::corpus::{self, Corpus, Stored};
 use crate::error::CannotRun;
 use crate::finding::{Finding, Leads, Observation};
-use crate::findings::{DUMP_FILE, Found, reports, sighting};
+use crate::findings::draft::{Draft, attach_dump};
+use crate::findings::{Found, reports, sighting};
 use crate::machine::Event;
 use crate::search::program::{RecordedPlan, RunPlan, Stalls};
 use crate::sync::lock;
 use crate::target::command::run::{Hit, Run};
 use crate::target::command::runner::Runner;
-use crate::verdict::{Failure, Signature, Triage};
+use crate::verdict::{Failure, Signature};
 
 pub const HOW_TO_TRACE: &str =
     "`stressd trace` records one, of a program built with STRESSD_TRACE=1";
@@ -27,15 +25,8 @@ const PLAN_FILE: &str = "plan.json";
 /// A longer command line is cut in a title, and told from others by a hash.
 const COMMAND_CHARS: usize = 80;
 
-/// A first hit in the corpus, while it is being worked on.
-pub struct Begun {
-    folder: PathBuf,
-    first_id: String,
-    ids_before: BTreeSet<String>,
-}
-
 /// All that one run shows.
-pub fn first_finding(runner: &Runner, run: &Run, hit: &Hit) -> Finding {
+fn first_finding(runner: &Runner, run: &Run, hit: &Hit) -> Finding {
     let gpu = runner.gpu(&run.gpu);
     let first = Observation { case: case_of(&run.plan), failure: hit.failure.clone() };
     let seen = sighting(runner.session.machine.environment(gpu), 1);
@@ -68,75 +59,23 @@ pub fn name_kernel(
         .for_each(|program| program.kernel = blamed.clone().or(stuck.clone()));
 }
 
-/// What reads the run's coredump, if it has one. It needs no GPU, and can run beside the next runs.
-pub fn triage<'a>(
-    runner: &Runner<'a>,
-    hit: &'a Hit,
-) -> Option<impl FnOnce() -> Result<Triage> + use<'a>> {
-    let (session, dump) = (runner.session, hit.dump.as_ref()?);
-    Some(move || {
-        let cuda_gdb = session.machine.toolkit.cuda_gdb()?;
-        coredump::triage(dump, &cuda_gdb.path, &|| session.cancel.was_signalled())
-    })
+/// With what the run left.
+pub fn draft(runner: &Runner, run: &Run, hit: &Hit) -> Result<Draft> {
+    let corpus = Corpus::at(&runner.session.config.corpus);
+    let draft = Draft::of_hit(&first_finding(runner, run, hit), corpus)?;
+    attach_dump(&draft.stored.folder, hit.dump.as_deref())?;
+    draft.attach("cublaslt.log", hit.cublaslt_log.as_deref())?;
+    attach_plan(&draft, Some(run)).map(|()| draft)
 }
 
-impl Begun {
-    pub fn with(runner: &Runner, first: &Finding, run: &Run) -> Result<Begun> {
-        let corpus = Corpus::at(&runner.session.config.corpus);
-        let ids_before: BTreeSet<_> =
-            corpus.scan()?.findings.iter().map(|it| it.finding.id()).collect();
-        trust::record(&runner.program)?;
-        let folder = corpus.add(first)?.folder;
-        let (title, new) = (first.title(), !ids_before.contains(&first.id()));
-        let gpu = runner.gpu(&run.gpu).index;
-        (runner.session.events)(Event::Found {
-            gpu,
-            title: &title,
-            signature: &first.signature,
-            new,
-        });
-        if new {
-            attach_evidence(&folder, run)?;
-            attach_plan(&folder, Some(run))?;
-        }
-        Ok(Begun { folder, first_id: first.id(), ids_before })
-    }
-
-    /// It was no finding after all.
-    pub fn withdraw(self) -> Result<()> {
-        if self.ids_before.contains(&self.first_id) {
-            return Ok(());
-        }
-        fs::remove_dir_all(&self.folder)
-            .with_context(|| format!("cannot remove {}", self.folder.display()))
-    }
-
-    /// A finding that was stored before is renewed, since its program may have changed; but not by one
-    /// that got less far. `to_replay` is the latest run that failed, if there is no minimal case.
-    pub fn finish(self, finding: Finding, first: &Run, to_replay: Option<&Run>) -> Result<Found> {
-        let renew = |old: &mut Finding| {
-            if finding.progress() >= old.progress() {
-                let (sightings, muted) = (std::mem::take(&mut old.sightings), old.muted.take());
-                *old = Finding { sightings, muted, ..finding.clone() };
-                old.measured_in(finding.sightings[0].clone());
-            }
-        };
-        let folder = match self.ids_before.contains(&self.first_id) && finding.id() != self.first_id
-        {
-            // That folder is another finding's, which only looked like this one at first.
-            true => Corpus::at(&self.folder.with_file_name("")).add(&finding)?.folder,
-            // Its id may change, and then the folder joins any that has the new one.
-            false => corpus::update(&self.folder, renew)?.folder,
-        };
-        let stored = corpus::update(&folder, renew)?;
-        if (&stored.finding.first, &stored.finding.evidence) == (&finding.first, &finding.evidence)
-        {
-            attach_evidence(&stored.folder, first)?;
-            attach_plan(&stored.folder, to_replay)?;
-        }
-        reports::write(&stored)?;
-        Ok(Found::of_first_hit(&stored, !self.ids_before.contains(&finding.id())))
-    }
+/// Stores the hit of this run as it is, and tells the user of it.
+pub fn publish(draft: &mut Draft, runner: &Runner, run: &Run) -> Result<()> {
+    trust::record(&runner.program)?;
+    let new = draft.publish()?;
+    let (gpu, finding) = (runner.gpu(&run.gpu).index, draft.finding());
+    let (title, signature) = (&finding.title(), &finding.signature);
+    (runner.session.events)(Event::Found { gpu, title, signature, new });
+    Ok(())
 }
 
 /// Counts a hit of a finding of this hunt, and notes the stall that brought it on.
@@ -157,25 +96,11 @@ pub fn add_repeat(
     Ok(Found { hits: found.hits + 1, ..Found::of_first_hit(&stored, found.new) })
 }
 
-fn attach_evidence(folder: &Path, run: &Run) -> Result<()> {
-    let Some(hit) = run.hit() else { return Ok(()) };
-    if let Some(dump) = &hit.dump {
-        corpus::attach(folder, DUMP_FILE, File::open(dump)?)?;
-    }
-    hit.cublaslt_log
-        .iter()
-        .try_for_each(|log| corpus::attach(folder, "cublaslt.log", log.as_slice()))
-}
-
-fn attach_plan(folder: &Path, run: Option<&Run>) -> Result<()> {
-    match run.filter(|run| run.stalled_kernels().next().is_some()) {
-        Some(run) => corpus::attach(folder, PLAN_FILE, &*serde_json::to_vec(&run.recorded())?),
-        None => {
-            // Its first hit may have left one.
-            let _ = fs::remove_file(folder.join(PLAN_FILE));
-            Ok(())
-        }
-    }
+/// A finding with no minimal case keeps all the stalls of a run that failed.
+pub fn attach_plan(draft: &Draft, run: Option<&Run>) -> Result<()> {
+    let stalled = run.filter(|run| run.stalled_kernels().next().is_some());
+    let plan = stalled.map(|run| serde_json::to_vec(&run.recorded())).transpose()?;
+    draft.attach(PLAN_FILE, plan.as_deref())
 }
 
 /// The plan of its minimal case, or else the one that failed. Older findings may have neither.

@@ -2,14 +2,16 @@
 
 use anyhow::{Result, bail};
 
-use super::investigate::{CONFIRM_ATTEMPTS, WorkloadInvestigation};
+use super::investigate::{CONFIRM_ATTEMPTS, investigate};
+use crate::case::Case;
 use crate::corpus::Stored;
 use crate::error::CannotRun;
 use crate::finding::Finding;
-use crate::findings::{Replay, Replaying, reports};
+use crate::findings::replay::{Replay, Script};
+use crate::findings::reports;
 use crate::machine::Session;
-use crate::target::Budget;
-use crate::target::worker::{Executor, Mode, Outcome};
+use crate::target::worker::{Executor, Trial};
+use crate::target::{Budget, Target};
 
 /// Edited kernels are stored with a finding to be read. They run only from the user's own folder,
 /// since a finding can come from anywhere.
@@ -33,34 +35,41 @@ pub fn replay(
     session: &Session,
 ) -> Result<Replay> {
     require_its_kernels(finding, session)?;
-    executor.announce(format!("replaying {}", finding.id()));
-    let (case, mut replaying) =
-        (finding.case(), Replaying::new(finding, trials, stop_at_hits, session));
-    let mut fired = vec![false; case.plan.stalls.len()];
-    while replaying.wants_more() {
-        let mode = if replaying.confirmed.is_some() { Mode::Forcing } else { Mode::InPlace };
-        let trial = executor.run(case, mode, &session.cancel)?;
-        trial.fired.iter().for_each(|&stall| fired[stall] = true);
-        match trial.outcome {
-            Outcome::Pass => replaying.passed(),
-            Outcome::Failed(failure) => replaying.failed(failure, trial.costly),
-            Outcome::NotRun(refusal) => bail!(CannotRun(refusal.to_string())),
-            Outcome::Interrupted => break,
+    executor.announce(&format!("replaying {}", finding.id()));
+    let script = SameCase { finding, fired: vec![false; finding.case().plan.stalls.len()] };
+    Replay::run(finding, [trials, stop_at_hits], script, executor, session)
+}
+
+struct SameCase<'a> {
+    finding: &'a Finding,
+    /// For each of its stalls.
+    fired: Vec<bool>,
+}
+
+impl Script<Executor> for SameCase<'_> {
+    fn input(&mut self, _: u32, _: &Executor) -> Case {
+        self.finding.case().clone()
+    }
+
+    fn note(&mut self, trial: &Trial, _: &mut Executor) -> Result<Option<String>> {
+        trial.fired.iter().for_each(|&stall| self.fired[stall] = true);
+        Ok(None)
+    }
+
+    fn conclude(self, replay: &mut Replay, _: &Executor) -> Result<()> {
+        // A first case has hundreds of stalls, and some of those never had a site in reach.
+        let needed_fired = match self.finding.minimal {
+            Some(_) => !self.fired.contains(&false),
+            None => self.fired.is_empty() || self.fired.contains(&true),
+        };
+        if replay.failures().hits == 0 && !needed_fired {
+            bail!(CannotRun(format!(
+                "its stall never fired, so nothing was tested; search again with `stressd run --workload {}`",
+                self.finding.case().workload
+            )));
         }
+        Ok(())
     }
-    let replay = replaying.finish()?;
-    // A first case has hundreds of stalls, and some of those never had a site in reach.
-    let needed_fired = match finding.minimal {
-        Some(_) => !fired.contains(&false),
-        None => fired.is_empty() || fired.contains(&true),
-    };
-    if replay.failures().hits == 0 && !needed_fired {
-        bail!(CannotRun(format!(
-            "its stall never fired, so nothing was tested; search again with `stressd run --workload {}`",
-            case.workload
-        )));
-    }
-    Ok(replay)
 }
 
 /// Shrinks and explains the finding anew. `None` if it does not fail here, which leaves it as it is.
@@ -76,10 +85,7 @@ pub fn minimize(
     }
     let mut budget = Budget::for_failure(stored.finding.failure(), &session.config.minimize);
     budget.spend(budget.every_hit.into());
-
-    let (stored, _) =
-        WorkloadInvestigation::new(executor, stored, budget, &session.config, &session.cancel)
-            .run()?;
+    let (stored, _) = investigate(stored, budget, executor, session)?;
     Ok((confirmed, Some(stored)))
 }
 

@@ -1,7 +1,6 @@
 //! Writes a finding's `repro.cu`, builds it with nvcc, and runs it in a fresh process. Only one
 //! that was seen to fail there is called verified.
 
-use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +11,8 @@ use tempfile::TempDir;
 use crate::abi::slot::{Burst, Fuses, SlotAddresses};
 use crate::cancel::Cancel;
 use crate::case::{Case, Stall};
-use crate::corpus;
 use crate::finding::{Finding, Reproducer};
+use crate::findings::draft::Draft;
 use crate::findings::reports::without_paths;
 use crate::recipe::Recipe;
 use crate::report::{self, PtxFallback, Repro};
@@ -67,8 +66,8 @@ impl Reproduction {
         self.first = Some(self.build(self.finding.case(), None));
     }
 
-    /// Stores the best reproducer in `folder`. One that cannot be built or run is stored unverified.
-    pub fn verify(mut self, folder: &Path, budget: &mut Budget) -> Result<Reproducer> {
+    /// Stores the best reproducer. One that cannot be built or run is stored unverified.
+    pub fn verify(mut self, draft: &Draft, budget: &mut Budget) -> Result<Reproducer> {
         let (source, ptx, status) = match self.search(budget) {
             Ok((rate, Program { source, stall_ns, ptx, .. })) => {
                 let from_ptx = ptx.is_some();
@@ -84,13 +83,9 @@ impl Reproduction {
             }
         };
         if let Ok(source) = source {
-            corpus::attach(folder, "repro.cu", source.as_bytes())?;
+            draft.attach("repro.cu", Some(source.as_bytes()))?;
         }
-        match ptx {
-            Some(ptx) => corpus::attach(folder, "repro.ptx", ptx.as_bytes())?,
-            // An earlier reproducer's, if there is one.
-            None => drop(std::fs::remove_file(folder.join("repro.ptx"))),
-        }
+        draft.attach("repro.ptx", ptx.as_ref().map(String::as_bytes))?;
         Ok(status)
     }
 

@@ -10,8 +10,8 @@ use crate::case::{Case, Params};
 use crate::finding::Observation;
 use crate::minimize::{self, Effort, Shrunk};
 use crate::recipe::Algorithm;
-use crate::target::worker::prober::Prober;
-use crate::target::worker::{Mode, Outcome};
+use crate::target::worker::Executor;
+use crate::target::{Outcome, Prober};
 use crate::workload::{Workload, cublaslt};
 
 /// How long to look for a failure of the heuristics' first choice.
@@ -19,18 +19,18 @@ const SEARCH: Duration = Duration::from_millis(1500);
 
 /// A case near `first`, under the conditions that `forced` was shrunk to, itself shrunk with the
 /// choice left to the heuristics, and then pinned.
-pub fn shrink(first: &Case, forced: &Shrunk, prober: &mut Prober) -> Option<Shrunk> {
+pub fn shrink(first: &Case, forced: &Shrunk, prober: &mut Prober<Executor>) -> Option<Shrunk> {
     let start = find(&Case { params: first.params.clone(), ..forced.case.clone() }, prober)?;
     let knobs = cublaslt::CublasLt.knobs();
     let shrunk = minimize::shrink(&start, knobs, Effort { hits: None }, prober);
-    let pinned = prober.run(&shrunk.case, Mode::Forcing).filter(|trial| prober.is_hit(trial))?;
+    let pinned = prober.repeat(&shrunk.case).filter(|trial| prober.is_hit(trial))?;
     // A claimed SM count also changes what the heuristics choose, so only the pinned case can
     // show that the failure needs it.
     Some(Shrunk { case: pinned.case, needs: forced.needs.clone(), ..shrunk })
 }
 
 /// The hit of the best rank among the calls near `case`.
-fn find(case: &Case, prober: &mut Prober) -> Option<Observation> {
+fn find(case: &Case, prober: &mut Prober<Executor>) -> Option<Observation> {
     let (time, mut rng) = (prober.cancel.within(SEARCH), Rng::with_seed(case.data_seed.into()));
     let (mut best, mut ranks) = (None, Algorithm::RANKS);
     let (mut centre, mut call): (Params, Params) = (case.params.clone(), case.params.clone());
@@ -39,7 +39,7 @@ fn find(case: &Case, prober: &mut Prober) -> Option<Observation> {
         for rank in better {
             let case =
                 Case { params: cublaslt::unpinned(&call).with("rank", rank), ..case.clone() };
-            let trial = prober.run(&case, Mode::Forcing)?;
+            let trial = prober.repeat(&case)?;
             match (prober.is_hit(&trial), trial.outcome) {
                 (true, Outcome::Failed(failure)) => {
                     (best, ranks, centre) = (Some(Observation { case, failure }), rank, call);

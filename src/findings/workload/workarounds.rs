@@ -5,8 +5,8 @@ use anyhow::Result;
 use crate::case::{Case, Conditions};
 use crate::finding::Workaround;
 use crate::minimize::trials_to_show_fixed;
-use crate::target::worker::prober::Prober;
-use crate::target::worker::{Mode, Outcome};
+use crate::target::worker::Executor;
+use crate::target::{Outcome, Prober};
 use crate::verdict::Rate;
 use crate::workload::{self, Remedy};
 
@@ -14,7 +14,11 @@ use crate::workload::{self, Remedy};
 const TIMED_BURST: u32 = 16;
 const MIN_TRIALS: u32 = 20;
 
-pub fn tabulate(minimal: &Case, rate: Rate, prober: &mut Prober) -> Result<Vec<Workaround>> {
+pub fn tabulate(
+    minimal: &Case,
+    rate: Rate,
+    prober: &mut Prober<Executor>,
+) -> Result<Vec<Workaround>> {
     let mut case = minimal.clone();
     let changes = workload::named(&case.workload)?.workarounds(&case.params);
     if changes.is_empty() && case.conditions.burst == 1 {
@@ -23,13 +27,13 @@ pub fn tabulate(minimal: &Case, rate: Rate, prober: &mut Prober) -> Result<Vec<W
     // A case whose hits are costly keeps its burst, and the time that its passing trials took.
     if !prober.budget.every_hit {
         case.conditions.burst = case.conditions.burst.max(TIMED_BURST);
-        if prober.executor.recipe(&case).is_err() {
+        if prober.target.recipe(&case).is_err() {
             case = minimal.clone();
         }
-        prober.best_launch_ns = None;
+        prober.target.best_launch_ns = None;
         attempt(&case, MIN_TRIALS, prober);
     }
-    let baseline_ns = prober.best_launch_ns.take();
+    let baseline_ns = prober.target.best_launch_ns.take();
     let synced = Case {
         conditions: Conditions { sync_each: true, graph: false, ..case.conditions.clone() },
         ..case.clone()
@@ -41,23 +45,27 @@ pub fn tabulate(minimal: &Case, rate: Rate, prober: &mut Prober) -> Result<Vec<W
         [("a sync after each call".into(), synced, false)].into_iter().chain(changed).collect();
     // Those that restart the worker go last.
     candidates.sort_by_key(|(_, case, _)| {
-        prober.executor.recipe(case).is_ok_and(|recipe| !recipe.env.is_empty())
+        prober.target.recipe(case).is_ok_and(|recipe| !recipe.env.is_empty())
     });
     let trials = trials_to_show_fixed(rate).max(MIN_TRIALS);
     let rows = candidates.into_iter().map(|(change, case, is_control)| {
         let (rate, not_tried) = attempt(&case, trials, prober);
-        let relative_time =
-            prober.best_launch_ns.take().zip(baseline_ns).map(|(ns, baseline)| ns / baseline);
+        let relative_time = prober
+            .target
+            .best_launch_ns
+            .take()
+            .zip(baseline_ns)
+            .map(|(ns, baseline)| ns / baseline);
         Workaround { change, rate, relative_time, not_tried, is_control }
     });
     Ok(rows.collect())
 }
 
 /// Any failure counts, since a workaround that fails in another way is none.
-fn attempt(case: &Case, trials: u32, prober: &mut Prober) -> (Rate, Option<String>) {
+fn attempt(case: &Case, trials: u32, prober: &mut Prober<Executor>) -> (Rate, Option<String>) {
     let mut rate = Rate::default();
     while rate.trials < trials {
-        let Some(trial) = prober.run(case, Mode::Forcing) else { break };
+        let Some(trial) = prober.repeat(case) else { break };
         if let Outcome::NotRun(reason) = trial.outcome {
             return (rate, Some(reason.to_string()));
         }
@@ -70,8 +78,8 @@ fn attempt(case: &Case, trials: u32, prober: &mut Prober) -> (Rate, Option<Strin
 }
 
 /// cuBLASLt's own level-5 log of one call of the case, if it is a library call.
-pub fn library_log(case: &Case, prober: &mut Prober) -> Result<Option<String>> {
-    if !prober.executor.recipe(case)?.calls_a_library() {
+pub fn library_log(case: &Case, prober: &mut Prober<Executor>) -> Result<Option<String>> {
+    if !prober.target.recipe(case)?.calls_a_library() {
         return Ok(None);
     }
     let log = tempfile::NamedTempFile::new()?;
@@ -79,11 +87,11 @@ pub fn library_log(case: &Case, prober: &mut Prober) -> Result<Option<String>> {
         ("CUBLASLT_LOG_LEVEL", "5".into()),
         ("CUBLASLT_LOG_FILE", log.path().display().to_string()),
     ];
-    prober.executor.extra_env = variables.map(|(name, value)| (name.into(), value)).into();
+    prober.target.extra_env = variables.map(|(name, value)| (name.into(), value)).into();
     let conditions =
         Conditions { claimed_sms: case.conditions.claimed_sms, ..Conditions::default() };
-    let ran = prober.run(&Case { conditions, ..case.clone() }, Mode::Forcing).is_some();
-    prober.executor.extra_env.clear();
-    prober.executor.stop()?;
+    let ran = prober.repeat(&Case { conditions, ..case.clone() }).is_some();
+    prober.target.extra_env.clear();
+    prober.target.stop()?;
     Ok(Some(std::fs::read_to_string(log.path())?).filter(|log| ran && !log.is_empty()))
 }

@@ -11,11 +11,12 @@ use summary::ExecSummary;
 
 use crate::case::{Build, Site, short_name};
 use crate::error::CannotRun;
-use crate::findings::command::investigate::{CommandInvestigation, Investigated};
+use crate::findings::command::investigate::{Investigated, investigate};
 use crate::findings::command::met::Findings;
 use crate::findings::command::unstalled;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
+use crate::target::Target;
 use crate::target::command::diagnose::{Cause, diagnose};
 use crate::target::command::first_controls::FirstControls;
 use crate::target::command::run::{Run, RunEnding};
@@ -139,7 +140,7 @@ impl<'a> CommandHunt<'a> {
             }
             Cause::Shim => bail!(diagnosis.refusal(&self.runner, control)),
             _ if !is_own_check => {
-                findings.add(unstalled::store(&self.runner, control, &diagnosis, &[])?);
+                findings.add(unstalled::store(&mut self.runner, control, &diagnosis, &[])?);
                 Ok(Next::Stop)
             }
             Cause::Build { passing } => {
@@ -174,7 +175,7 @@ impl<'a> CommandHunt<'a> {
             let has_an_end = self.runner.baseline.is_some();
             // A command whose end was not seen gets ever longer runs, in case it has one.
             self.runner.limit = self.runner.limit.half_as_long_again();
-            let run = self.runner.run(&plan, None, cancel)?;
+            let run = self.runner.trial(&plan, None, cancel)?;
             (self.progress.runs, self.since_hit) = (self.progress.runs + 1, self.since_hit + 1);
             self.progress.ended_runs += u64::from(!matches!(run.ending, RunEnding::Cut(_)));
             self.progress.failures.extend(run.failure().cloned());
@@ -243,14 +244,12 @@ impl<'a> CommandHunt<'a> {
         let HuntProgress { findings, failures, runs, .. } = &mut self.progress;
         let hits = failures.iter().filter(|other| failure.is_like(other)).count() as u32;
         let trials = hits.max(*runs as u32);
-        let mut investigation =
-            CommandInvestigation::new(&mut self.runner, run, Rate { hits, trials })?;
-        let investigated = investigation.run(findings, self.since_hit);
-        let error = investigation.error.take();
-        if !matches!(investigated, Ok(Investigated::Dismissed)) {
+        let (investigated, runs_ended) =
+            investigate(&mut self.runner, run, findings, Rate { hits, trials }, self.since_hit)?;
+        if !matches!(investigated, Investigated::Dismissed) {
             self.since_hit = 0;
         }
-        let next = match investigated? {
+        let next = match investigated {
             Investigated::New(met, site) => {
                 let at = findings.add(*met);
                 self.steer_around(at, site)
@@ -259,7 +258,7 @@ impl<'a> CommandHunt<'a> {
             Investigated::ControlFailed(control) => self.explain(&control)?,
             Investigated::Dismissed => Next::GoOn,
         };
-        error.map_or(Ok(next), Err)
+        runs_ended.map(|()| next)
     }
 
     /// One bug must not hide the others of its kernel, so only the stalls that bring it on are left out.

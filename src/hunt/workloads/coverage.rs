@@ -7,7 +7,8 @@ use crate::case::{Site, Stall};
 use crate::protocol::Refusal;
 use crate::recipe::Problem;
 use crate::search::Covered;
-use crate::target::worker::{Outcome, Trial};
+use crate::target::Outcome;
+use crate::target::worker::Trial;
 use crate::toolkit::Compiled;
 use crate::verdict::Failure;
 

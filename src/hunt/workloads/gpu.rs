@@ -11,19 +11,17 @@ use super::feed::{Built, Feed, compile_threads};
 use crate::case::Case;
 use crate::corpus;
 use crate::finding::{Minimal, Observation};
-use crate::findings::workload::investigate::{
-    CONFIRM_ATTEMPTS, WorkloadInvestigation, attach_dump,
-};
+use crate::findings::draft::attach_dump;
+use crate::findings::workload::investigate::{CONFIRM_ATTEMPTS, investigate};
 use crate::findings::workload::ledger::{self, Ledger};
 use crate::findings::workload::replay::was_interrupted;
 use crate::hunt::summary::Replayed;
 use crate::machine::{Event, Gpu, Session};
 use crate::search::{Hazard, Planner, Search};
 use crate::sync::lock;
-use crate::target::Budget;
-use crate::target::worker::prober::Prober;
-use crate::target::worker::{Executor, Mode, Outcome, Trial};
-use crate::verdict::{Failure, FailureKind, Signature};
+use crate::target::worker::{Executor, Mode, Trial};
+use crate::target::{Budget, Outcome, Prober, Target};
+use crate::verdict::{Failure, FailureKind, Signature, Sought};
 use crate::workload::cublaslt::{self, CublasLt};
 use crate::workload::{self, Workload};
 
@@ -119,7 +117,7 @@ impl<'a> WorkloadHunt<'a> {
 
     /// Until the time is up or no workload is left. Trials in flight then are still judged.
     fn search(&mut self) -> Result<()> {
-        self.executor.announce("searching".into());
+        self.executor.announce("searching");
         loop {
             self.top_up()?;
             self.warm_up()?;
@@ -335,8 +333,9 @@ impl<'a> WorkloadHunt<'a> {
         if trial.mode == Mode::Forcing && matches!(failure, Failure::Hang(hang) if hang.forced) {
             // A blown fuse alone is no finding: the wait may only have been slow.
             self.clear_the_gpu()?;
+            let sought = Sought { failure: failure.clone(), signature: Some(signature.clone()) };
             let mut prober =
-                Prober::new(&mut self.executor, signature.clone(), budget, session.cancel.clone());
+                Prober::new(&mut self.executor, sought, budget, session.cancel.clone());
             let confirmed = prober.first_failure(&trial.case, CONFIRM_ATTEMPTS);
             prober.check()?;
             if confirmed.is_none() {
@@ -363,7 +362,7 @@ impl<'a> WorkloadHunt<'a> {
             new,
         });
         if new {
-            attach_dump(&stored.folder, &trial.capture)?;
+            attach_dump(&stored.folder, trial.capture.dump().as_deref())?;
         }
         let unfinished = was_interrupted(&stored) || stored.finding.minimal.is_none();
         let ours = stored.finding.edited_sources == session.sources.edited
@@ -371,14 +370,7 @@ impl<'a> WorkloadHunt<'a> {
         if unfinished && ours && self.investigated().insert(signature.clone()) {
             self.clear_the_gpu()?;
             let started = Instant::now();
-            let investigated = WorkloadInvestigation::new(
-                &mut self.executor,
-                stored,
-                budget,
-                &session.config,
-                &session.cancel,
-            )
-            .run();
+            let investigated = investigate(stored, budget, &mut self.executor, session);
             self.investigated().remove(signature);
             // Where there was one new finding there may be another, and one that comes too late
             // for a reproducer is worth little.
@@ -389,7 +381,7 @@ impl<'a> WorkloadHunt<'a> {
                 .last_mut()
                 .into_iter()
                 .for_each(|entry| (entry.stored, entry.budget) = (stored.clone(), budget));
-            self.executor.announce("searching".into());
+            self.executor.announce("searching");
         }
         if let Some(entry) = self.ledger.entries.last() {
             (session.events)(Event::Settled { folder: &entry.stored.folder, new });

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::{PtxFallback, Repro, source, stalls};
 use crate::abi::SiteId;
-use crate::abi::table::{NumberedFunction, ring_symbol, table_symbol};
+use crate::abi::table::{NumberedFunction, VERSION, ring_symbol, table_symbol};
 use crate::recipe::KernelSource;
 use crate::report::render::{comment, printable_lines};
 use crate::workload::Sources;
@@ -56,6 +56,9 @@ struct Slots {
     runs: Vec<[usize; 4]>,
     /// The symbol of each table, the base of its site numbers, and the symbol of its ring or nothing.
     tables: Vec<(String, SiteId, Option<String>)>,
+    table_version: u32,
+    /// As far as the program fills it in.
+    head_bytes: usize,
 }
 
 impl ReproKernel {
@@ -149,7 +152,14 @@ fn slots(ptx: &PtxFallback) -> anyhow::Result<Slots> {
         (table_symbol(name), *site_base, is_entry.then(|| ring_symbol(name)))
     };
     let tables = ptx.functions.iter().map(table).collect();
-    Ok(Slots { count: all / words, words, runs, tables })
+    Ok(Slots {
+        count: all / words,
+        words,
+        runs,
+        tables,
+        table_version: VERSION,
+        head_bytes: NumberedFunction::FILLED.end,
+    })
 }
 
 #[cfg(test)]

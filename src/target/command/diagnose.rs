@@ -13,7 +13,7 @@ use super::runner::Runner;
 use crate::case::{Build, Builds, Part};
 use crate::error::CannotRun;
 use crate::search::program::RunPlan;
-use crate::target::Budget;
+use crate::target::{Budget, Target};
 use crate::verdict::{CommandFailure, Excess, Failure, Rate};
 
 const MAX_ROUNDS: u32 = 30;

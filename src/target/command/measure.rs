@@ -17,6 +17,7 @@ use crate::case::{Frame, short_name};
 use crate::error::{Cancelled, CannotRun};
 use crate::search::program::{Kernel, Measure, Neighbour, RunPlan, Stalls};
 use crate::sync::lock;
+use crate::target::Target;
 use crate::trace::{Overhead, Pressure, PressurePoint, Trace};
 use crate::verdict::{Failure, Hang};
 
@@ -53,7 +54,7 @@ pub struct Traced {
 impl Measurer<'_, '_> {
     fn run(&mut self, plan: &RunPlan, measure: Measure) -> Result<Run> {
         let plan = RunPlan { measure, ..plan.clone() };
-        let run = self.runner.run(&plan, self.expected.as_ref(), self.cancel)?;
+        let run = self.runner.trial(&plan, self.expected.as_ref(), self.cancel)?;
         if self.cancel.is_due() {
             bail!(Cancelled);
         }

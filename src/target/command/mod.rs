@@ -15,7 +15,6 @@ mod output;
 mod process;
 pub mod run;
 pub mod runner;
-mod timeouts;
 pub mod watch;
 
 pub use keeper::keep;

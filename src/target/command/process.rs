@@ -11,11 +11,11 @@ use anyhow::{Context, Result};
 
 use super::kernels::{Kernels, Obstacle};
 use super::loaded::Loaded;
-use super::timeouts::{Symptoms, Timeouts};
 use crate::abi::wire::{self, Activity, HEARTBEAT, Introduction, Message};
 use crate::search::program::{Experiment, Measure, RunPlan, Stalls};
 use crate::sync::lock;
 use crate::telemetry::Monitor;
+use crate::verdict::hang::{CommandTimeouts, Symptoms};
 use crate::verdict::{Failure, Fault, Hang, NvmlTrace, NvmlVerdict};
 
 /// A warp's track takes 20 KB of device memory.
@@ -51,7 +51,7 @@ pub struct RunState {
 /// What the processes of one run share.
 pub struct Shared<'a> {
     pub plan: &'a RunPlan,
-    pub timeouts: Timeouts,
+    pub timeouts: CommandTimeouts,
     pub force_waits: bool,
     pub monitors: &'a HashMap<String, Monitor>,
     pub kernels: &'a Mutex<Kernels>,
@@ -198,7 +198,7 @@ impl Process<'_> {
                 it.trace(since)
             });
         let nvml = trace.as_ref().map_or(NvmlVerdict::Unknown, |trace| trace.verdict);
-        if forced.is_some() || self.shared.timeouts.is_hang(&symptoms, nvml) {
+        if forced.is_some() || self.shared.timeouts.deadlines(&symptoms, nvml).are_past(&symptoms) {
             let unfused = Hang { waits: Vec::new(), launch: None, forced: false };
             let hang = stuck.map_or(unfused, |kernel| kernel.hang(self.heartbeats));
             self.raise(Failure::Hang(hang), stuck, Some(trace));

@@ -11,6 +11,7 @@ use super::loaded::Loaded;
 use super::output::Printed;
 use super::process::Alarm;
 use crate::search::program::{RecordedPlan, RunPlan, Stalls};
+use crate::target::{Outcome, Tried};
 use crate::verdict::{Evidence, Failure};
 
 /// A command that never ends has passed once it has run so many times as long as the run that failed.
@@ -45,6 +46,8 @@ pub struct Run {
     pub ending: RunEnding,
     /// `None` if it was stopped.
     pub status: Option<CommandStatus>,
+    /// It was stopped because the time was up, or by a signal.
+    pub is_interrupted: bool,
     pub printed: Printed,
     /// The UUID of the one that failed, or else of one that it used.
     pub gpu: String,
@@ -54,6 +57,20 @@ pub struct Run {
     /// Its number among the controls, if it got neither stalls nor gaps.
     pub control: Option<usize>,
     pub folder: TempDir,
+}
+
+impl Tried for Run {
+    fn outcome(&self) -> Outcome {
+        match self.failure() {
+            Some(failure) => Outcome::Failed(failure.clone()),
+            None if self.is_interrupted => Outcome::Interrupted,
+            None => Outcome::Pass,
+        }
+    }
+
+    fn is_costly(&self) -> bool {
+        self.failure().is_some_and(Failure::is_costly)
+    }
 }
 
 impl Run {

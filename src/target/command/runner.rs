@@ -19,7 +19,6 @@ use super::library_log;
 use super::loaded::Loaded;
 use super::process::{Alarm, RunState, Shared};
 use super::run::{Baseline, Hit, Run, RunEnding};
-use super::timeouts::{Repeat, Timeouts};
 use super::watch::{Limit, RunWatch, Watched};
 use crate::cancel::Cancel;
 use crate::case::{Build, Builds, Part, Program, Stall};
@@ -28,8 +27,10 @@ use crate::machine::{Event, Gpu, GpuLock, Session};
 use crate::recipe::KernelSource;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
+use crate::target::Target;
 use crate::telemetry::Monitor;
 use crate::toolkit::{Compiler, shim};
+use crate::verdict::hang::{CommandTimeouts, Repeat};
 use crate::verdict::{CommandFailure, Evidence, Failure};
 use crate::workload::Sources;
 
@@ -49,7 +50,7 @@ pub struct Tally {
 /// What a run is like, beside its plan.
 #[derive(Clone, Copy)]
 struct Manner<'f> {
-    timeouts: Timeouts,
+    timeouts: CommandTimeouts,
     /// A repeat of it is not dumped.
     confirmed: Option<&'f Failure>,
     limit: Limit,
@@ -156,10 +157,6 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    pub fn announce(&self, doing: &str) {
-        (self.session.events)(Event::Activity { gpu: self.gpus[0].index, doing });
-    }
-
     /// One that each of its GPUs honours.
     pub fn shortest_stall_ns(&self) -> u32 {
         self.gpus.iter().map(|gpu| gpu.device.timing().shortest_stall_ns).fold(0, u32::max)
@@ -207,16 +204,6 @@ impl<'a> Runner<'a> {
                 self.longest_for_repeats.max(Some(run.as_control.longest_wait));
         }
         Ok(run)
-    }
-
-    /// A repeat of a `confirmed` failure is caught early, and not dumped.
-    pub fn run(
-        &mut self,
-        plan: &RunPlan,
-        confirmed: Option<&Failure>,
-        cancel: &Cancel,
-    ) -> Result<Run> {
-        self.run_once(plan, self.manner(plan, confirmed), cancel)
     }
 
     /// A run that is to show whether the failure of `failed` comes again.
@@ -270,14 +257,14 @@ impl<'a> Runner<'a> {
         &self,
         longest_in_controls: Option<Duration>,
         confirmed: Option<&Failure>,
-    ) -> Timeouts {
+    ) -> CommandTimeouts {
         let repeats = match confirmed {
             Some(Failure::Hang(hang)) if hang.waits.is_empty() => Some(Repeat::Unfused),
             Some(Failure::Hang(_)) => Some(Repeat::Fused),
             _ => None,
         };
         let (timeout, unfused) = (self.program.timeout, self.session.config.hang.deadline);
-        Timeouts { timeout, longest_in_controls, unfused, repeats }
+        CommandTimeouts { timeout, longest_in_controls, unfused, repeats }
     }
 
     fn variables(&self, plan: &RunPlan, manner: Manner, folder: &Path) -> Result<Variables> {
@@ -341,6 +328,7 @@ impl<'a> Runner<'a> {
         let mut run = Run {
             plan: plan.clone(),
             ending: if status.is_some() { RunEnding::Passed } else { RunEnding::Cut(waited) },
+            is_interrupted: status.is_none() && cancel.is_due(),
             status,
             printed,
             gpu: alarm.as_ref().map_or(last_gpu, |alarm| alarm.gpu.clone()),
@@ -435,6 +423,24 @@ impl<'a> Runner<'a> {
         let launches = loaded.iter().map(Loaded::launches).fold(0, u32::saturating_add);
         (self.session.events)(Event::Trial { launches });
         launches
+    }
+}
+
+impl Target for Runner<'_> {
+    type Input = RunPlan;
+    type Trial = Run;
+
+    fn trial(
+        &mut self,
+        plan: &RunPlan,
+        confirmed: Option<&Failure>,
+        cancel: &Cancel,
+    ) -> Result<Run> {
+        self.run_once(plan, self.manner(plan, confirmed), cancel)
+    }
+
+    fn announce(&self, doing: &str) {
+        (self.session.events)(Event::Activity { gpu: self.gpus[0].index, doing });
     }
 }
 

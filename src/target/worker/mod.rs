@@ -1,7 +1,7 @@
 //! Case in, outcome out: builds a case's kernels, runs it under the supervisor, and turns site
 //! numbers back into sites.
 
-pub mod prober;
+mod oracle;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::runtime::Handle;
 
+use super::{Outcome, Target, Tried};
 use crate::abi::SiteId;
 use crate::abi::slot::Fuses;
 use crate::cancel::Cancel;
@@ -38,13 +39,6 @@ pub enum Mode {
     /// It is forced through after a few milliseconds, and a fault need not be dumped: for repeats of
     /// a confirmed failure.
     Forcing,
-}
-
-pub enum Outcome {
-    Pass,
-    Failed(Failure),
-    NotRun(Refusal),
-    Interrupted,
 }
 
 pub struct Trial {
@@ -81,6 +75,8 @@ pub struct Executor {
     /// Launches whose every output element was compared.
     pub launches: u64,
     pub spent: Spent,
+    /// The shortest time for a launch since this was last taken.
+    pub best_launch_ns: Option<f64>,
     /// Kernels are built as they are, with no sites and no fuses: a baseline for measurements.
     pub untouched: bool,
     environment: Environment,
@@ -126,6 +122,7 @@ impl Executor {
             trials: 0,
             launches: 0,
             spent: Spent::default(),
+            best_launch_ns: None,
             untouched: false,
             environment: machine.environment(gpu),
             crew: Crew::new(settings, monitor, cancel.clone()),
@@ -152,10 +149,6 @@ impl Executor {
         let libraries =
             tools.into_iter().filter_map(|(name, tool)| Some((name.into(), tool?.version.clone())));
         Environment { libraries: libraries.collect(), ..self.environment.clone() }
-    }
-
-    pub fn announce(&self, doing: String) {
-        (self.events)(Event::Activity { gpu: self.gpu.index, doing: &doing });
     }
 
     /// Queues a case behind those in flight. `cancel` bounds its compilation.
@@ -288,6 +281,11 @@ impl Executor {
             self.spent += *spent;
         }
         trial.interpret(answer, build.as_deref())?;
+        if trial.burst_ns > 0 {
+            let launch_ns = trial.burst_ns as f64 / f64::from(trial.case.conditions.burst);
+            self.best_launch_ns =
+                Some(self.best_launch_ns.map_or(launch_ns, |it| it.min(launch_ns)));
+        }
         let checked =
             matches!(trial.outcome, Outcome::Pass | Outcome::Failed(Failure::WrongResult(_)));
         if matches!(trial.outcome, Outcome::Pass | Outcome::Failed(_)) {
@@ -336,6 +334,34 @@ impl Executor {
         if std::mem::replace(&mut self.workers, count) != count {
             (self.events)(Event::Workers { count });
         }
+    }
+}
+
+impl Target for Executor {
+    type Input = Case;
+    type Trial = Trial;
+
+    fn trial(
+        &mut self,
+        case: &Case,
+        confirmed: Option<&Failure>,
+        cancel: &Cancel,
+    ) -> Result<Trial> {
+        self.run(case, if confirmed.is_some() { Mode::Forcing } else { Mode::InPlace }, cancel)
+    }
+
+    fn announce(&self, doing: &str) {
+        (self.events)(Event::Activity { gpu: self.gpu.index, doing });
+    }
+}
+
+impl Tried for Trial {
+    fn outcome(&self) -> Outcome {
+        self.outcome.clone()
+    }
+
+    fn is_costly(&self) -> bool {
+        self.costly
     }
 }
 

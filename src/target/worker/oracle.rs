@@ -1,0 +1,25 @@
+//! What the minimiser of cases asks of a worker.
+
+use super::Executor;
+use crate::case::Case;
+use crate::minimize::{Oracle, Probe};
+use crate::target::Prober;
+
+impl Oracle for Prober<'_, Executor> {
+    fn trial(&mut self, case: &Case) -> Probe {
+        self.repeat(case).map_or(Probe::Stop, |trial| self.judge(&trial))
+    }
+
+    fn alike(&self, one: &Case, other: &Case) -> bool {
+        Case { params: other.params.clone(), ..one.clone() } == *other
+            && self.target.recipe(one) == self.target.recipe(other)
+    }
+
+    fn shortest_stall_ns(&self) -> u32 {
+        self.target.gpu.device.timing().shortest_stall_ns
+    }
+
+    fn geometry(&self, case: &Case) -> Option<(u32, u32)> {
+        self.target.recipe(case).ok().map(|recipe| recipe.geometry())
+    }
+}

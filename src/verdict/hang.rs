@@ -1,0 +1,207 @@
+//! When a lack of progress is a hang. A workload's kernels never wait long for good reason. A user's may
+//! be slow, sleep, or wait for the host or a peer, so only the controls can tell how long is too long.
+
+use std::time::Duration;
+
+use super::NvmlVerdict;
+
+/// With no `--timeout`: under NVML's hang signature, and whatever NVML shows.
+const SIGNATURE_TIMEOUT: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(600);
+/// A stalled run may wait this many times as long as the controls did.
+const MARGIN: u32 = 4;
+/// And this many times as long again where NVML does not back the hang up, as on a shared GPU.
+const UNBACKED: u32 = 10;
+const BARRIER_WAIT: Duration = Duration::from_secs(1);
+/// A poll of memory may be waiting for the host or for another GPU.
+const POLLING_WAIT: Duration = Duration::from_secs(3);
+/// No fuse says where it stands, so it needs longer than one that has a fuse.
+const UNFUSED_WAIT: Duration = Duration::from_secs(2);
+const REPEATED_WAIT: Duration = Duration::from_millis(200);
+const REPEATED_SILENCE: Duration = Duration::from_millis(600);
+
+/// How long each symptom may last under one reading of NVML. `None` is for ever.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Deadlines {
+    standing: Option<Duration>,
+    silence: Option<Duration>,
+}
+
+impl Deadlines {
+    /// The one rule by which a hang is told, for a worker and for a command.
+    pub fn are_past(self, Symptoms { standing, silence, stalled, .. }: &Symptoms) -> bool {
+        let is_past = |age: &Duration, limit: Option<Duration>| {
+            limit.is_some_and(|limit| !age.is_zero() && age.saturating_sub(*stalled) >= limit)
+        };
+        is_past(standing, self.standing) || is_past(silence, self.silence)
+    }
+
+    pub fn is_none(self) -> bool {
+        self.standing.is_none() && self.silence.is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct WorkloadTimeouts {
+    /// With a blown fuse that stands: how long NVML gets at least, and at most, to back it up.
+    pub standing: (Duration, Duration),
+    /// With no fuse, if NVML shows the signature.
+    pub unfused: Duration,
+}
+
+impl WorkloadTimeouts {
+    /// Under a display's watchdog a hang must be caught before the driver ends the kernel.
+    pub fn new(unfused: Duration, watchdog: bool) -> WorkloadTimeouts {
+        let ms = Duration::from_millis;
+        WorkloadTimeouts {
+            standing: (ms(600), if watchdog { ms(900) } else { ms(2500) }),
+            unfused: if watchdog { unfused.min(ms(1000)) } else { unfused },
+        }
+    }
+
+    /// Unless the host `only_waits`, a library may be loading its code.
+    pub fn deadlines(&self, is_fused: bool, only_waits: bool, nvml: NvmlVerdict) -> Deadlines {
+        let is_backed = nvml == NvmlVerdict::HangSignature;
+        let standing = if is_backed { self.standing.0 } else { self.standing.1 };
+        let silence = match nvml {
+            NvmlVerdict::HangSignature => Some(self.unfused),
+            // A slow kernel is no hang, and neither is one that shares the GPU.
+            NvmlVerdict::Working => only_waits.then_some(30 * self.unfused),
+            NvmlVerdict::Unknown => only_waits.then_some(4 * self.unfused),
+            NvmlVerdict::Idle => None,
+        };
+        Deadlines { standing: is_fused.then_some(standing), silence: silence.filter(|_| !is_fused) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CommandTimeouts {
+    pub timeout: Option<Duration>,
+    /// The longest wait of the controls, if they ran to their end.
+    pub longest_in_controls: Option<Duration>,
+    /// `hang.deadline_seconds`.
+    pub unfused: Duration,
+    pub repeats: Option<Repeat>,
+}
+
+/// A hang that has been confirmed already, and is now caught early and not dumped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Repeat {
+    Fused,
+    Unfused,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Symptoms {
+    /// The age of the oldest fused wait that stands.
+    pub standing: Duration,
+    pub polls_memory: bool,
+    /// How long the host has waited for a GPU on which no launch was seen to start.
+    pub silence: Duration,
+    /// The launches that may be running one after another unseen.
+    pub unseen_launches: u32,
+    /// What stressd's own stalls may have added to both times.
+    pub stalled: Duration,
+}
+
+impl Symptoms {
+    pub fn longest(&self) -> Duration {
+        self.standing.max(self.silence)
+    }
+}
+
+impl CommandTimeouts {
+    /// `nvml` judges the time of the longest symptom.
+    pub fn deadlines(&self, symptoms: &Symptoms, nvml: NvmlVerdict) -> Deadlines {
+        let learnt =
+            |least: Duration| self.longest_in_controls.map(|longest| (MARGIN * longest).max(least));
+        let fused = if symptoms.polls_memory { POLLING_WAIT } else { BARRIER_WAIT };
+        let (standing, silence) = match nvml {
+            NvmlVerdict::Idle => ([None; 2], [None; 2]),
+            NvmlVerdict::HangSignature => {
+                let at_most = Some(self.timeout.unwrap_or(SIGNATURE_TIMEOUT));
+                // A kernel that waits for requests stands for ever, and its host does not wait for it.
+                let awaited = at_most.filter(|_| symptoms.silence > symptoms.stalled);
+                let unfused = self.unfused.max(UNFUSED_WAIT).max(fused);
+                ([learnt(fused), awaited], [learnt(unfused), at_most])
+            }
+            NvmlVerdict::Working | NvmlVerdict::Unknown => {
+                let for_each = self.timeout.unwrap_or(TIMEOUT);
+                let for_all = for_each.checked_mul(symptoms.unseen_launches.max(1));
+                ([learnt(fused).map(|limit| UNBACKED * limit), None], [for_all, None])
+            }
+        };
+        let of_repeat = |repeat, least| learnt(least).filter(|_| self.repeats == Some(repeat));
+        let repeated =
+            of_repeat(Repeat::Unfused, REPEATED_SILENCE).filter(|_| nvml != NvmlVerdict::Idle);
+        let soonest =
+            |limits: [Option<Duration>; 2], more| limits.into_iter().chain([more]).flatten().min();
+        Deadlines {
+            standing: soonest(standing, of_repeat(Repeat::Fused, REPEATED_WAIT)),
+            silence: soonest(silence, repeated),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::NvmlVerdict::*;
+    use super::*;
+
+    /// The tenths of a second after which it is a hang, if within half an hour.
+    fn after(
+        timeouts: CommandTimeouts,
+        stands: bool,
+        awaited: bool,
+        like: Symptoms,
+        nvml: NvmlVerdict,
+    ) -> Option<u32> {
+        (1..18_000).find(|&tenths| {
+            let age = |counts: bool| Duration::from_millis(100) * tenths * counts.into();
+            let symptoms = Symptoms { standing: age(stands), silence: age(awaited), ..like };
+            timeouts.deadlines(&symptoms, nvml).are_past(&symptoms)
+        })
+    }
+
+    #[test]
+    fn the_limit_depends_on_the_controls_the_fuses_and_nvml() {
+        let seconds = Duration::from_secs;
+        let control = CommandTimeouts { unfused: seconds(2), ..CommandTimeouts::default() };
+        let stalled = CommandTimeouts { longest_in_controls: Some(Duration::ZERO), ..control };
+        let slow = CommandTimeouts { longest_in_controls: Some(seconds(3)), ..control };
+        let timed = CommandTimeouts { timeout: Some(seconds(5)), ..control };
+        let repeat = CommandTimeouts { repeats: Some(Repeat::Fused), ..stalled };
+        let (plain, polls) =
+            (Symptoms::default(), Symptoms { polls_memory: true, ..Symptoms::default() });
+        let queue = Symptoms { unseen_launches: 50, ..plain };
+        for (row, (timeouts, stands, awaited, like, nvml, expected)) in [
+            (stalled, true, false, plain, HangSignature, Some(10)),
+            (stalled, true, true, polls, HangSignature, Some(30)),
+            (stalled, true, true, plain, Working, Some(100)),
+            (stalled, false, true, plain, HangSignature, Some(20)),
+            (
+                stalled,
+                false,
+                true,
+                Symptoms { stalled: seconds(7), ..plain },
+                HangSignature,
+                Some(90),
+            ),
+            (stalled, false, true, plain, Working, Some(6000)),
+            (stalled, false, true, plain, Idle, None),
+            (stalled, false, false, plain, HangSignature, None),
+            (slow, true, true, polls, HangSignature, Some(120)),
+            (control, true, true, plain, HangSignature, Some(200)),
+            (control, true, false, polls, HangSignature, None),
+            (timed, false, true, plain, Working, Some(50)),
+            (timed, false, true, queue, Working, Some(2500)),
+            (timed, false, true, queue, HangSignature, Some(50)),
+            (repeat, true, true, plain, Unknown, Some(2)),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            assert_eq!(after(timeouts, stands, awaited, like, nvml), expected, "row {row}");
+        }
+    }
+}
