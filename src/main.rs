@@ -24,9 +24,10 @@ mod minimize;
 #[cfg(test)]
 mod properties;
 mod protocol;
-mod ptx;
+
 mod recipe;
 mod report;
+mod rewrite;
 mod search;
 mod selftest;
 mod supervisor;

@@ -13,7 +13,7 @@ use crate::abi::table::{Density, Fuse, SiteInfo};
 use crate::case::distinct_names;
 use crate::error::{BadInput, Exit};
 use crate::files;
-use crate::ptx::{self, Options, PtxError, Rewritten, Tracing};
+use crate::rewrite::ptx::{self, Options, PtxError, Rewritten, Tracing};
 use crate::toolkit::{Compiler, MAX_SOURCE_BYTES, Rejected, run_tool, user_source};
 use crate::workload::Sources;
 

@@ -18,7 +18,7 @@ use crate::config::WorkloadName;
 use crate::error::{BadInput, CannotRun, Exit};
 use crate::finding::Finding;
 use crate::findings::workload::replay;
-use crate::ptx::Tracing;
+use crate::rewrite::ptx::Tracing;
 use crate::search::program::{Experiment, RunPlan, Stalls};
 use crate::target::Target;
 use crate::target::command::{Limit, Measurer, Runner, Traced};

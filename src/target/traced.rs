@@ -13,7 +13,7 @@ use crate::case::{Case, Plan, Program};
 use crate::error::BadInput;
 use crate::finding::Finding;
 use crate::protocol::Job;
-use crate::ptx::Tracing;
+use crate::rewrite::ptx::Tracing;
 use crate::trace::Trace;
 
 /// Which build of its kernels a command runs.

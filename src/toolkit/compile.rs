@@ -22,8 +22,9 @@ use crate::abi::table::{NumberedFunction, SiteInfo};
 use crate::cancel::Cancel;
 use crate::case::Site;
 use crate::error::{BadInput, Cancelled, CannotRun};
-use crate::ptx::{Rewritten, SourceFile, Tracing};
 use crate::recipe::KernelSource;
+use crate::rewrite::SourceFile;
+use crate::rewrite::ptx::{Rewritten, Tracing};
 use crate::sync::lock;
 use crate::workload::Sources;
 

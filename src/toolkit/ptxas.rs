@@ -19,7 +19,8 @@ use super::listing::ModuleListing;
 use super::user_source;
 use crate::case::Build;
 use crate::files;
-use crate::ptx::{self, SourceFile, Tracing};
+use crate::rewrite::SourceFile;
+use crate::rewrite::ptx::{self, Tracing};
 
 /// Set to 1, it has kernels built for `stressd trace`; set to `waits`, with no sites.
 pub const TRACE_VARIABLE: &str = "STRESSD_TRACE";

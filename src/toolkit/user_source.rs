@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::files;
-use crate::ptx::SourceFile;
+use crate::rewrite::SourceFile;
 
 pub const MAX_SOURCE_BYTES: u64 = 16 << 20;
 

@@ -11,7 +11,8 @@ use anyhow::Result;
 
 use super::usage::{ModuleUsage, Usage};
 use crate::abi::table::Density;
-use crate::ptx::{self, Options, RegisterLimit, Rewritten, SourceFile, Tracing};
+use crate::rewrite::SourceFile;
+use crate::rewrite::ptx::{self, Options, RegisterLimit, Rewritten, Tracing};
 
 /// What a register limit may add to a kernel's spills before fewer sites are the smaller change.
 const TOLERATED_SPILL_BYTES: u32 = 64;

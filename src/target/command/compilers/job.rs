@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::ptx::SourceFile;
+use crate::rewrite::SourceFile;
 use crate::toolkit::user_source;
 
 /// How a module is being given to the driver.

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::asm_source;
 use super::statement::{Statement, StatementKind};
 use crate::case::Frame;
+use crate::rewrite::{SourceFile, SourceLines};
 
 /// PTX is ASCII, so a `.file` has the other bytes of its path in octal.
 fn unescape(path: &str) -> String {
@@ -16,14 +17,6 @@ fn unescape(path: &str) -> String {
         bytes.extend(part.bytes().skip(escaped.map_or(0, |_| 3)));
     }
     String::from_utf8_lossy(&bytes).into()
-}
-
-/// What the caller knows of a file that the PTX names.
-pub struct SourceFile {
-    /// The name to store, which should hold no path of this machine.
-    pub name: String,
-    pub text: Option<String>,
-    pub library: bool,
 }
 
 /// A line with the chain of calls that it was inlined through. Equal chains are equal values.
@@ -49,14 +42,6 @@ struct Link {
 /// Real chains through CUTLASS reach about 30.
 const MAX_DEPTH: usize = 64;
 
-struct File {
-    source: SourceFile,
-    /// Each line's trimmed text.
-    lines: Vec<String>,
-    /// For each line, how many earlier ones have the same text.
-    repeats: Vec<u32>,
-}
-
 #[derive(Default)]
 struct Chains {
     links: Vec<Link>,
@@ -74,7 +59,7 @@ struct Cursor {
 pub struct LineTable<'a> {
     lookup: &'a dyn Fn(&str) -> SourceFile,
     paths: HashMap<u32, &'a str>,
-    files: HashMap<u32, File>,
+    files: HashMap<u32, SourceLines>,
     chains: Chains,
     outside_asm: Cursor,
     as_compiled: Cursor,
@@ -129,28 +114,9 @@ impl<'a> LineTable<'a> {
 
     fn frame(&mut self, link: Link) -> Frame {
         let file = self.files.entry(link.file).or_insert_with(|| {
-            File::new((self.lookup)(&unescape(self.paths.get(&link.file).unwrap_or(&"?"))))
+            SourceLines::new((self.lookup)(&unescape(self.paths.get(&link.file).unwrap_or(&"?"))))
         });
-        let index = link.line as usize - 1;
-        Frame {
-            file: file.source.name.clone(),
-            line: link.line,
-            text: file.lines.get(index).cloned().unwrap_or_default(),
-            nth: file.repeats.get(index).copied().unwrap_or_default(),
-            library: file.source.library,
-        }
-    }
-}
-
-impl File {
-    fn new(source: SourceFile) -> File {
-        let text = source.text.as_deref().unwrap_or_default();
-        let lines: Vec<String> = text.lines().map(|line| line.trim().into()).collect();
-        let mut seen: HashMap<&str, u32> = HashMap::new();
-        let repeats = (lines.iter())
-            .map(|line| *seen.entry(line).and_modify(|count| *count += 1).or_insert(0))
-            .collect();
-        File { source, lines, repeats }
+        file.frame(link.line)
     }
 }
 

@@ -20,9 +20,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use function::Insertion;
 use instruction::Instruction;
 use lines::LineTable;
-pub use lines::SourceFile;
 use statement::{Statement, StatementKind, is_name_byte, significant};
 
+use super::SourceFile;
 use crate::abi::table::{Density, NumberedFunction, RING, SiteInfo};
 
 pub const MAX_PTX_BYTES: usize = 256 << 20;

@@ -5,7 +5,7 @@
 //! they would have if memory had held that value.
 
 use super::cycle::{Cycle, LoopStep, SHARED};
-use crate::ptx::instruction::Instruction;
+use crate::rewrite::ptx::instruction::Instruction;
 
 /// The threads that take part in an instruction, or that learn an answer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

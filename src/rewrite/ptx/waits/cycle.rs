@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use crate::ptx::flow::Flow;
-use crate::ptx::instruction::Instruction;
+use crate::rewrite::ptx::flow::Flow;
+use crate::rewrite::ptx::instruction::Instruction;
 
 /// The data-flow passes repeat until nothing changes, so a size limit keeps rewriting linear.
 const MAX_INSTRUCTIONS: usize = 400;

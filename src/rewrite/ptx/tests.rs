@@ -10,7 +10,7 @@ use super::*;
 use crate::abi::table::Fuse;
 use crate::case::Site;
 
-const TRITON: &str = include_str!("../../tests/fixtures/ptx/triton_matmul.ptx");
+const TRITON: &str = include_str!("../../../tests/fixtures/ptx/triton_matmul.ptx");
 
 fn rewrite_with(ptx: &str, density: Density) -> Result<Rewritten, PtxError> {
     let source = |path: &str| SourceFile {
