@@ -53,6 +53,7 @@ fn build_shim(out: &Path) -> Result<(), Box<dyn Error>> {
             "shim/mail.c",
             "shim/measure.c",
             "shim/modules.c",
+            "shim/patching.c",
             "shim/spares.c",
             "shim/timing.c",
             "shim/traces.c",

@@ -295,5 +295,9 @@ fn main() {
     }
     let visible = env::var("CUDA_VISIBLE_DEVICES").unwrap();
     let gpu = gpus.iter().find(|gpu| gpu.uuid() == visible).unwrap();
-    if arguments[2] == "calibrate" { gpu.calibrate() } else { gpu.serve() }
+    match &*arguments[2] {
+        "calibrate" => gpu.calibrate(),
+        "once" => eprintln!("the fake worker runs no machine code"),
+        _ => gpu.serve(),
+    }
 }

@@ -9,9 +9,13 @@
 #define TABLE_PREFIX "__stressd_sites_"
 #define FAULT_CODES 214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721
 
+#define CLOSED_LIBRARIES "libcublas", "libcudnn", "libcudss", "libcufft", "libcurand", "libcusolver", "libcusparse", "libcutensor", "libnpp", "libnvcomp", "libnvinfer", "libnvjpeg", "libcustatevec", "libnvoptix", "libnccl", "libnvshmem"
+
+#define MAILBOXES_AT 0x3d5d00000000
+
 enum table_number { TABLE_VERSION = 1, FIRST_FUNC_BASE = 32768, UNNUMBERED = 49152 };
 
-enum size { PLANS = 1024, BANK = 256, STATE_BYTES = 18432, MAILBOX_BYTES = 49152, MAIL_PIECE_BYTES = 256, HEARTBEAT_US = 20000 };
+enum size { PLANS = 1024, BANK = 256, STATE_BYTES = 18432, MAILBOX_BYTES = 49152, MAILBOX_STRIDE = 65536, MAIL_PIECE_BYTES = 256, HEARTBEAT_US = 20000 };
 
 enum message_kind { HELLO = 1, KERNEL = 2, REFILL = 3, MAIL = 4, HEARTBEAT = 5, FAULT = 6, UNARMED = 7, TRACE = 8, TIME = 9 };
 

@@ -52,9 +52,10 @@ enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, CU_GET_PROC_ADDRESS_PER_TH
   X(cuEventQuery, query)                                          \
   X(cuModuleLoad, load_file)                                      \
   X(cuModuleLoadData, load_data)                                  \
+  X(cuModuleLoadFatBinary, load_data)                             \
   X(cuModuleLoadDataEx, load_data_with_options)                   \
   X(cuLibraryLoadData, load_library)                              \
-  X(cuLibraryLoadFromFile, load_file)                             \
+  X(cuLibraryLoadFromFile, load_library_file)                     \
   X(cuLinkAddData_v2, link_data)                                  \
   X(cuLinkAddFile_v2, link_file)                                  \
   X(cuLibraryGetModule, get_library_module)                       \

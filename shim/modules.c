@@ -2,65 +2,46 @@
 // program, and any cache that it keeps, only ever holds the original.
 #define _GNU_SOURCE
 #include <errno.h>
-#include <spawn.h>
-#include <sys/stat.h>
-#include <sys/wait.h>
 
 #include "choice.h"
 #include "closed.h"
+#include "image.h"
+#include "patching.h"
 #include "shim.h"
 #include "stash.h"
 
 enum { CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76 };
 enum { CU_JIT_MAX_REGISTERS = 0 };
-extern char **environ;
 
 // Which of a call's arguments are what. 0 means that it has no such argument.
 struct loader {
   int image, size, option_count, options;
   bool from_file, links;
   // The driver may go on reading a library's image.
-  bool keeps_image;
+  bool is_library;
 };
 
-struct image {
-  char *bytes;
-  size_t size;
-};
-
-// With a zero after it. It has no bytes if the file is absent or empty.
-static struct image read_image(const char *path) {
-  struct stat status;
-  struct image image = {0};
-  FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) && status.st_size > 0 ? fopen(path, "re") : NULL;
-  if (!file) return image;
-  image.bytes = calloc(1, status.st_size + 1);
-  if (image.bytes) image.size = fread(image.bytes, 1, status.st_size, file);
-  fclose(file);
-  return image;
-}
-
-// Each kind of fat binary has a byte in its magic number that is not ASCII.
-static bool is_text(const char *bytes, size_t size) {
-  for (size_t n = 0; n < 4; n++)
-    if (n >= size || bytes[n] == 0 || (unsigned char)bytes[n] >= 0x7f) return false;
-  return true;
-}
-
-static bool is_cubin(const char *bytes, size_t size) {
-  Elf64_Ehdr head;
-  if (size < sizeof head || strncmp(bytes, ELFMAG, SELFMAG) != 0 || bytes[EI_CLASS] != ELFCLASS64) return false;
-  memcpy(&head, bytes, sizeof head);
-  return head.e_shoff <= size && head.e_phoff <= size;
+static int capability_of(int device) {
+  int major = 0, minor = 0;
+  DRIVER_CALL(cuDeviceGetAttribute, (Word)&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
+  DRIVER_CALL(cuDeviceGetAttribute, (Word)&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
+  return 10 * major + minor;
 }
 
 // Of the current GPU, or else the first.
 static int capability(void) {
-  int device = 0, major = 0, minor = 0;
+  int device = 0;
   DRIVER_CALL(cuCtxGetDevice, (Word)&device);
-  DRIVER_CALL(cuDeviceGetAttribute, (Word)&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
-  DRIVER_CALL(cuDeviceGetAttribute, (Word)&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
-  return 10 * major + minor;
+  return capability_of(device);
+}
+
+// A library is loaded for every GPU, and the build that takes its place is for one kind.
+static bool are_gpus_alike(void) {
+  int count = 0;
+  DRIVER_CALL(cuDeviceGetCount, (Word)&count);
+  for (int device = 1; device < count; device++)
+    if (capability_of(device) != capability_of(0)) return false;
+  return true;
 }
 
 static unsigned register_limit(struct loader loader, const Word *args) {
@@ -99,9 +80,7 @@ static uint64_t do_job(uint64_t key, bool is_ptx, struct loader loader, const Wo
 
   snprintf(program.text, sizeof program.text, "%s/stressd-rewrite", stash());
   char *arguments[] = {program.text, job.text, listing.text, form, sm, registers, purpose, NULL};
-  pid_t child;
-  if (posix_spawn(&child, program.text, NULL, NULL, arguments, environ) == 0)
-    while (waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
+  run_stressd(arguments, NULL);
   if (access(listing.text, F_OK) != 0) warn_user("the rewriter failed, so a module that was compiled at run time cannot be stalled");
   return name;
 }
@@ -109,7 +88,8 @@ static uint64_t do_job(uint64_t key, bool is_ptx, struct loader loader, const Wo
 // What the stash has of an original. Its listing has no bytes if it has no instrumented builds.
 struct module {
   char key[17];
-  uint64_t name;
+  // The file of each build is named like this, with another extension.
+  struct path path;
   struct image listing;
 };
 
@@ -132,10 +112,33 @@ static struct module find_module(const char *bytes, size_t size, struct loader l
   const struct path job = in_stash(key, "job");
   if (is_ptx && access(job.text, F_OK) != 0) add_job(key, bytes, size);
   snprintf(module.key, sizeof module.key, "%016llx", (unsigned long long)key);
-  module.name = do_job(key, is_ptx, loader, args);
-  const struct path listing = in_stash(module.name, "listing");
-  module.listing = read_image(listing.text);
-  repeat_warnings(module.name);
+  const uint64_t name = do_job(key, is_ptx, loader, args);
+  module.path = in_stash(name, "listing");
+  module.listing = read_image(module.path.text);
+  repeat_warnings(name);
+  return module;
+}
+
+// For a cubin or a fat binary that the stash has nothing of.
+static struct module find_patched(const char *bytes, size_t size, struct loader loader, const Word *args) {
+  struct module module = {0};
+  const struct image original = patched_folder() && !loader.links ? machine_code_in(bytes, size) : (struct image){0};
+  if (!original.bytes || lies_in_closed_library(original.bytes)) return module;
+  if (loader.is_library && !are_gpus_alike()) {
+    warn_user("machine code is not patched while the command sees GPUs of several kinds: choose one with --gpu");
+    return module;
+  }
+  const uint64_t key = key_of(original.bytes, original.size);
+  snprintf(module.key, sizeof module.key, "%016llx", (unsigned long long)key);
+  const struct path made = patch(original, key, __stressd_wanted_build(module.key, "asu"), capability()), of_ptx = with_extension(&made, "ptx");
+  const struct image ptx = read_image(of_ptx.text);
+  if (ptx.bytes) {
+    module = find_module(ptx.bytes, ptx.size, loader, args);
+    free(ptx.bytes);
+    return module;
+  }
+  module.path = with_extension(&made, "listing");
+  module.listing = read_image(module.path.text);
   return module;
 }
 
@@ -147,21 +150,23 @@ static CUresult load_build(Call *real, const Word *args, struct loader loader, c
   swapped[loader.image] = (Word)(loader.from_file ? path->text : instrumented.bytes);
   if (loader.size) swapped[loader.size] = instrumented.size + is_text(instrumented.bytes, instrumented.size);
   const CUresult result = forward(real, swapped);
-  if (result != CUDA_SUCCESS || !loader.keeps_image) free(instrumented.bytes);
+  if (result != CUDA_SUCCESS || !loader.is_library || loader.from_file) free(instrumented.bytes);
   return result;
 }
 
 static CUresult load(Call *real, Word *args, struct loader loader) {
   const char *original = (const char *)args[loader.image];
-  if (!stash() || !original || is_called_by_closed_library()) return forward(real, args);
+  if (!stash() || !original || is_called_by_closed_library() || (loader.from_file && is_closed_library(original))) return forward(real, args);
   struct image file = loader.from_file ? read_image(original) : (struct image){0};
   const size_t size = loader.from_file ? file.size : loader.size ? args[loader.size] : SIZE_MAX;
-  const struct module module = size > 0 ? find_module(file.bytes ? file.bytes : original, size, loader, args) : (struct module){0};
+  const char *bytes = file.bytes ? file.bytes : original;
+  struct module module = size > 0 ? find_module(bytes, size, loader, args) : (struct module){0};
+  if (size > 0 && !module.listing.bytes) module = find_patched(bytes, size, loader, args);
   free(file.bytes);
   if (!module.listing.bytes) return forward(real, args);
 
   const char build[] = {__stressd_wanted_build(module.key, module.listing.bytes), 0};
-  const struct path instrumented = in_stash(module.name, build);
+  const struct path instrumented = with_extension(&module.path, build);
   const bool is_untouched = *build == 'u';
   CUresult result = is_untouched ? forward(real, args) : load_build(real, args, loader, &instrumented);
   if (result == CUDA_SUCCESS) __stressd_note_loaded(module.key, module.listing.bytes, module.listing.size);
@@ -179,10 +184,12 @@ CUresult load_data_with_options(Call *real, Word *args) {
 }
 
 CUresult load_library(Call *real, Word *args) {
-  return load(real, args, (struct loader){.image = 1, .option_count = 4, .options = 2, .keeps_image = true});
+  return load(real, args, (struct loader){.image = 1, .option_count = 4, .options = 2, .is_library = true});
 }
 
 CUresult load_file(Call *real, Word *args) { return load(real, args, (struct loader){.image = 1, .from_file = true}); }
+
+CUresult load_library_file(Call *real, Word *args) { return load(real, args, (struct loader){.image = 1, .from_file = true, .is_library = true}); }
 
 CUresult link_data(Call *real, Word *args) {
   return load(real, args, (struct loader){.image = 2, .size = 3, .option_count = 5, .options = 6, .links = true});

@@ -65,7 +65,7 @@ static inline uint32_t scattered(uint64_t number) { return number * 0x9e3779b97f
 struct activity activity(void);
 
 // modules.c
-Hook load_file, load_data, load_data_with_options, load_library, link_data, link_file;
+Hook load_file, load_data, load_data_with_options, load_library, load_library_file, link_data, link_file;
 
 // supervisor.c
 extern struct settings settings;

@@ -24,10 +24,12 @@ IN_FORKED_CHILD {
   mailboxes = on_device = NULL;
 }
 
-void *zeroed_pages(size_t bytes) {
-  void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+static void *zeroed_pages_near(Word hint, size_t bytes) {
+  void *pages = mmap((void *)hint, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return or_die(pages == MAP_FAILED ? NULL : pages);
 }
+
+void *zeroed_pages(size_t bytes) { return zeroed_pages_near(0, bytes); }
 
 CUresult map_to_gpu(volatile void *pages, size_t bytes, Word *address) {
   const CUresult error = DRIVER_CALL(cuMemHostRegister_v2, (Word)pages, bytes, PORTABLE_AND_MAPPED);
@@ -56,7 +58,10 @@ static void keep(struct spare **list, Word context, struct memory memory) {
 
 void *take_mailbox(Word context) {
   void *pages = (void *)take(&mailboxes, context, MAILBOX_BYTES).address;
-  return pages ? memset(pages, 0, MAILBOX_BYTES) : zeroed_pages(MAILBOX_BYTES);
+  if (pages) return memset(pages, 0, MAILBOX_BYTES);
+  // Patched machine code can reach a mailbox only at these addresses.
+  static _Atomic Word made;
+  return zeroed_pages_near(MAILBOXES_AT + MAILBOX_STRIDE * made++, MAILBOX_BYTES);
 }
 
 void keep_mailbox(Word context, volatile void *pages) { keep(&mailboxes, context, (struct memory){(Word)pages, MAILBOX_BYTES}); }

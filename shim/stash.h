@@ -23,6 +23,13 @@ static inline struct path in_stash(uint64_t key, const char *extension) {
   return path;
 }
 
+static inline struct path with_extension(const struct path *path, const char *extension) {
+  struct path other = *path;
+  char *dot = strrchr(other.text, '.');
+  if (dot) snprintf(dot + 1, other.text + sizeof other.text - (dot + 1), "%s", extension);
+  return other;
+}
+
 // FNV-1a.
 static inline uint64_t key_of(const char *bytes, size_t size) {
   uint64_t key = 0xcbf29ce484222325;

@@ -1,7 +1,7 @@
 //! Reading and writing the files that a user names, and deleting those over a quota.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 use crate::error::BadInput;
@@ -18,6 +18,22 @@ pub fn read_source(path: &Path, limit: u64) -> Result<String, BadInput> {
 }
 
 fn read(path: &Path, limit: u64) -> Result<Vec<u8>, BadInput> {
+    let (mut bytes, mark) = (read_bytes(path, limit)?, "\u{feff}".as_bytes());
+    bytes.drain(..if bytes.starts_with(mark) { mark.len() } else { 0 });
+    Ok(bytes)
+}
+
+/// Fewer bytes if the file ends before.
+pub fn read_part(path: &Path, offset: u64, bytes: u64) -> Result<Vec<u8>, BadInput> {
+    let mut part = Vec::new();
+    let read = File::open(path).and_then(|mut file| {
+        file.seek(SeekFrom::Start(offset))?;
+        file.take(bytes).read_to_end(&mut part)
+    });
+    read.map(|_| part).map_err(|error| unreadable(path, error))
+}
+
+pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, BadInput> {
     let too_large =
         || unreadable(path, format!("it is larger than the limit of {} MiB", limit >> 20));
     let file = File::open(path).map_err(|error| unreadable(path, error))?;
@@ -30,8 +46,6 @@ fn read(path: &Path, limit: u64) -> Result<Vec<u8>, BadInput> {
     if bytes.len() as u64 > limit {
         return Err(too_large());
     }
-    let mark = "\u{feff}".as_bytes();
-    bytes.drain(..if bytes.starts_with(mark) { mark.len() } else { 0 });
     Ok(bytes)
 }
 

@@ -70,6 +70,8 @@ pub struct Leads {
     /// Of one that needs no stall: its rate in each build that was run, and with nothing of stressd's.
     pub by_build: BTreeMap<Build, Rate>,
     pub without_stressd: Rate,
+    /// The instructions around its stall, where that is in machine code with no source lines.
+    pub instructions: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

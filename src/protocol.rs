@@ -67,6 +67,9 @@ pub struct Job {
     pub cubin: Option<PathBuf>,
     /// Those of that cubin whose tables the worker fills in.
     pub functions: Vec<NumberedFunction>,
+    /// They were patched as machine code.
+    #[serde(default)]
+    pub is_machine_code: bool,
     pub cublaslt: Option<PathBuf>,
     /// The worker loads and allocates what the trial needs, launches nothing, and refuses it.
     pub is_warm_up: bool,
@@ -178,6 +181,7 @@ impl Job {
             harness,
             cubin: None,
             functions: Vec::new(),
+            is_machine_code: false,
             cublaslt: None,
             is_warm_up: false,
         }

@@ -189,13 +189,13 @@ fn only_the_worker_and_the_heaps_setting_have_unsafe_code() {
 #[test]
 fn breaches_are_seen_however_they_are_written() {
     for (module, source, expected) in [
-        ("ptx", "use crate::{case::Site, toolkit::{Tool}};", 1),
-        ("ptx/site", "fn f() { super::super::cli::run(); super::cli(); }", 1),
-        ("ptx", "mod inner { use super::cli; use super::super::worker; }", 1),
-        ("ptx", "use std::{fmt, fs, time::{Duration, Instant}};", 2),
-        ("ptx", r#"fn f() { println!("{}", path.exists()); tokio::spawn(x); }"#, 3),
-        ("ptx", r#"/* std::fs */ const A: &str = concat!("tokio::", env!("X"));"#, 0),
-        ("ptx", "#[cfg(test)] mod tests { use std::fs; } use std::env;", 1),
+        ("rewrite", "use crate::{case::Site, toolkit::{Tool}};", 1),
+        ("rewrite/site", "fn f() { super::super::cli::run(); super::cli(); }", 1),
+        ("rewrite", "mod inner { use super::cli; use super::super::worker; }", 1),
+        ("rewrite", "use std::{fmt, fs, time::{Duration, Instant}};", 2),
+        ("rewrite", r#"fn f() { println!("{}", path.exists()); tokio::spawn(x); }"#, 3),
+        ("rewrite", r#"/* std::fs */ const A: &str = concat!("tokio::", env!("X"));"#, 0),
+        ("rewrite", "#[cfg(test)] mod tests { use std::fs; } use std::env;", 1),
         ("toolkit", "use std::fs; use crate::error; use crate::supervisor;", 1),
         ("cli", "use crate::worker;", 0),
     ] {

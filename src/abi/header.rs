@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use super::{mailbox, slot, table, wire};
+use super::{closed, machine_code, mailbox, slot, table, wire};
 
 pub trait InC {
     fn declare(variable: &str) -> String;
@@ -76,6 +76,7 @@ fn header() -> String {
         ("Bank", wire::BANK),
         ("StateBytes", mailbox::STATE_BYTES as u32),
         ("MailboxBytes", mailbox::MAILBOX_BYTES as u32),
+        ("MailboxStride", machine_code::MAILBOX_STRIDE as u32),
         ("MailPieceBytes", wire::MAIL_PIECE_BYTES as u32),
         ("HeartbeatUs", wire::HEARTBEAT.as_micros() as u32),
     ];
@@ -83,6 +84,8 @@ fn header() -> String {
     let parts = [
         START.into(),
         format!("#define TABLE_PREFIX \"{}\"\n#define FAULT_CODES {faults}\n", table::PREFIX),
+        format!("#define CLOSED_LIBRARIES \"{}\"\n", closed::LIBRARIES.join("\", \"")),
+        format!("#define MAILBOXES_AT {:#x}\n", machine_code::MAILBOXES_AT),
         c_enum("TableNumber", &tables),
         c_enum("Size", &memory),
         wire::MessageKind::define(),

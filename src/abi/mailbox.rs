@@ -8,6 +8,7 @@ use std::mem::offset_of;
 use serde::{Deserialize, Serialize};
 
 use super::SiteId;
+use super::machine_code::MARK_BYTES;
 use super::shared::shared_struct;
 use super::slot::PLANS;
 use super::table::SiteInfo;
@@ -96,6 +97,8 @@ pub struct MailboxReader {
     renewed: HashMap<usize, u64>,
     /// The launches in which a stall has fired.
     pub stalled_launches: u64,
+    /// Of a mark that says that a stall has fired.
+    mark_bytes: usize,
 }
 
 /// A fused wait that has outlasted a beat, and has not ended.
@@ -107,7 +110,17 @@ pub struct Standing {
 
 impl MailboxReader {
     pub fn new(bytes: usize) -> MailboxReader {
-        MailboxReader { words: vec![0; bytes / 4], renewed: HashMap::new(), stalled_launches: 0 }
+        let (words, renewed) = (vec![0; bytes / 4], HashMap::new());
+        MailboxReader { words, renewed, stalled_launches: 0, mark_bytes: 1 }
+    }
+
+    pub fn of_machine_code() -> MailboxReader {
+        MailboxReader { mark_bytes: MARK_BYTES, ..MailboxReader::new(MAILBOX_BYTES) }
+    }
+
+    /// The stalls with an index below this can say that they fired.
+    pub fn fired_indexes(&self) -> usize {
+        FIRED_INDEXES / self.mark_bytes
     }
 
     /// Takes in what lay at this word at the host's `look`, which counts up.
@@ -119,7 +132,7 @@ impl MailboxReader {
                 byte @ MAILBOX_RECORDS..MAILBOX_STALLED => {
                     _ = self.renewed.insert((byte - MAILBOX_RECORDS) / RECORD_BYTES, look)
                 }
-                MAILBOX_STALLED..MAILBOX_FIRED => self.stalled_launches += 1,
+                MAILBOX_STALLED..MAILBOX_FIRED if new != 0 => self.stalled_launches += 1,
                 _ => {}
             }
         }
@@ -139,7 +152,8 @@ impl MailboxReader {
 
     pub fn has_fired(&self, index: usize) -> bool {
         let bytes: &[u8] = bytemuck::cast_slice(&self.words);
-        bytes.get(MAILBOX_FIRED + index).is_some_and(|&byte| byte != 0)
+        let marks = bytes.get(MAILBOX_FIRED..).unwrap_or_default();
+        marks.chunks(self.mark_bytes).nth(index).is_some_and(|mark| mark.iter().any(|&it| it != 0))
     }
 
     /// The most that any wait has lasted, whether or not it still stands.

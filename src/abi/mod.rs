@@ -5,9 +5,11 @@
 //! Built programs outlive releases, so what a kernel reads or writes changes only with the version of
 //! its [`table`].
 
+pub mod closed;
 pub mod fault;
 #[cfg(test)]
 mod header;
+pub mod machine_code;
 pub mod mailbox;
 mod shared;
 pub mod slot;

@@ -133,14 +133,48 @@ pub struct Table {
     pub density: Density,
     #[serde(default)]
     pub is_traced: bool,
+    /// Its [machine code](super::machine_code) was patched, unless it was left alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_machine_code: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_alone: Option<LeftAlone>,
+}
+
+/// Why a kernel's machine code was not patched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "kebab-case")]
+pub enum LeftAlone {
+    #[error("it has no instruction that could race")]
+    NoSites,
+    #[error("it uses the registers UR0 to UR3, which stressd's stalls need")]
+    UsesScratchRegisters,
+    #[error("its machine code does not begin as that of ptxas does")]
+    Unusual,
 }
 
 impl Table {
+    pub fn new(sites: Vec<SiteInfo>, density: Density, is_traced: bool) -> Table {
+        Table { sites, density, is_traced, is_machine_code: false, left_alone: None }
+    }
+
+    /// A patched kernel's table leaves its long name out of each site.
+    pub fn sites_in(self, kernel: &str) -> Vec<SiteInfo> {
+        let mut sites = self.sites;
+        for info in sites.iter_mut().filter(|info| info.site.function.is_empty()) {
+            Arc::make_mut(&mut info.site).function = kernel.into();
+        }
+        sites
+    }
+
     pub fn encode(&self, is_entry: bool, calls: &BTreeSet<String>) -> Vec<u8> {
+        self.encode_from(if is_entry { 0 } else { UNNUMBERED }, calls)
+    }
+
+    pub fn encode_from(&self, site_base: u32, calls: &BTreeSet<String>) -> Vec<u8> {
         let calls: Vec<u8> = calls.iter().flat_map(|name| name.bytes().chain([0])).collect();
         let head = TableHead {
             version: VERSION,
-            site_base: if is_entry { 0 } else { UNNUMBERED },
+            site_base,
             sites: self.sites.len() as u32,
             calls_bytes: calls.len() as u32,
             ..TableHead::default()
@@ -188,7 +222,7 @@ mod tests {
     fn a_table_is_read_back_and_another_version_is_named() {
         let site = Site::example("bar.sync", 3, "sync();").into();
         let sites = vec![SiteInfo { site, copies: 1, fuse: None, has_parity: false }];
-        let table = Table { sites, density: Density::SyncOnly, is_traced: false };
+        let table = Table::new(sites, Density::SyncOnly, false);
         let mut bytes = table.encode(true, &["callee".into()].into());
         bytes.extend([0; 3]);
         assert_eq!((Table::decode(&bytes), Table::base(&bytes)), (Ok(table.clone()), Some(0)));

@@ -62,19 +62,32 @@ pub fn typical(workload: &str, device: &Device) -> Result<Case> {
     Ok(Case { conditions, ..drawn.context("no case was drawn")? })
 }
 
+/// How a kernel is built for a race.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum KernelForm {
+    Untouched,
+    Rewritten,
+    Patched,
+}
+
 impl Bench<'_> {
-    /// The median time of a launch of each, in microseconds. The flag leaves a kernel untouched.
-    pub(super) fn race(&mut self, rivals: &[(&Case, bool)]) -> Result<Vec<f64>> {
+    /// The median time of a launch of each, in microseconds.
+    pub(super) fn race(&mut self, rivals: &[(&Case, KernelForm)]) -> Result<Vec<f64>> {
         let mut times = vec![Vec::new(); rivals.len()];
         for _ in 0..ROUNDS {
-            for (times, &(case, untouched)) in times.iter_mut().zip(rivals) {
-                self.executor.untouched = untouched;
+            for (times, &(case, form)) in times.iter_mut().zip(rivals) {
+                self.build_as(form)?;
                 times.push(self.pass(case)?.burst_ns / u64::from(case.conditions.burst));
             }
         }
-        self.executor.untouched = false;
+        self.build_as(KernelForm::Rewritten)?;
         let median = |mut times: Vec<u64>| *times.select_nth_unstable(ROUNDS / 2).1 as f64 / 1e3;
         Ok(times.into_iter().map(median).collect())
+    }
+
+    pub(super) fn build_as(&mut self, form: KernelForm) -> Result<()> {
+        self.executor.untouched = form == KernelForm::Untouched;
+        self.executor.patch_machine_code(form == KernelForm::Patched)
     }
 
     /// The fastest of them here, untouched.
@@ -82,7 +95,8 @@ impl Bench<'_> {
         let mut cases: Vec<Case> =
             fast_tma().into_iter().map(|params| cube("tma", params, side)).collect();
         cases.retain(|case| self.executor.recipe(case).is_ok());
-        let times = self.race(&cases.iter().map(|case| (case, true)).collect::<Vec<_>>())?;
+        let times =
+            self.race(&cases.iter().map(|case| (case, KernelForm::Untouched)).collect::<Vec<_>>())?;
         tracing::debug!(side, ?times, "the variants of tma");
         let best = cases.into_iter().zip(times).min_by(|a, b| a.1.total_cmp(&b.1));
         Ok(best.context(CannotRun("no fast variant of tma suits this GPU".into()))?.0)
@@ -94,8 +108,22 @@ impl Bench<'_> {
         self.overhead(&tma)
     }
 
+    pub(super) fn patching(&mut self) -> Result<()> {
+        let proven = self.session.prove_patching(&self.executor.gpu);
+        proven.map_err(|why| {
+            CannotRun(format!("the check of patched machine code failed: {why:#}"))
+        })?;
+        for case in [cube("gemm", large_ring(), 4096), self.best_tma(4096)?] {
+            let times =
+                self.race(&[(&case, KernelForm::Patched), (&case, KernelForm::Untouched)])?;
+            let name = format!("{} 4096³, patched as machine code, with no stall", case.workload);
+            self.record(name, times[0], "µs").beside("the same untouched", times[1]);
+        }
+        Ok(())
+    }
+
     fn overhead(&mut self, case: &Case) -> Result<()> {
-        let times = self.race(&[(case, false), (case, true)])?;
+        let times = self.race(&[(case, KernelForm::Rewritten), (case, KernelForm::Untouched)])?;
         let sites = self.sites(case)?.len();
         self.record(format!("{} 4096³, rewritten, with no stall", case.workload), times[0], "µs")
             .beside("the same untouched", times[1])
@@ -108,7 +136,8 @@ impl Bench<'_> {
         let call = call.with("a_transposed", 1_u32).with("workspace", 32_u32 << 20);
         for side in [4096, 8192] {
             let (tma, library) = (self.best_tma(side)?, cube("cublaslt", call.clone(), side));
-            let times = self.race(&[(&tma, true), (&library, true)])?;
+            let times =
+                self.race(&[(&tma, KernelForm::Untouched), (&library, KernelForm::Untouched)])?;
             let tflops = |us: f64| 2.0 * f64::from(side).powi(3) / us / 1e6;
             self.record(format!("best tma variant, bf16 {side}³"), tflops(times[0]), "TFLOP/s")
                 .beside("cuBLASLt's first choice", tflops(times[1]))

@@ -41,6 +41,8 @@ pub enum Group {
     DefaultRun,
     /// What rewriting costs a kernel
     Rewriting,
+    /// What patching its machine code costs a kernel
+    Patching,
     /// The best `tma` variant, beside cuBLASLt
     TmaSpeed,
     /// The time from a hang with no fuse to the next worker's first launch
@@ -115,7 +117,7 @@ impl Bench<'_> {
         self.go_on()?;
         self.executor.announce(&format!("measuring {}", self.group));
         // An error in the last group can have left either behind.
-        self.executor.untouched = false;
+        self.build_as(kernels::KernelForm::Rewritten)?;
         self.executor.abandon()?;
         match self.group {
             Group::Calibration => self.calibration(),
@@ -126,6 +128,7 @@ impl Bench<'_> {
             Group::LibraryRate => self.library_rate(),
             Group::DefaultRun => self.default_run(),
             Group::Rewriting => self.rewriting(),
+            Group::Patching => self.patching(),
             Group::TmaSpeed => self.tma_speed(),
             Group::Recovery => self.recovery(),
         }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use fastrand::Rng;
 
+use super::kernels::KernelForm;
 use super::{Bench, require_pass};
 use crate::case::{Case, Conditions, Params, Site};
 use crate::hunt::workloads::gpu::IN_FLIGHT;
@@ -123,7 +124,7 @@ impl Bench<'_> {
             if round > 0 {
                 k = ((f64::from(k) * KERNEL_US / bare_us) as u32).clamp(64, 1 << 16);
             }
-            bare_us = self.race(&[(&gemm(k, 256), true)])?[0];
+            bare_us = self.race(&[(&gemm(k, 256), KernelForm::Untouched)])?[0];
         }
         let case = gemm(k, BURST);
         self.pass(&case)?;

@@ -191,6 +191,11 @@ fn elided(text: &str, most: usize) -> String {
     start.iter().chain(&['…']).chain(end).collect()
 }
 
+/// By the pattern of `--kernel`, if there is one.
+pub fn is_wanted(pattern: Option<&regex::Regex>, symbol: &str) -> bool {
+    pattern.is_none_or(|name| name.is_match(symbol) || name.is_match(&demangled(symbol)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use builds::{Build, Builds};
 pub use conditions::{CoRunner, Conditions, Need};
-pub use kernel_name::{demangled, distinct_names, short_name};
+pub use kernel_name::{distinct_names, is_wanted, short_name};
 pub use params::{Invalid, Params, Value};
 pub use plan::{Pick, Plan, Stall, Visits};
 pub use program::{Part, Program, ProgramKernel};

@@ -30,6 +30,9 @@ pub struct Program {
     pub builds: Builds,
     #[serde(default)]
     pub without: BTreeSet<Part>,
+    /// Modules that come as machine code are patched. Release 0.1.0 patched none.
+    #[serde(default)]
+    pub patches: bool,
 }
 
 /// A part of what stressd puts into a command's environment. One that breaks the command is left out.

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::short_name;
+
 /// One source line of an inline chain.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Frame {
@@ -75,7 +77,8 @@ fn without_launcher(chain: &[Frame]) -> &[Frame] {
 pub struct Site {
     /// The entry or `.func` that holds it.
     pub function: String,
-    /// The instruction's name and state space, such as `ld.shared` or `mbarrier.try_wait`.
+    /// The instruction's name and state space, such as `ld.shared` or `mbarrier.try_wait`; in
+    /// machine code its name alone, such as `LDS`.
     pub opcode: String,
     /// The inline chain, innermost first. Empty for PTX with no line information.
     pub frames: Vec<Frame>,
@@ -85,6 +88,9 @@ pub struct Site {
     /// these lines, and so has a site that was stored without this field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compiled_frames: Option<Vec<Frame>>,
+    /// Of the instruction in its kernel, if that came as machine code. Each copy is then a site of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u32>,
 }
 
 impl Site {
@@ -171,7 +177,15 @@ impl fmt::Display for Site {
                 write!(f, "{} at {own} (from {outer})", self.opcode)
             }
             (Some(own), _) => write!(f, "{} at {own}", self.opcode),
-            _ => write!(f, "{} #{} in {}", self.opcode, self.ordinal, self.function),
+            _ => match self.offset {
+                Some(offset) => write!(
+                    f,
+                    "{} at offset {offset:#x} of {}",
+                    self.opcode,
+                    short_name(&self.function)
+                ),
+                None => write!(f, "{} #{} in {}", self.opcode, self.ordinal, self.function),
+            },
         }
     }
 }
@@ -183,7 +197,14 @@ impl Site {
         let frame =
             Frame { file: "kernel.cu".into(), line, text: text.into(), nth: 0, library: false };
         let (function, opcode) = ("kernel".into(), opcode.into());
-        Site { function, opcode, frames: vec![frame], ordinal: 0, compiled_frames: None }
+        Site {
+            function,
+            opcode,
+            frames: vec![frame],
+            ordinal: 0,
+            compiled_frames: None,
+            offset: None,
+        }
     }
 }
 

@@ -219,11 +219,15 @@ pub enum CorpusCommand {
 
 #[derive(Args)]
 pub struct SitesArgs {
+    /// A .cu or .ptx file, a cubin, a fat binary, a program or a shared library
     pub file: PathBuf,
-    /// Write the rewritten PTX. Unless stressd gives it stalls, it runs as the original does
-    #[arg(long, value_name = "OUT.ptx")]
+    /// Write the rewritten PTX or cubin. Unless stressd gives it stalls, it runs as the original does
+    #[arg(long, value_name = "OUT")]
     pub emit: Option<PathBuf>,
-    /// The target that a .cu file is compiled for
+    /// List only the kernels whose name or symbol matches, and of machine code patch only those
+    #[arg(long, value_name = "REGEX")]
+    pub kernel: Option<regex::Regex>,
+    /// The target that a .cu file is compiled for, or the GPU whose machine code is taken from a file with several
     #[arg(long, default_value = "sm_90a", value_parser = arch)]
     pub arch: String,
     /// A macro for a .cu file

@@ -59,6 +59,9 @@ pub struct ExecArgs {
     /// Keep the end of the command's cuBLASLt log with a finding, for `run --cublaslt-log`
     #[arg(long)]
     keep_cublaslt_log: bool,
+    /// Leave kernels that come as machine code as they are, and stall only those with PTX
+    #[arg(long)]
+    no_patching: bool,
     /// The same seed gives the same stalls [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -125,6 +128,7 @@ pub fn hunt(app: &App, options: &ExecArgs) -> Result<Exit> {
         fail_on,
         force_waits,
         timeout,
+        patches: !options.no_patching,
         ..program_here(&options.command)?
     };
     let length = app.config.run.length;

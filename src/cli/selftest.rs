@@ -35,7 +35,7 @@ fn specimen(name: &str) -> Result<&'static str, String> {
 impl SelftestArgs {
     pub fn asked_for(&self) -> selftest::Selftest {
         let seed = self.seed.unwrap_or_else(fresh_seed);
-        selftest::Selftest { seed, faults: self.faults, only: self.specimen.clone() }
+        selftest::Selftest { seed, faults: self.faults, patches: true, only: self.specimen.clone() }
     }
 }
 

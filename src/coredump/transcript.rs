@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::listing::Disassembly;
+use super::listing::{ADDED, Disassembly};
 use crate::verdict::{SourceLine, Triage, WarpGroup, WarpId};
 
 const WARPS_NAMED: usize = 8;
@@ -107,7 +107,9 @@ impl Transcript {
                 names.join(", ")
             ));
         }
-        if groups.iter().any(|group| group.at.is_empty() && group.instruction.is_some()) {
+        if groups.iter().any(|group| {
+            group.at.is_empty() && group.instruction.as_ref().is_some_and(|it| it != ADDED)
+        }) {
             missing.push("some code has no source lines: it was built without -lineinfo".into());
         }
         let unlisted = self.warps.iter().filter(|warp| listing.at(warp.pc).is_none()).count();

@@ -97,7 +97,7 @@ impl Session {
             .then_some(calibration)
     }
 
-    fn driver(&self) -> String {
+    pub(super) fn driver(&self) -> String {
         let version = self.machine.driver.as_deref().unwrap_or("unknown");
         format!("{version}, CUDA {}", self.machine.cuda)
     }

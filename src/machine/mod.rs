@@ -3,6 +3,7 @@
 mod calibrate;
 mod event;
 mod lock;
+mod patching;
 mod session;
 
 use std::ffi::OsString;

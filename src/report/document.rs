@@ -228,6 +228,13 @@ fn program_steps(context: &Context) -> Vec<Option<Block>> {
              the program passes, lengthen it. A hang that it brings on does not end by itself.",
         ));
     }
+    for leads in finding.leads.iter().filter(|leads| !leads.instructions.is_empty()) {
+        blocks.push(text(
+            "The kernel has no source lines, which a build with `-lineinfo` would give it. The stall \
+             comes just before the marked instruction.",
+        ));
+        blocks.push(Some(Block::Commands(leads.instructions.join("\n"))));
+    }
     let replay = code(format!("stressd replay {}", finding.id()));
     let plan = match finding.minimal {
         Some(_) => "the stored plan",

@@ -22,7 +22,7 @@ use crate::hunt::summary::{GpuSummary, SkippedWorkload, Summary, Verdict};
 use crate::machine::Session;
 use crate::target::worker::{Executor, Mode, Trial};
 use crate::target::{Budget, Outcome, Target};
-use crate::verdict::{FailureKind, Rate};
+use crate::verdict::{FailureKind, Rate, Signature};
 use crate::workload::{self, Workload};
 
 /// A specimen that has not failed by then is missed.
@@ -37,6 +37,8 @@ pub struct Selftest {
     pub seed: u64,
     /// Also run the specimens that raise a device exception.
     pub faults: bool,
+    /// Also hunt each one with its machine code patched.
+    pub patches: bool,
     /// Empty for all.
     pub only: Vec<&'static str>,
 }
@@ -47,26 +49,23 @@ impl Selftest {
         let mut gpu = crate::hunt::GpuSummary::untested(&executor.gpu);
         let mut ledger = Ledger::new(Corpus::at(&session.config.corpus.join(FOLDER)));
         ledger.corpus.require_writable()?;
-        let (mut rows, pairs) = (Vec::new(), self.pairs(executor, &mut gpu.skipped)?);
-        let compile = |executor: &Executor, pair: &[&'static dyn Workload; 2]| {
-            pair.map(|workload| Pursuit::new(session, executor, workload, self.seed))
-        };
-        let mut ahead = pairs.first().map(|pair| compile(executor, pair));
-        let mut interrupted = false;
-        for (index, [specimen, _]) in pairs.iter().enumerate() {
-            let next = pairs.get(index + 1).map(|pair| compile(executor, pair));
-            let Some(pursuits) = std::mem::replace(&mut ahead, next) else { break };
-            executor.announce(&format!("hunting in {}", specimen.name()));
-            match examine(session, executor, *specimen, pursuits, &mut ledger) {
-                Ok(row) if !session.cancel.is_due() => rows.push(row),
-                Err(error) if !error.is::<Cancelled>() => return Err(error),
-                _ => {
-                    interrupted = true;
-                    break;
+        let pairs = self.pairs(executor, &mut gpu.skipped)?;
+        let (rows, mut interrupted) = self.hunt(session, executor, &pairs, Some(&mut ledger))?;
+        let (mut patched, mut patching_is_off) = (Vec::new(), None);
+        if self.patches && !interrupted && !pairs.is_empty() {
+            match session.prove_patching(&executor.gpu) {
+                Ok(()) => {
+                    executor.patch_machine_code(true)?;
+                    // No command could replay their findings, which are therefore not stored.
+                    (patched, interrupted) = self.hunt(session, executor, &pairs, None)?;
+                    executor.patch_machine_code(false)?;
                 }
+                Err(error) if error.is::<Cancelled>() => interrupted = true,
+                Err(error) => patching_is_off = Some(format!("{error:#}")),
             }
         }
-        let (exit, verdict) = match rows.iter().all(Row::holds) {
+
+        let (exit, verdict) = match rows.iter().chain(&patched).all(Row::holds) {
             false => (Exit::Failed, Verdict::Error),
             true if interrupted || rows.is_empty() => (Exit::CannotRun, Verdict::NotTested),
             true => (Exit::Clean, Verdict::Clean),
@@ -78,7 +77,32 @@ impl Selftest {
             GpuSummary { exit, verdict, trials, launches, ..gpu },
             ledger.entries.iter().map(Found::of).collect(),
         );
-        Ok(Proof { summary, specimens: rows })
+        Ok(Proof { summary, specimens: rows, patched, patching_is_off })
+    }
+
+    /// Returns also whether it was interrupted.
+    fn hunt(
+        &self,
+        session: &Session,
+        executor: &mut Executor,
+        pairs: &[[&'static dyn Workload; 2]],
+        mut ledger: Option<&mut Ledger>,
+    ) -> Result<(Vec<Row>, bool)> {
+        let compile = |executor: &Executor, pair: &[&'static dyn Workload; 2]| {
+            pair.map(|workload| Pursuit::new(session, executor, workload, self.seed))
+        };
+        let (mut rows, mut ahead) = (Vec::new(), pairs.first().map(|pair| compile(executor, pair)));
+        for (index, [specimen, _]) in pairs.iter().enumerate() {
+            let next = pairs.get(index + 1).map(|pair| compile(executor, pair));
+            let Some(pursuits) = std::mem::replace(&mut ahead, next) else { break };
+            executor.announce(&format!("hunting in {}", specimen.name()));
+            match examine(session, executor, *specimen, pursuits, ledger.as_deref_mut()) {
+                Ok(row) if !session.cancel.is_due() => rows.push(row),
+                Err(error) if !error.is::<Cancelled>() => return Err(error),
+                _ => return Ok((rows, true)),
+            }
+        }
+        Ok((rows, false))
     }
 
     /// Each specimen that can run here, with its twin.
@@ -111,14 +135,14 @@ fn examine(
     executor: &mut Executor,
     specimen: &'static dyn Workload,
     [of_specimen, of_twin]: [Pursuit; 2],
-    ledger: &mut Ledger,
+    mut ledger: Option<&mut Ledger>,
 ) -> Result<Row> {
     let found = of_specimen.run(executor, SEARCH_LIMIT, true)?;
     let case = found.hit.as_ref().map(|hit| hit.case.clone());
     let unstalled = case.as_ref().map(|case| unstalled(session, executor, case)).transpose()?;
     let needed = found.hit.as_ref().map_or(Duration::ZERO, |_| found.elapsed);
     let twin = of_twin.run(executor, TWIN_LIMIT.max(2 * needed), true)?;
-    let twin_verdict = match store(session, executor, twin.hit, ledger)? {
+    let twin_verdict = match store(session, executor, twin.hit, ledger.as_deref_mut())? {
         Some(_) => Twin::Flagged,
         None if twin.launches == 0 => Twin::NotTested,
         None => Twin::Clean,
@@ -163,10 +187,13 @@ fn store(
     session: &Session,
     executor: &Executor,
     hit: Option<Trial>,
-    ledger: &mut Ledger,
+    ledger: Option<&mut Ledger>,
 ) -> Result<Option<FailureKind>> {
     let Some(Trial { case, outcome: Outcome::Failed(failure), capture, .. }) = hit else {
         return Ok(None);
+    };
+    let Some(ledger) = ledger else {
+        return Ok(Some(Signature::of(&case.workload, &failure).kind));
     };
     let budget = Budget::for_failure(&failure, &session.config.minimize);
     let (stored, new) =

@@ -14,6 +14,10 @@ pub struct Proof {
     #[serde(flatten)]
     pub summary: Summary,
     pub specimens: Vec<Row>,
+    /// The same, built as they are and then patched as machine code.
+    pub patched: Vec<Row>,
+    /// Why the check failed that comes before those.
+    pub patching_is_off: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -52,6 +56,12 @@ impl Row {
     }
 }
 
+/// The specimens that were found, and the fixed versions that were flagged.
+fn tally(rows: &[Row]) -> (usize, usize) {
+    let flagged = rows.iter().filter(|row| row.twin == Twin::Flagged);
+    (rows.iter().filter(|row| row.found).count(), flagged.count())
+}
+
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Row { name, seconds, launches, twin_launches, .. } = self;
@@ -71,7 +81,7 @@ impl fmt::Display for Row {
 
 impl fmt::Display for Proof {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Proof { summary, specimens } = self;
+        let Proof { summary, specimens, patched, patching_is_off } = self;
         for gpu in &summary.gpus {
             writeln!(f, "GPU {}, {} ({})", gpu.index, gpu.name, gpu.uuid)?;
         }
@@ -80,6 +90,13 @@ impl fmt::Display for Proof {
             "specimen          found as      seconds  launches    no stalls  with the bug fixed"
         )?;
         specimens.iter().try_for_each(|row| row.fmt(f))?;
+        if !patched.is_empty() {
+            writeln!(f, "and patched as machine code, with no fuses:")?;
+        }
+        patched.iter().try_for_each(|row| row.fmt(f))?;
+        if let Some(why) = patching_is_off {
+            writeln!(f, "Machine code is not patched on this GPU, since its check failed: {why}")?;
+        }
         for SkippedWorkload { workload, reason } in summary.gpus.iter().flat_map(|gpu| &gpu.skipped)
         {
             writeln!(f, "{workload} was not run: {reason}")?;
@@ -90,8 +107,7 @@ impl fmt::Display for Proof {
             _ if summary.interrupted => "INTERRUPTED",
             _ => "NOT TESTED",
         };
-        let found = specimens.iter().filter(|row| row.found).count();
-        let flagged = specimens.iter().filter(|row| row.twin == Twin::Flagged).count();
+        let (found, flagged) = tally(specimens);
         writeln!(
             f,
             "\n{verdict}, with seed {}: {found} of {} specimens found, and {flagged} of \
@@ -99,6 +115,14 @@ impl fmt::Display for Proof {
             summary.seed,
             specimens.len()
         )?;
+        if !patched.is_empty() {
+            let (found, flagged) = tally(patched);
+            writeln!(
+                f,
+                "As machine code: {found} of {} found, and {flagged} flagged.",
+                patched.len()
+            )?;
+        }
         let folder = summary.findings.first().and_then(|found| found.path.parent());
         folder.iter().try_for_each(|folder| writeln!(f, "The findings are in {}", folder.display()))
     }

@@ -18,15 +18,23 @@ use tempfile::NamedTempFile;
 use super::assemble::{self, Assembled, Instrumented};
 use super::cache::{KERNELS, touch};
 use super::{Finished, Toolkit, cache_dir, run_bounded};
-use crate::abi::table::{NumberedFunction, SiteInfo};
+use crate::abi::table::{Density, NumberedFunction, SiteInfo};
 use crate::cancel::Cancel;
 use crate::case::Site;
 use crate::error::{BadInput, Cancelled, CannotRun};
 use crate::recipe::KernelSource;
 use crate::rewrite::SourceFile;
 use crate::rewrite::ptx::{Rewritten, Tracing};
+use crate::rewrite::sass::{Prologue, SassOptions, Survey, SurveyedFunction, prologue_ptx};
 use crate::sync::lock;
 use crate::workload::Sources;
+
+/// A kernel whose machine code is patched has no fuses. It must end its own hangs, even if nobody is left to kill it.
+const SELF_ENDING_WAITS: &str = "
+#undef SPIN_UNTIL
+#define SPIN_UNTIL(condition) \\
+  for (const auto from = global_time(); !(condition);) if (global_time() - from > 5000000000) __trap()
+";
 
 const TOOL_DEADLINE: Duration = Duration::from_secs(600);
 /// Builds kept in memory; the others are a few milliseconds away on disk.
@@ -70,6 +78,8 @@ pub struct Compiler {
     pub toolkit: Toolkit,
     pub sources: Sources,
     pub arch: String,
+    /// Sites are added to a kernel's machine code, and not to its PTX.
+    pub patches: bool,
     cache: PathBuf,
     own_program: PathBuf,
     /// With the time of its last use.
@@ -86,6 +96,7 @@ impl Compiler {
             toolkit,
             sources,
             arch: arch.into(),
+            patches: false,
             cache,
             own_program,
             built: Mutex::default(),
@@ -167,6 +178,9 @@ impl Compiler {
                 library: !name.ends_with(".cu"),
             }
         };
+        if self.patches {
+            return self.patch(&ptx, &lookup, cancel);
+        }
         let instrumented = self.instrument(&ptx, tracing, &lookup, cancel)?;
         let is_whole = instrumented.is_all_fused();
         let Instrumented { rewritten, assembled, note, .. } = instrumented;
@@ -174,6 +188,31 @@ impl Compiler {
         ensure!(is_whole, "it cannot be rewritten: {}", note.unwrap_or_default());
         let Rewritten { sites, functions, .. } = rewritten;
         Ok(Compiled { ptx: assembled.ptx, cubin: assembled.cubin, sites, functions, note })
+    }
+
+    fn patch(
+        &self,
+        ptx: &str,
+        source: &dyn Fn(&str) -> SourceFile,
+        cancel: &Cancel,
+    ) -> Result<Compiled> {
+        let Assembled { ptx, cubin, .. } = self.assemble(ptx, cancel)?;
+        let original = fs::read(cubin)?;
+        let options = SassOptions { density: Density::Full, is_wanted: &|_| true, source };
+        let survey = Survey::of(&original, &options)?;
+        let (mut sites, mut functions) = (Vec::new(), Vec::new());
+        for SurveyedFunction { symbol, table, .. } in &survey.functions {
+            let (name, site_base) = (symbol.clone(), sites.len().try_into()?);
+            functions.push(NumberedFunction { name, is_entry: true, site_base });
+            sites.extend(table.clone().sites_in(symbol));
+        }
+        let prologue = prologue_for(&self.toolkit, survey.capability(), cancel)?.0;
+        let patched = survey.patch(&prologue)?;
+        let cubin = self.cached(&[&hex::encode(Sha256::digest(&patched))]).with_extension("cubin");
+        if !touch(&cubin) {
+            self.temporary(patched)?.persist(&cubin)?;
+        }
+        Ok(Compiled { ptx, cubin, sites, functions, note: None })
     }
 
     pub fn instrument(
@@ -190,6 +229,10 @@ impl Compiler {
         let nvrtc = self.toolkit.nvrtc()?;
         let target = format!("--gpu-architecture={}", self.arch.replace("sm_", "compute_"));
         let defines = source.defines.iter().map(|(name, value)| format!("-D{name}={value}"));
+        let ending = |header: &str| match header {
+            "ptx.cuh" if self.patches && source.rewrite => SELF_ENDING_WAITS,
+            _ => "",
+        };
         let job = serde_json::to_string(&NvrtcJob {
             library: nvrtc.path.clone(),
             name: source.file.clone(),
@@ -197,7 +240,7 @@ impl Compiler {
             headers: self
                 .sources
                 .headers()
-                .map(|(name, text)| (name.into(), text.into()))
+                .map(|(name, text)| (name.into(), [text, ending(name)].concat()))
                 .collect(),
             options: [target, "-lineinfo".into(), "-std=c++17".into()]
                 .into_iter()
@@ -245,14 +288,29 @@ impl Compiler {
     }
 
     /// Synced, since a machine that tests GPUs does crash, and a cut file would stay in the cache.
-    fn temporary(&self, text: &str) -> Result<NamedTempFile> {
+    fn temporary(&self, content: impl AsRef<[u8]>) -> Result<NamedTempFile> {
         let written = NamedTempFile::new_in(&self.cache).and_then(|mut file| {
-            file.write_all(text.as_bytes())?;
+            file.write_all(content.as_ref())?;
             file.as_file().sync_all()?;
             Ok(file)
         });
         written.with_context(|| format!("cannot write to {}", self.cache.display()))
     }
+}
+
+/// For the patcher of machine code, with the cubin that it was read from.
+pub fn prologue_for(
+    toolkit: &Toolkit,
+    capability: u32,
+    cancel: &Cancel,
+) -> Result<(Prologue, PathBuf)> {
+    let compiler =
+        Compiler::new(toolkit.clone(), Sources::default(), &format!("sm_{}0", capability / 10))?;
+    let cubin =
+        compiler.assemble(&prologue_ptx(), cancel).map_err(|error| compiler.blame(error))?.cubin;
+    let prologue =
+        Prologue::of(&fs::read(&cubin)?).map_err(|error| CannotRun(error.to_string()))?;
+    Ok((prologue, cubin))
 }
 
 /// Runs a compiler to a successful end.

@@ -28,7 +28,7 @@ use sha2::{Digest, Sha256};
 
 pub use cache::{prune_cache, prune_cache_at};
 pub use command::{Finished, run_bounded, run_bounded_on};
-pub use compile::{Compiled, Compiler, NvrtcJob, Rejected, run_tool};
+pub use compile::{Compiled, Compiler, NvrtcJob, Rejected, prologue_for, run_tool};
 use locate::{Installation, SearchRoots, library_version, numbers};
 pub use user_source::{MAX_SOURCE_BYTES, is_library, user_source};
 

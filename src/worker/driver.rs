@@ -3,12 +3,15 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
+use std::num::NonZeroUsize;
 use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::Context as _;
 use cudarc::driver::sys::{self, CUdevice_attribute, CUlaunchAttributeID};
 use cudarc::driver::{DriverError, result};
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 
 use crate::error::CannotRun;
 use crate::recipe::Launch;
@@ -103,6 +106,23 @@ impl HostMemory {
         let memory = HostMemory { address: pointer as u64, words: bytes / 4 };
         memory.write(&vec![0; memory.words]);
         Ok(memory)
+    }
+
+    /// `None` if this address is taken, or the GPU would know the memory by another.
+    pub fn at(address: u64, bytes: usize) -> Option<HostMemory> {
+        let (hint, length) = (NonZeroUsize::new(address as usize), NonZeroUsize::new(bytes)?);
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the address is only a hint, so no mapping is replaced. This one is never unmapped.
+        let pages = unsafe { mmap_anonymous(hint, length, access, MapFlags::MAP_PRIVATE) };
+        let (pages, mut on_gpu) = (pages.ok()?.as_ptr(), 0);
+        // SAFETY: the pages are this process's for good, and the driver writes one address.
+        unsafe {
+            sys::cuMemHostRegister_v2(pages, bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP)
+                .result()
+                .ok()?;
+            sys::cuMemHostGetDevicePointer_v2(&mut on_gpu, pages, 0).result().ok()?;
+        }
+        ([pages as u64, on_gpu] == [address; 2]).then_some(HostMemory { address, words: bytes / 4 })
     }
 
     /// Volatile, because the GPU may be writing.

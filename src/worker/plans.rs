@@ -6,9 +6,10 @@ use bytemuck::{bytes_of, cast_slice};
 
 use super::driver::{DeviceMemory, DriverModule, HostMemory, Stream};
 use crate::abi::SiteId;
+use crate::abi::machine_code::MAILBOXES_AT;
 use crate::abi::mailbox::{
-    CLOSE_SITES, MAILBOX_FIRED, MAILBOX_STALLED, MailboxHead, MailboxReader, STATE_BYTES,
-    STATE_CLOSE,
+    CLOSE_SITES, MAILBOX_BYTES, MAILBOX_FIRED, MAILBOX_STALLED, MailboxHead, MailboxReader,
+    STATE_BYTES, STATE_CLOSE,
 };
 use crate::abi::slot::{Burst, PLANS, RING_BYTES, SlotAddresses, SlotHeader};
 use crate::abi::table::{NumberedFunction, ring_symbol, table_symbol};
@@ -26,13 +27,14 @@ const MARKS_BYTES: usize = MAILBOX_FIRED - MAILBOX_STALLED + Plan::MAX_STALLS;
 /// The marks, and the state up to the end of its close waits.
 const DOWNLOADED_BYTES: usize = MARKS_BYTES + STATE_CLOSE + CLOSE_SITES;
 
-/// A mailbox up to its marks, which the worker keeps in device memory.
+/// Only machine code uses its marks. Those of other kernels are in device memory.
 #[derive(Clone, Copy)]
 pub struct Mailbox(HostMemory);
 
 impl Mailbox {
     pub fn new() -> Result<Mailbox> {
-        Ok(Mailbox(HostMemory::new(MAILBOX_STALLED)?))
+        let for_machine_code = HostMemory::at(MAILBOXES_AT, MAILBOX_BYTES);
+        Ok(Mailbox(for_machine_code.map_or_else(|| HostMemory::new(MAILBOX_BYTES), Ok)?))
     }
 
     pub fn read_records(self, reader: &mut MailboxReader, look: u64) {
@@ -56,7 +58,8 @@ impl<'a> Tables<'a> {
     pub fn find(job: &'a Job, module: &mut DriverModule) -> Result<Tables<'a>> {
         Invalid::unless(job.functions.len() <= MAX_FUNCTIONS, "it has over 4,096 functions")?;
         let find = |function: &'a NumberedFunction| {
-            let ring = function.is_entry.then(|| module.variable(&ring_symbol(&function.name)));
+            let has_ring = function.is_entry && !job.is_machine_code;
+            let ring = has_ring.then(|| module.variable(&ring_symbol(&function.name)));
             Ok((function, module.variable(&table_symbol(&function.name))?, ring.transpose()?))
         };
         job.functions.iter().map(find).collect::<Result<_>>().map(Tables)
@@ -77,7 +80,7 @@ impl Plans {
     }
 
     pub fn forget_the_last_job(&self) {
-        self.mailbox.0.write(&[0; MAILBOX_STALLED / 4]);
+        self.mailbox.0.write(&[0; MAILBOX_BYTES / 4]);
         self.downloaded.write(&[0; DOWNLOADED_BYTES / 4]);
     }
 
@@ -131,7 +134,12 @@ impl Plans {
     }
 
     /// Once the job's work has ended.
-    pub fn read(&self) -> MailboxReader {
+    pub fn read(&self, job: &Job) -> MailboxReader {
+        if job.is_machine_code {
+            let mut reader = MailboxReader::of_machine_code();
+            reader.update(0, &self.mailbox.0.read::<{ MAILBOX_BYTES / 4 }>(0), 0);
+            return reader;
+        }
         let mut reader = MailboxReader::new(MAILBOX_STALLED + MARKS_BYTES);
         reader.update(0, &self.mailbox.0.read::<HEAD_WORDS>(0), 0);
         if reader.was_forced() {

@@ -67,7 +67,7 @@ impl JobRunner {
         // Whatever was queued before an error must end before its memory is used again.
         self.progress.step(Phase::Waiting);
         let exception = driver::synchronize().err().map(|error| error.0);
-        let mailbox = self.plans.read();
+        let mailbox = self.plans.read(job);
         report.fired = (0..job.stalls.len()).filter(|&index| mailbox.has_fired(index)).collect();
         report.close_waits = self.plans.close_waits();
         let fault = exception.and_then(|error| Fault::of(error as u32, mailbox.last_launch()));

@@ -86,9 +86,9 @@ fn the_verdict_gives_the_stalled_shares_and_ranks_the_missed_kernels_by_time() {
     assert!((0.15..0.35).contains(&share("gpu_time")), "{summary:#}");
     let names: Vec<_> = items(&summary["kernels"]).iter().map(|it| &it["name"]).collect();
     assert_eq!(names, ["cudnn_sdpa", "healthy", "at::native::kernel", "mine"]);
-    for (at, step) in [(0, "--cublaslt-log"), (2, "torch.compile"), (3, "stressd nvcc")] {
+    for (at, step) in [(0, "--cublaslt-log"), (2, "stressd nvcc"), (3, "stressd nvcc")] {
         assert!(summary["kernels"][at]["to_reach_it"].to_string().contains(step), "{summary:#}");
     }
     let text = machine.exec("--runs 1", &steps).exits(0);
-    text.prints("of the GPU's time").prints("[1]  cudnn_sdpa").prints("[3]  mine");
+    text.prints("of the GPU's time").prints("[1]  cudnn_sdpa").prints("[2]  mine");
 }

@@ -9,7 +9,7 @@ macro_rules! programs {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../programs/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 19] = programs![
+const SOURCES: [(&str, &str); 21] = programs![
     "behaviours.cu",
     "bounds.cu",
     "check.h",
@@ -21,6 +21,7 @@ const SOURCES: [(&str, &str); 19] = programs![
     "empty_count.cu",
     "handover.cu",
     "nvrtc.cpp",
+    "ops.py",
     "peer_read.cu",
     "phase_lap.cu",
     "product.h",
@@ -28,6 +29,7 @@ const SOURCES: [(&str, &str); 19] = programs![
     "semaphore_reset.cu",
     "train.py",
     "triton_lock.py",
+    "wheels.py",
     "wgmma_refill.py"
 ];
 
@@ -134,7 +136,7 @@ impl Bench {
     }
 }
 
-fn check_each<T>(all: impl IntoIterator<Item = T>, check: impl Fn(T)) {
+pub fn check_each<T>(all: impl IntoIterator<Item = T>, check: impl Fn(T)) {
     let checks = all.into_iter().map(|one| catch_unwind(AssertUnwindSafe(|| check(one))));
     assert_eq!(checks.filter(Result::is_err).count(), 0, "programs failed, as shown above");
 }
@@ -166,6 +168,44 @@ fn exec_finds_wrong_results() {
 #[ignore = "needs a Hopper GPU"]
 fn exec_finds_hangs() {
     finds_each("hang");
+}
+
+/// With plain nvcc, and with no PTX.
+fn build_plainly(bench: &Bench, programs: &[&Buggy], defines: &str) {
+    let build = |program: &Buggy| {
+        let mut nvcc = Command::new(bench.tool("nvcc"));
+        nvcc.args(["-gencode=arch=compute_90a,code=sm_90a", "-lineinfo", "-DGUARDED"]);
+        Ran::of(nvcc.args(program.build(defines).split_whitespace()).current_dir(&bench.0))
+            .exits(0);
+    };
+    std::thread::scope(|scope| programs.iter().for_each(|it| _ = scope.spawn(|| build(it))));
+}
+
+fn finds_each_in_machine_code(kind: &str) {
+    let (bench, programs) =
+        (Bench::with_programs(), Vec::from_iter(BUGGY.iter().filter(|it| it.kind == kind)));
+    build_plainly(&bench, &programs, "");
+    check_each(programs, |it| bench.shrinks_to_one_stall(kind, it.hunted_with, it.name));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn patched_programs_give_their_wrong_results() {
+    finds_each_in_machine_code("wrong-result");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn patched_programs_give_their_hangs() {
+    finds_each_in_machine_code("hang");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn patched_programs_pass_once_they_are_fixed() {
+    let bench = Bench::with_programs();
+    build_plainly(&bench, &BUGGY.each_ref(), "-DFIX");
+    check_each(BUGGY, |it| bench.passes(&format!("--runs 3 {}", it.hunted_with), it.name));
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! `stressd exec` and `stressd trace` on the Python programs of `tests/programs`. `python3` must have
 //! PyTorch 2.11 and its Triton.
 
+use super::exec::check_each;
 use super::*;
 
 /// A compiled model sums some gradients with atomics, in any order.
 const LOSS_TOLERANCE: f64 = 2e-3;
 
 /// Every run that came to its end has the losses of a plain one.
-fn trains_as_without_stressd(mode: &str, exit: i32) -> Value {
+fn trains_as_without_stressd(mode: &str) -> Value {
     let bench = Bench::with_programs();
     let mut plain = Command::new("python3");
     Ran::of(plain.args(["train.py", mode, "losses"]).current_dir(&bench.0)).exits(0);
@@ -17,12 +18,14 @@ fn trains_as_without_stressd(mode: &str, exit: i32) -> Value {
         read(bench.0.path(), "losses").lines().map(losses).collect()
     };
 
-    let summary = bench.run(&format!("exec --gpu 0 --runs 1 {command}")).exits(exit).json();
+    let summary = bench.run(&format!("exec --gpu 0 --runs 1 {command}")).exits(0).json();
     let after_exec = runs().len();
     let count = |field: &str| summary[field].as_u64().unwrap() as usize;
     assert_eq!(after_exec, 1 + count("controls") + count("runs"), "{summary:#}");
     assert!(summary["kernels"].to_string().contains("cudnn_generated"), "{summary:#}");
     assert_eq!(summary["notes"], json!([]));
+    // Machine code cannot be traced.
+    let exit = if mode == "eager" { 3 } else { 0 };
     let traced = bench.run(&format!("trace --gpu 0 {command}")).exits(exit).json();
     assert!(
         exit != 0 || traced["not_traced"].to_string().contains("cudnn_generated"),
@@ -38,19 +41,85 @@ fn trains_as_without_stressd(mode: &str, exit: i32) -> Value {
     summary
 }
 
+/// Only NVIDIA's own kernels, and those with no site, may be left. Returns the symbols of the others.
+fn has_stalled_all(summary: &Value) -> Vec<&str> {
+    let is_excused = |why: &str| why.contains("by its name") || why.contains("no instruction");
+    let (stalled, missed): (Vec<_>, Vec<_>) =
+        items(&summary["kernels"]).iter().partition(|kernel| kernel["not_stalled"].is_null());
+    println!(
+        "{} kernels stalled, and {} not; {}",
+        stalled.len(),
+        missed.len(),
+        summary["stalled_share"]
+    );
+    let unexcused = missed.iter().filter(|it| !is_excused(it["not_stalled"].as_str().unwrap()));
+    let unexcused = Vec::from_iter(unexcused.map(|it| (&it["symbol"], &it["not_stalled"])));
+    assert!(unexcused.is_empty() && !stalled.is_empty(), "{unexcused:#?}");
+    stalled.iter().map(|kernel| kernel["symbol"].as_str().unwrap()).collect()
+}
+
 #[test]
 #[ignore = "needs a Hopper GPU and PyTorch"]
-fn eager_training_keeps_its_losses_and_is_called_untested() {
-    assert_eq!(trains_as_without_stressd("eager", 3)["stalled_launches"], 0);
+fn eager_training_keeps_its_losses_with_all_its_own_kernels_stalled() {
+    has_stalled_all(&trains_as_without_stressd("eager"));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU, PyTorch, JAX and numba"]
+fn kernels_from_wheels_are_stalled_with_nothing_set() {
+    let bench = Bench::with_programs();
+    check_each(["flash", "jax", "numba", "load_inline"], |library| {
+        let hunt = format!("exec --gpu 0 --runs 1 -- python3 wheels.py {library}");
+        let summary = bench.run(&hunt).exits(0).json();
+        assert!(
+            has_stalled_all(&summary)
+                .iter()
+                .any(|it| library != "flash" || it.contains("flash_bwd"))
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU and PyTorch"]
+fn patching_costs_pytorch_little_time() {
+    let bench = Bench::with_programs();
+    // The first fills the system's caches.
+    for _ in 0..2 {
+        let mut plain = Command::new("python3");
+        Ran::of(plain.args(["wheels.py", "timed_flash"]).current_dir(&bench.0)).exits(0);
+    }
+    bench.run("exec --gpu 0 --runs 1 -- python3 wheels.py timed_flash").exits(0);
+    let times = read(bench.0.path(), "times");
+    println!("{times}");
+    let times = Vec::from_iter(times.split_whitespace().map(|it| it.parse::<f64>().unwrap()));
+    // The first control patches every module, and has no stall.
+    let [_, _, start_up, flash, patched_start_up, patched_flash, ..] = times[..] else { panic!() };
+    assert!(patched_start_up <= start_up + 2.0 && patched_flash <= 1.05 * flash);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU and PyTorch"]
+fn pytorchs_ops_give_the_same_results_under_stalls() {
+    let bench = Bench::with_programs();
+    let mut plain = Command::new("python3");
+    Ran::of(plain.args(["ops.py", "keep", "results"]).current_dir(&bench.0)).exits(0);
+    let hunt = "exec --gpu 0 --runs 1 --control-seconds 300 -- python3 ops.py compare results";
+    let summary = bench.run(hunt).exits(0).json();
+    let compared = read(bench.0.path(), "results.compared");
+    println!(
+        "{compared} results, {} of {} launches stalled",
+        summary["stalled_launches"], summary["launches"]
+    );
+    assert!(compared.parse::<u32>().unwrap() >= 5000);
 }
 
 #[test]
 #[ignore = "needs a Hopper GPU and PyTorch"]
 fn compiled_training_keeps_its_losses_and_is_told_what_checked_them() {
-    let summary = trains_as_without_stressd("compiled", 0);
+    let summary = trains_as_without_stressd("compiled");
     assert_eq!(summary["checked_by"], json!(["exit-status", "non-finite"]));
     let share = |of: &str| summary["stalled_share"][of].as_f64().unwrap();
-    assert!([share("launches"), share("gpu_time")].iter().all(|it| (0.02..0.9).contains(it)));
+    assert!([share("launches"), share("gpu_time")].iter().all(|it| (0.02..1.0).contains(it)));
 }
 
 #[test]

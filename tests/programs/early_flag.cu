@@ -17,7 +17,7 @@ __global__ void relay_product(const float* a, const float* b, float* d, int dept
   const int row = ticket / 2, rank = ticket % 2;
   sums[threadIdx.x] = dot<COLUMNS>(a + row * depth, b + threadIdx.x, rank * depth / 2, (rank + 1) * depth / 2);
   if (rank == 1 && threadIdx.x == 0) {
-    while (atomicExch(&flags[row], 0) == 0) {}
+    for (Guard guard; atomicExch(&flags[row], 0) == 0; guard.check()) {}
     __threadfence();
   }
   __syncthreads();

@@ -23,7 +23,7 @@ struct Ring {
 
   __device__ void produce(int tile, const float* from) {
     const int stage = tile % STAGES;
-    while (!ptx::mbarrier_try_wait_parity(&empty[stage], (tile / STAGES + 1) % 2)) {}
+    for (Guard guard; !ptx::mbarrier_try_wait_parity(&empty[stage], (tile / STAGES + 1) % 2); guard.check()) {}
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &full[stage], sizeof stages[0]);
     ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, stages[stage], from, sizeof stages[0], &full[stage]);
   }
@@ -31,7 +31,7 @@ struct Ring {
   template <class Reader>
   __device__ void consume(int tile, Reader read) {
     const int stage = tile % STAGES;
-    while (!ptx::mbarrier_try_wait_parity(&full[stage], tile / STAGES % 2)) {}
+    for (Guard guard; !ptx::mbarrier_try_wait_parity(&full[stage], tile / STAGES % 2); guard.check()) {}
     __syncwarp();
     asm volatile("bar.sync 1, %0;" ::"n"(COLUMNS) : "memory");  // every consumer has seen this phase
     read(stages[stage]);

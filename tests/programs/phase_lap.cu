@@ -26,7 +26,11 @@ __global__ void stream_tiles(const float* a, const float* b, float* d, int tiles
   prefetch(buffers[0], b, landed);
   float sum = 0;
   for (int tile = 0; tile < tiles; tile++) {
+#ifdef GUARDED
+    for (Guard guard; !landed.try_wait_parity_for(tile % 2, cuda::std::chrono::microseconds(1)); guard.check()) {}
+#else
     landed.wait_parity(tile % 2);
+#endif
 #ifdef FIX
     __syncthreads();
 #endif

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "check.h"
+#include "clock.cuh"
 
 constexpr int ROWS = 64;
 

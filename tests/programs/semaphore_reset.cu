@@ -27,7 +27,7 @@ __global__ void split_product(const float* a, const float* b, float* d, int dept
   __syncthreads();
   if (threadIdx.x == 0) {
     arrived.fetch_add(1, cuda::memory_order_release);
-    while (arrived.load(cuda::memory_order_acquire) < 2) {}
+    for (Guard guard; arrived.load(cuda::memory_order_acquire) < 2; guard.check()) {}
   }
   __syncthreads();
   if (threadIdx.x < COLUMNS / 2) {

@@ -9,6 +9,7 @@ use super::met::{Findings, Met};
 use super::repeats::Repeats;
 use super::store;
 use crate::case::{ProgramKernel, Site};
+use crate::coredump::instructions_around;
 use crate::error::CannotRun;
 use crate::finding::{Finding, Minimal, Suspect, Variation};
 use crate::findings::Found;
@@ -234,6 +235,7 @@ fn complete(
     }
     let leads = finding.leads.get_or_insert_default();
     leads.stalled_runs = repeats.stalled_runs;
+    leads.instructions = instructions_around_stall(shrunk, runner).unwrap_or_default();
     if is_minimised(shrunk, rate) {
         let (case, failure) = (store::case_of(plan), failure.clone());
         finding.minimal = Some(Minimal { case, failure, rate, complete: *complete });
@@ -242,6 +244,17 @@ fn complete(
         finding.first.case.conditions.gap_us = repeats.latest_hit().plan.gap_us;
     }
     store::name_kernel(finding, runner, repeats.hit, blamed);
+}
+
+/// Where there is no source line to show.
+fn instructions_around_stall(shrunk: &ShrunkRun, runner: &Runner) -> Option<Vec<String>> {
+    let site = site_of(shrunk).filter(|site| site.frames.is_empty() && site.offset.is_some())?;
+    let cuda_gdb = runner.session.machine.toolkit.cuda_gdb().ok()?;
+    let cancelled = || runner.session.cancel.was_signalled();
+    let cubins = runner.compilers.patched_cubins_with(&shrunk.kernel()?.symbol);
+    cubins
+        .iter()
+        .find_map(|cubin| instructions_around(&site, cubin, &cuda_gdb.path, &cancelled).ok())
 }
 
 fn suspects_of(shrunk: &ShrunkRun) -> Vec<Suspect> {

@@ -195,7 +195,14 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
         let namesakes = self.ordinals.entry((place.map(|place| place.chain), opcode.clone()));
         let ordinal = *namesakes.and_modify(|count| *count += 1).or_insert(0);
         let (frames, compiled_frames) = self.lines.frames(&opcode, self.flow.body[index].in_asm);
-        let site = Site { function: self.name.into(), opcode, frames, ordinal, compiled_frames };
+        let site = Site {
+            function: self.name.into(),
+            opcode,
+            frames,
+            ordinal,
+            compiled_frames,
+            offset: None,
+        };
         let has_parity = instruction.has("parity");
         self.sites.push(SiteInfo { site: site.into(), copies: 0, fuse: None, has_parity });
         Some(id)

@@ -8,7 +8,7 @@ mod instruction;
 mod lines;
 mod module;
 mod recording;
-mod snippets;
+pub(super) mod snippets;
 mod statement;
 mod table;
 #[cfg(test)]

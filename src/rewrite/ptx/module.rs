@@ -61,7 +61,7 @@ pub fn instrument<'a>(
         } else if is_entry || density == Density::Full {
             continue;
         }
-        let table = Table { sites: own_sites, density, is_traced };
+        let table = Table::new(own_sites, density, is_traced);
         let is_shared = function.header.text.starts_with(".weak");
         declarations += &table::declare(&table, name, is_entry, is_shared, &calls);
         if is_entry {
@@ -74,7 +74,7 @@ pub fn instrument<'a>(
     if calls_indirectly {
         let funcs = functions.iter().filter(|function| !function.is_entry);
         let funcs = funcs.map(|function| function.name.to_owned()).collect();
-        let no_sites = Table { sites: Vec::new(), density: Density::Full, is_traced };
+        let no_sites = Table::new(Vec::new(), Density::Full, is_traced);
         declarations += &table::declare(&no_sites, ANY_FUNC, false, true, &funcs);
     }
     Additions { declarations: declarations + "\n", insertions, sites, numbered }

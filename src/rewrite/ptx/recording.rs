@@ -11,7 +11,7 @@ const NOW: &str = "mov.u32 sd_e3, %globaltimer_lo;";
 
 /// Writes the code of one function.
 #[derive(Clone, Copy)]
-pub(super) struct Recorder<'a> {
+pub(in crate::rewrite) struct Recorder<'a> {
     pub slot: SlotFrom<'a>,
     pub is_entry: bool,
 }

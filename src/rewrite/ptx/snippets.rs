@@ -49,7 +49,7 @@ pub const WHO: &str = "
     shr.u32 sd_warp, sd_warp, 5;";
 
 /// Loads this warp's entry into `sd_e0`, `sd_e2` and `sd_e3`; `sd_q` says whether it has one.
-const ENTRY: &str = formatcp!("
+pub const ENTRY: &str = formatcp!("
     rem.u32 sd_a, sd_cta, sd_rows;
     mad.lo.u32 sd_a, sd_a, {ROW_BYTES}, sd_offset;
     cvt.u64.u32 sd_at, sd_a; add.u64 sd_at, sd_at, sd_slot;
@@ -61,7 +61,7 @@ const ENTRY: &str = formatcp!("
     and.b32 sd_b, sd_e5, sd_a; setp.ne.or.u32 sd_q, sd_b, 0, sd_q;");
 
 /// Loads the header's addresses, its `rows | launch << 16` and its offset.
-const HEADER: &str = formatcp!(
+pub const HEADER: &str = formatcp!(
     "
     ld.global.v2.u64 {{sd_state, sd_mail}}, [sd_slot];
     ld.global.v2.u32 {{sd_rows, sd_offset}}, [sd_slot+{ROWS_AT}];"
@@ -93,7 +93,7 @@ pub fn slot(from: SlotFrom) -> String {
 /// that claim. Only then does the launch's first thread count it. No warp waits for another. Replays
 /// of a graph may share their `%gridid`, so that thread also renews the claim. Where no launch has a
 /// slot of its own, the number does not matter and nothing is claimed.
-fn claim(SlotFrom { ring, table }: SlotFrom) -> String {
+pub fn claim(SlotFrom { ring, table }: SlotFrom) -> String {
     let (place, claim) = (ring_place(ring), 8 * RING_SLOTS);
     format!(
         "
@@ -119,8 +119,9 @@ fn claim(SlotFrom { ring, table }: SlotFrom) -> String {
     )
 }
 
-/// The launch's first thread counts it, and tells the host that it has started.
-fn count_launch(SlotFrom { ring, table }: SlotFrom) -> String {
+/// The launch's first thread counts it, and tells the host that it has started. In that thread `sd_p`
+/// is then set, and `sd_a` is the count.
+pub fn count_launch(SlotFrom { ring, table }: SlotFrom) -> String {
     let (place, claim) = (ring_place(ring), 8 * RING_SLOTS);
     format!(
         "

@@ -8,9 +8,9 @@ use regex::Regex;
 use sha2::{Digest, Sha256};
 
 use crate::abi::SiteId;
-use crate::abi::table::{Density, SiteInfo, Table};
+use crate::abi::table::{Density, LeftAlone, SiteInfo, Table};
 use crate::abi::wire::Introduction;
-use crate::case::{ProgramKernel, Site, demangled};
+use crate::case::{ProgramKernel, Site, is_wanted};
 use crate::search::Learner;
 use crate::search::program::Kernel;
 
@@ -21,6 +21,7 @@ pub enum Obstacle {
     /// Any site would change how it runs.
     NoRoomForSites,
     NothingToRace,
+    LeftAlone(LeftAlone),
     /// The command fails with its sites alone, so it runs untouched.
     FailsWithSites,
     /// What went wrong when its table was read, or its plans uploaded.
@@ -49,6 +50,7 @@ pub struct Known {
     /// Why it gets no stalls.
     pub obstacle: Option<Obstacle>,
     pub has_fewer_sites: bool,
+    pub is_machine_code: bool,
     /// `--kernel` matches it.
     pub is_wanted: bool,
     /// It can record its waits.
@@ -137,15 +139,18 @@ impl Known {
         };
         let has_fewer_sites = tables.iter().any(|table| table.density != Density::Full);
         let is_traced = tables.first().is_some_and(|table| table.is_traced);
-        let functions: Arc<[Vec<SiteInfo>]> = tables.into_iter().map(|table| table.sites).collect();
+        let is_machine_code = tables.first().is_some_and(|table| table.is_machine_code);
+        // Such a kernel has a table, and none of the code that would count its launches.
+        let left_alone = tables.first().and_then(|table| table.left_alone);
+        let tables = tables.into_iter().filter(|_| left_alone.is_none());
+        let functions: Arc<[Vec<SiteInfo>]> = tables.map(|table| table.sites_in(symbol)).collect();
         let stallable = functions.iter().flatten().filter(|info| info.copies > 0);
         let sites: Vec<_> = stallable.map(|info| info.site.clone()).collect();
-        let is_wanted =
-            wanted.is_none_or(|name| name.is_match(symbol) || name.is_match(&demangled(symbol)));
-        let obstacle = if functions.is_empty() {
-            Some(Obstacle::NotRewritten)
-        } else if !is_wanted {
+        let is_wanted = is_wanted(wanted, symbol);
+        let obstacle = if !is_wanted {
             Some(Obstacle::NotWanted)
+        } else if functions.is_empty() {
+            Some(left_alone.map_or(Obstacle::NotRewritten, Obstacle::LeftAlone))
         } else if sites.is_empty() && has_fewer_sites {
             Some(Obstacle::NoRoomForSites)
         } else {
@@ -165,6 +170,7 @@ impl Known {
             functions,
             obstacle: unreadable.map(Obstacle::Driver).or(obstacle),
             has_fewer_sites,
+            is_machine_code,
             is_wanted,
             is_traced,
             ctas: 0,

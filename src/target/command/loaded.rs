@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::kernels::{Known, Launches};
 use crate::abi::SiteId;
-use crate::abi::mailbox::{FIRED_INDEXES, MAILBOX_BYTES, MailboxReader};
+use crate::abi::mailbox::{MAILBOX_BYTES, MailboxReader};
 use crate::abi::slot::{Fuses, PLANS, Slot};
 use crate::abi::table::SiteInfo;
 use crate::abi::track::TRACK_BYTES;
@@ -80,11 +80,11 @@ impl Loaded {
             sites,
             ids,
             banks: std::array::from_fn(|bank| bank as u32 * BANK),
-            mailbox: MailboxReader::new(if is_rewritten {
-                MAILBOX_BYTES
-            } else {
-                MAIL_PIECE_BYTES
-            }),
+            mailbox: match is_rewritten {
+                true if known.is_machine_code => MailboxReader::of_machine_code(),
+                true => MailboxReader::new(MAILBOX_BYTES),
+                false => MailboxReader::new(MAIL_PIECE_BYTES),
+            },
             is_rewritten,
             cells: HashMap::new(),
             samples_times: false,
@@ -165,12 +165,13 @@ impl Loaded {
     /// The sites' come first, and the rest go to cells in the order of their launches. Index 0 is also
     /// that of an empty entry, so it means nothing.
     fn fired_index(&mut self, stall: &Stall<usize>, launch: u32) -> usize {
-        let of_site = Some(stall.site + 1).filter(|&index| index < FIRED_INDEXES).unwrap_or(0);
+        let indexes = self.mailbox.fired_indexes();
+        let of_site = Some(stall.site + 1).filter(|&index| index < indexes).unwrap_or(0);
         let Some(cell) = Cell::of(stall) else { return of_site };
         let next = 1 + self.ids.len() + self.cells.len();
         match self.cells.entry(cell) {
             Entry::Occupied(known) => known.get().0,
-            Entry::Vacant(free) if next < FIRED_INDEXES => free.insert((next, launch)).0,
+            Entry::Vacant(free) if next < indexes => free.insert((next, launch)).0,
             Entry::Vacant(_) => of_site,
         }
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use regex::Regex;
 use tempfile::TempDir;
 
@@ -81,6 +81,8 @@ pub struct Runner<'a> {
     /// The longest wait of a control that was stopped. It is enough to judge a hang's repeats by.
     pub longest_for_repeats: Option<Duration>,
     pub compilers: Compilers,
+    /// Why no machine code is patched.
+    pub patching_is_off: Option<String>,
     shim_variables: Variables,
     monitors: HashMap<String, Monitor>,
     locks: Vec<GpuLock>,
@@ -111,11 +113,24 @@ impl<'a> Runner<'a> {
         wanted: Option<Regex>,
     ) -> Result<Runner<'a>> {
         let folder = dump_folder()?;
-        let compilers = Compilers::install(
+        let mut compilers = Compilers::install(
             folder.path(),
             &session.machine.toolkit,
             session.config.quota.cache_mib,
         )?;
+        let mut patch = || {
+            ensure!(program.patches, "--no-patching was given");
+            gpus.iter()
+                .try_for_each(|gpu| session.prove_patching(gpu).context("its check failed"))?;
+            let capabilities = Vec::from_iter(gpus.iter().map(|gpu| gpu.device.capability));
+            compilers.patch(
+                &session.machine.toolkit,
+                &capabilities,
+                wanted.as_ref(),
+                &session.cancel,
+            )
+        };
+        let patching_is_off = patch().err().map(|why| format!("{why:#}"));
         let driver = shim::library_path(&folder.path().join("driver"))?;
         let mut shim_variables = vec![("LD_LIBRARY_PATH", driver)];
         // A run that is stopped would take Python's last lines with it. Unbuffered lines of several
@@ -140,6 +155,7 @@ impl<'a> Runner<'a> {
             keeps_cublaslt_log: false,
             folder,
             compilers,
+            patching_is_off,
             shim_variables,
             locks: Vec::new(),
         })

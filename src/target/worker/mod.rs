@@ -139,6 +139,18 @@ impl Executor {
         Ok(recipe)
     }
 
+    /// From now on kernels are built as they are and then patched, with no fuses; or no longer.
+    pub fn patch_machine_code(&mut self, patches: bool) -> Result<()> {
+        if patches == self.compiler.patches {
+            return Ok(());
+        }
+        let Compiler { toolkit, sources, arch, .. } = &*self.compiler;
+        let mut compiler = Compiler::new(toolkit.clone(), sources.clone(), arch)?;
+        compiler.patches = patches;
+        self.compiler = compiler.into();
+        Ok(())
+    }
+
     /// With the versions of what `case` is built from.
     pub fn environment(&self, case: &Case) -> Environment {
         let toolkit = &self.compiler.toolkit;
@@ -229,6 +241,7 @@ impl Executor {
             harness: harness.cubin.clone(),
             cubin: build.as_ref().map(|build| build.cubin.clone()),
             functions: build.iter().flat_map(|build| build.functions.clone()).collect(),
+            is_machine_code: build.is_some() && self.compiler.patches,
             cublaslt,
             is_warm_up: false,
             recipe,

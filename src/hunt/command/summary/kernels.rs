@@ -5,29 +5,13 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::case::{demangled, distinct_names, short_name};
+use crate::abi::closed::is_closed_kernel;
+use crate::abi::table::LeftAlone;
+use crate::case::{distinct_names, short_name};
 use crate::target::command::kernels::{Kernels, Known, Launches, Obstacle};
 
 /// The kernels that the text names, of those that were stalled and of those that were not.
 const NAMED: usize = 15;
-
-/// How the kernels of cuBLAS, cuDNN, cuFFT and cuSPARSE are named, which is all that shows of them.
-const CLOSED_LIBRARY_MARKS: [&str; 12] = [
-    "cublas",
-    "cudnn",
-    "nvjet",
-    "xmma",
-    "cutlass3x_",
-    "cutlass_7",
-    "cutlass_8",
-    "ampere_",
-    "gemv2",
-    "gemvx",
-    "_fft",
-    "cusparse",
-];
-const PYTORCH_MARKS: [&str; 4] =
-    ["at::native::", "at_cuda_detail::", "pytorch_flash::", "PyTorchMemEff"];
 
 /// All builds of one symbol.
 #[derive(Serialize)]
@@ -49,6 +33,8 @@ pub struct KernelSummary {
     to_reach_it: Option<&'static str>,
     /// All of them would have changed its occupancy or its wgmma.
     has_fewer_sites: bool,
+    /// It was patched as it loaded, and so has no fuses.
+    is_machine_code: bool,
     #[serde(skip)]
     distinct_name: String,
     #[serde(skip)]
@@ -70,14 +56,14 @@ pub struct StalledShare {
 pub struct KernelTable(pub Vec<KernelSummary>);
 
 impl KernelTable {
-    pub fn of(kernels: &Kernels) -> KernelTable {
+    pub fn of(kernels: &Kernels, patching_is_off: Option<&str>) -> KernelTable {
         let mut by_symbol: BTreeMap<&str, Vec<&Known>> = BTreeMap::new();
         kernels.all.iter().for_each(|it| by_symbol.entry(&it.kernel.symbol).or_default().push(it));
         let names = distinct_names(&Vec::from_iter(by_symbol.keys().copied()));
         let mut rows: Vec<KernelSummary> = by_symbol
             .values()
             .zip(names)
-            .map(|(builds, name)| KernelSummary::of(builds, name))
+            .map(|(builds, name)| KernelSummary::of(builds, name, patching_is_off))
             .collect();
         // The first control's launches may be mostly an autotuner's.
         let has_searched = rows.iter().any(|row| row.searched.all > 0);
@@ -118,15 +104,25 @@ fn typical(times: &[u64]) -> f64 {
 }
 
 impl KernelSummary {
-    fn of(builds: &[&Known], distinct_name: String) -> KernelSummary {
+    fn of(
+        builds: &[&Known],
+        distinct_name: String,
+        patching_is_off: Option<&str>,
+    ) -> KernelSummary {
         let (mut launches, mut searched) = (Launches::default(), Launches::default());
         for known in builds {
             launches += known.launches;
             searched += known.searched;
         }
         // Its sparser builds have the same sites again, and an autotuner's discards were never stalled.
-        let rank =
-            |it: &&&Known| (it.searched.all == 0, it.functions.is_empty(), it.has_fewer_sites);
+        let rank = |it: &&&Known| {
+            (
+                it.searched.all == 0,
+                it.functions.is_empty(),
+                it.obstacle == Some(Obstacle::NotRewritten),
+                it.has_fewer_sites,
+            )
+        };
         let best = builds.iter().map(|known| rank(&known)).min();
         let main: Vec<&Known> =
             builds.iter().filter(|it| Some(rank(it)) == best).copied().collect();
@@ -134,7 +130,7 @@ impl KernelSummary {
         let symbol = main[0].kernel.symbol.clone();
         let (not_stalled, to_reach_it) = match launches.stalled {
             0 if !main[0].is_left_out && main[0].learner.avoided.is_empty() => {
-                Some(missed(main[0], searched.all > 0))
+                Some(missed(main[0], searched.all > 0, patching_is_off))
             }
             _ => None,
         }
@@ -152,6 +148,7 @@ impl KernelSummary {
             not_stalled,
             to_reach_it: to_reach_it.flatten(),
             has_fewer_sites: main.iter().any(|known| known.has_fewer_sites),
+            is_machine_code: main[0].is_machine_code,
             distinct_name,
             searched,
         }
@@ -163,28 +160,36 @@ impl KernelSummary {
 }
 
 /// Why no stall fired in it, and the step that would reach it.
-fn missed(known: &Known, was_searched: bool) -> (String, Option<&'static str>) {
-    let name = demangled(&known.kernel.symbol);
-    let has = |marks: &[&str]| marks.iter().any(|mark| name.contains(mark));
+fn missed(
+    known: &Known,
+    was_searched: bool,
+    patching_is_off: Option<&str>,
+) -> (String, Option<&'static str>) {
+    const REBUILD: Option<&str> = Some("Build its source with `stressd nvcc`");
     let (why, step) = match &known.obstacle {
-        Some(Obstacle::NotRewritten) if has(&PYTORCH_MARKS) => (
-            "it was not rewritten: it ships in PyTorch as machine code",
-            Some(
-                "torch.compile replaces many of these with Triton kernels, which are stalled. For the \
-                 rest, build PyTorch with PYTORCH_NVCC=\"stressd nvcc\"",
-            ),
-        ),
-        Some(Obstacle::NotRewritten) if has(&CLOSED_LIBRARY_MARKS) => (
+        Some(Obstacle::NotRewritten) if is_closed_kernel(&known.kernel.symbol) => (
             "it was not rewritten: by its name it is of one of NVIDIA's closed libraries",
             Some(
                 "No stall can reach it. `stressd run --cublaslt-log` checks cuBLASLt's calls under \
                  other disturbances",
             ),
         ),
-        Some(Obstacle::NotRewritten) => (
-            "it was not rewritten: it is a library's, or was not built with `stressd nvcc`",
-            Some("Build its source with `stressd nvcc`"),
-        ),
+        Some(Obstacle::NotRewritten) => match patching_is_off {
+            Some(why) => {
+                return (
+                    format!("it was not rewritten, and the patching of machine code is off: {why}"),
+                    REBUILD,
+                );
+            }
+            None => (
+                "it was not rewritten: it came from one of NVIDIA's closed libraries or with one of \
+                 their kernels, unless a note gives another cause",
+                Some("If it is yours, build its source with `stressd nvcc`"),
+            ),
+        },
+        Some(Obstacle::LeftAlone(why)) => {
+            return (why.to_string(), REBUILD.filter(|_| *why != LeftAlone::NoSites));
+        }
         Some(Obstacle::NotWanted) => ("--kernel does not match it", Some("Widen --kernel")),
         Some(Obstacle::NoRoomForSites) => (
             "stalls would cost it occupancy or serialise its wgmma",

@@ -34,6 +34,8 @@ pub struct ExecSummary {
     #[serde(flatten)]
     checks: Checks,
     kernels: KernelTable,
+    /// Why no machine code was patched.
+    patching_is_off: Option<String>,
     notes: Vec<String>,
 }
 
@@ -47,7 +49,7 @@ impl ExecSummary {
     ) -> ExecSummary {
         let HuntProgress { runs, ended_runs, findings, mut notes, is_flaky, .. } = progress;
         let findings: Vec<Found> = findings.all.into_iter().map(|met| met.found).collect();
-        let kernels = KernelTable::of(&lock(&runner.kernels));
+        let kernels = KernelTable::of(&lock(&runner.kernels), runner.patching_is_off.as_deref());
         let stalled_launches = kernels.0.iter().map(|kernel| kernel.stalled_launches).sum();
         let untested = if runs == 0 {
             Some("it ended before the first run under stalls")
@@ -88,6 +90,7 @@ impl ExecSummary {
             conclusion: is_clean.then(|| checks.verdict(is_flaky)),
             checks,
             kernels,
+            patching_is_off: runner.patching_is_off.clone(),
             notes,
         }
     }

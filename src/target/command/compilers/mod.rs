@@ -2,11 +2,12 @@
 //!
 //! The program always gets the original, so no cache of its own can come to hold a rewritten kernel.
 //! The instrumented builds wait in the [`stash`], and `shim/modules.c` swaps in the one that the run
-//! wants as the original is loaded.
+//! wants as the original is loaded. Modules that come as machine code go to [`patching`] in the same way.
 
 mod caches;
 mod choice;
 mod job;
+mod patching;
 mod stash;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use std::time::SystemTime;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use regex::Regex;
 
 use caches::Caches;
 pub use choice::{LoadedModule, choosing, modules_loaded};
@@ -27,6 +29,7 @@ use stash::RewriteTools;
 pub use stash::run_as_wrapper;
 
 use super::keeper::Variables;
+use crate::cancel::Cancel;
 use crate::case::Part;
 use crate::toolkit::ptxas::TRACE_VARIABLE;
 use crate::toolkit::{Toolkit, cache_dir, prune_cache_at};
@@ -41,6 +44,8 @@ pub struct Compilers {
     folder: PathBuf,
     tools: RewriteTools,
     caches: Caches,
+    /// The folder of the patched modules, if any are to be patched.
+    patched: Option<PathBuf>,
     /// When the stash had last changed as this hunt began.
     found_at: Option<SystemTime>,
     /// It comes after `caches`, which must be released before it prunes.
@@ -77,13 +82,32 @@ impl Compilers {
         fs::write(folder.join(PRELOADED_NAME), PRELOADED).with_context(failed)?;
         let kept_in = cache.as_ref().map(|cache| &*cache.folder);
         let caches = Caches::open(kept_in, &folder, &tools).with_context(failed)?;
-        let compilers = Compilers { found_at: changed_at(&caches), folder, tools, caches, cache };
+        let (found_at, patched) = (changed_at(&caches), None);
+        let compilers = Compilers { found_at, folder, tools, caches, patched, cache };
         if compilers.preloaded().is_none() {
             let why = "NVRTC's cubins cannot be stalled while TMPDIR has a space or a colon in \
                 it: set it to another folder\n";
             warnings::add_to(&compilers.folder.join(WARNINGS), why);
         }
         Ok(compilers)
+    }
+
+    /// From now on, machine code is patched on GPUs of these compute capabilities.
+    pub fn patch(
+        &mut self,
+        toolkit: &Toolkit,
+        capabilities: &[u32],
+        wanted: Option<&Regex>,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let folder = self.folder.join("patched");
+        patching::install(&folder, self.tools.stressd(), toolkit, capabilities, wanted, cancel)?;
+        self.patched = Some(folder);
+        Ok(())
+    }
+
+    pub fn patched_cubins_with(&self, kernel: &str) -> Vec<PathBuf> {
+        self.patched.iter().flat_map(|folder| patching::cubins_with(folder, kernel)).collect()
     }
 
     /// From now on, kernels are built to record their waits.
@@ -125,6 +149,8 @@ impl Compilers {
             ],
             (Part::Nvrtc, None) | (Part::Coredumps, _) => return Vec::new(),
         };
+        let patched = self.patched.as_ref().filter(|_| part == Part::Shim);
+        variables.extend(patched.map(|folder| (patching::VARIABLE, folder.into())));
         variables.push((warnings::VARIABLE, self.folder.join(WARNINGS).into()));
         variables.extend(self.caches.variables(part));
         variables

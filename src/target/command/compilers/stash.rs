@@ -22,7 +22,7 @@ use std::{env, iter};
 use anyhow::{Context, Result, bail};
 
 use super::job::{Load, RewriteJob};
-use super::warnings;
+use super::{patching, warnings};
 use crate::case::Build;
 use crate::toolkit::Toolkit;
 use crate::toolkit::listing::letter;
@@ -56,6 +56,10 @@ impl RewriteTools {
         }
         RewriteTools { links, trace: trace_asked_for() }
     }
+
+    pub fn stressd(&self) -> &Path {
+        &self.links[0].1
+    }
 }
 
 /// Plays the part that `program` names. `None` if it is not one of the stash's links.
@@ -64,6 +68,7 @@ pub fn run_as_wrapper(program: &Path, arguments: &[OsString]) -> Option<Result<E
     let done = match name.strip_prefix(TRITON_PREFIX) {
         Some(tool) => stash.assemble_for_triton(tool, arguments),
         None if name == REWRITE => stash.do_job(arguments),
+        None if name == patching::PATCH => patching::do_job(&stash.0, arguments),
         None => return None,
     };
     Some(done.map(|()| ExitStatus::default()))

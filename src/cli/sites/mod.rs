@@ -1,5 +1,7 @@
 //! `stressd sites`: where the rewriter puts stalls and fuses in a user's file.
 
+mod machine_code;
+
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -9,44 +11,83 @@ use serde_json::json;
 
 use super::App;
 use super::arguments::SitesArgs;
-use crate::abi::table::{Density, Fuse, SiteInfo};
-use crate::case::distinct_names;
+use crate::abi::table::{Density, Fuse, LeftAlone, SiteInfo};
+use crate::case::{Site, distinct_names, is_wanted, short_name};
 use crate::error::{BadInput, Exit};
 use crate::files;
 use crate::rewrite::ptx::{self, Options, PtxError, Rewritten, Tracing};
 use crate::toolkit::{Compiler, MAX_SOURCE_BYTES, Rejected, run_tool, user_source};
 use crate::workload::Sources;
 
+#[derive(Default)]
+struct Listed {
+    sites: Vec<SiteInfo>,
+    /// By symbol.
+    left_alone: Vec<(String, LeftAlone)>,
+    note: Option<String>,
+    /// What `--emit` writes.
+    rewritten: Vec<u8>,
+}
+
 pub fn list(app: &App, options: &SitesArgs) -> Result<Exit> {
+    let file = &options.file;
+    let is_machine_code = machine_code::is_machine_code(file);
+    let listed =
+        if is_machine_code { machine_code::list(app, options)? } else { of_source(app, options)? };
+    if options.kernel.is_some() && listed.sites.is_empty() && listed.left_alone.is_empty() {
+        bail!(BadInput(format!(
+            "--kernel matches no kernel of {} that has a site",
+            file.display()
+        )));
+    }
+    if let Some(out) = &options.emit {
+        if out.canonicalize().is_ok_and(|out| file.canonicalize().is_ok_and(|file| file == out)) {
+            bail!(BadInput(format!("--emit would overwrite {}", file.display())));
+        }
+        files::write(out, &listed.rewritten)?;
+    }
+    let sites = listed.sites.iter().map(|SiteInfo { site, copies, fuse, .. }| {
+        let Site { function, opcode, frames, offset, .. } = &**site;
+        json!({ "function": function, "opcode": opcode, "frames": frames, "offset": offset, "copies": copies, "fuse": fuse })
+    });
+    let left_alone = listed
+        .left_alone
+        .iter()
+        .map(|(function, why)| json!({ "function": function, "reason": why }));
+    let (sites, left_alone) = (Vec::from_iter(sites), Vec::from_iter(left_alone));
+    let result = json!({ "sites": sites, "left_alone": left_alone, "note": listed.note });
+    app.terminal.print(&result, &describe(&listed, is_machine_code)?)?;
+    Ok(Exit::Clean)
+}
+
+fn of_source(app: &App, options: &SitesArgs) -> Result<Listed> {
     let file = &options.file;
     let extension = file.extension().unwrap_or_default().to_ascii_lowercase();
     let original = match extension.to_str() {
         Some("ptx") => files::read_source(file, ptx::MAX_PTX_BYTES as u64)?,
         Some("cu") => compile(app, options)?,
-        _ => bail!(BadInput(format!(
-            "{}: expected a file whose name ends in .cu or .ptx",
-            file.display()
-        ))),
+        _ => {
+            file.metadata()
+                .map_err(|error| BadInput(format!("cannot read {}: {error}", file.display())))?;
+            bail!(BadInput(format!(
+                "{}: expected a file whose name ends in .cu or .ptx, or a cubin, a fat binary, a program or a shared library",
+                file.display()
+            )))
+        }
     };
-    let (rewritten, note) =
+    let (Rewritten { ptx, mut sites, .. }, note) =
         instrument(app, &original, file).map_err(|error| match error.downcast::<PtxError>() {
             Ok(error) => BadInput(format!("{}: {error}", file.display())).into(),
             Err(error) => error,
         })?;
-    if let Some(out) = &options.emit {
-        if out.canonicalize().is_ok_and(|out| file.canonicalize().is_ok_and(|file| file == out)) {
-            bail!(BadInput(format!("--emit would overwrite {}", file.display())));
-        }
-        files::write(out, &rewritten.ptx)?;
+    sites.retain(|info| options.wants(&info.site.function));
+    Ok(Listed { sites, left_alone: Vec::new(), note, rewritten: ptx.into() })
+}
+
+impl SitesArgs {
+    fn wants(&self, symbol: &str) -> bool {
+        is_wanted(self.kernel.as_ref(), symbol)
     }
-    let sites = rewritten.sites.iter().map(|SiteInfo { site, copies, fuse, .. }| {
-        json!({ "function": site.function, "opcode": site.opcode, "frames": site.frames, "copies": copies, "fuse": fuse })
-    });
-    app.terminal.print(
-        &json!({ "sites": sites.collect::<Vec<_>>(), "note": note }),
-        &describe(&rewritten.sites, note.as_deref())?,
-    )?;
-    Ok(Exit::Clean)
 }
 
 /// nvcc and not NVRTC, since a user's file has host code too.
@@ -143,7 +184,10 @@ fn instrument(app: &App, original: &str, file: &Path) -> Result<(Rewritten, Opti
     }
 }
 
-fn describe(sites: &[SiteInfo], note: Option<&str>) -> Result<String> {
+fn describe(
+    Listed { sites, left_alone, note, .. }: &Listed,
+    is_machine_code: bool,
+) -> Result<String> {
     let mut text = String::new();
     let functions = || sites.chunk_by(|a, b| a.site.function == b.site.function);
     let symbols: Vec<&str> = functions().map(|sites| sites[0].site.function.as_str()).collect();
@@ -169,15 +213,19 @@ fn describe(sites: &[SiteInfo], note: Option<&str>) -> Result<String> {
             )?;
         }
     }
+    for (symbol, why) in left_alone {
+        writeln!(text, "{} is left alone: {why}", short_name(symbol))?;
+    }
     let count = |kind| sites.iter().filter(|site| site.fuse == Some(kind)).count();
     let (forcing, recording, unfused) =
         (count(Fuse::Forces), count(Fuse::RecordsOnly), count(Fuse::LeftUnfused));
-    writeln!(
-        text,
-        "Sites: {}. Fused waits: {}. Polls left unfused: {unfused}.",
-        sites.iter().filter(|site| site.copies > 0).count(),
-        forcing + recording
-    )?;
+    write!(text, "Sites: {}. ", sites.iter().filter(|site| site.copies > 0).count())?;
+    match is_machine_code {
+        true => writeln!(text, "Machine code gets no fuses (timeouts on its waits).")?,
+        false => {
+            writeln!(text, "Fused waits: {}. Polls left unfused: {unfused}.", forcing + recording)?
+        }
+    }
     let notes = [
         (recording > 0).then(|| {
             "fused*: its threads meet at a barrier and cannot be made to leave together, \
@@ -189,7 +237,7 @@ fn describe(sites: &[SiteInfo], note: Option<&str>) -> Result<String> {
              fuse (timeout)"
                 .into()
         }),
-        note.map(|note| format!("Note: {note}")),
+        note.as_ref().map(|note| format!("Note: {note}")),
     ];
     notes.into_iter().flatten().try_for_each(|note: String| writeln!(text, "{note}"))?;
     Ok(text)

@@ -1,6 +1,8 @@
 //! The real NVRTC and ptxas, in front of a driver that only notes what it is given. The stash links
 //! to the stressd that `cargo test` builds beside these tests.
 
+mod patching;
+
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Output};
 
