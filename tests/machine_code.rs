@@ -52,6 +52,7 @@ fn check_patch(sandbox: &Sandbox, cubin: &str) -> usize {
         r"^(NOP|BRXU UR2|(UMOV|UIADD3|ULOP3\.LUT|USHF\S*) UR[0-3],|NANOSLEEP\.WARP UR2$|STG\.E \[(RZ\.U32\+)?UR2\], R1$)",
     )
     .unwrap();
+    let names_scratch = Regex::new(r"\bUR[0-3]\b").unwrap();
     for (function, own) in &before {
         let (patched, mut restored) = (&after[function], after[function][..own.len()].to_vec());
         let mut added: BTreeMap<usize, &String> =
@@ -67,8 +68,7 @@ fn check_patch(sandbox: &Sandbox, cubin: &str) -> usize {
             let prologue = Vec::from_iter(added.split_off(&target(&patched[0])).into_values());
             let end = prologue.iter().position(|it| *it == "BRA @16").unwrap();
             restored[0] = prologue[end - 1].clone();
-            let results =
-                prologue.iter().filter(|it| Regex::new(r"\bUR[0-3]\b").unwrap().is_match(it));
+            let results = prologue.iter().filter(|it| names_scratch.is_match(it));
             assert!(results.map(|it| &it[..8]).eq(["R2UR UR0", "R2UR UR1"]), "{prologue:#?}");
             let table = format!("(__stressd_sites_{function})");
             assert_eq!(prologue.iter().filter(|it| it.contains(&table)).count(), 2);

@@ -170,6 +170,16 @@ impl fmt::Display for Frame {
     }
 }
 
+impl Site {
+    /// Where it is, for a site with no source line.
+    pub fn place_in_function(&self) -> String {
+        match self.offset {
+            Some(offset) => format!("offset {offset:#x} of {}", short_name(&self.function)),
+            None => format!("#{} in {}", self.ordinal, self.function),
+        }
+    }
+}
+
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.own_frame(), self.outermost()) {
@@ -177,15 +187,10 @@ impl fmt::Display for Site {
                 write!(f, "{} at {own} (from {outer})", self.opcode)
             }
             (Some(own), _) => write!(f, "{} at {own}", self.opcode),
-            _ => match self.offset {
-                Some(offset) => write!(
-                    f,
-                    "{} at offset {offset:#x} of {}",
-                    self.opcode,
-                    short_name(&self.function)
-                ),
-                None => write!(f, "{} #{} in {}", self.opcode, self.ordinal, self.function),
-            },
+            _ if self.offset.is_some() => {
+                write!(f, "{} at {}", self.opcode, self.place_in_function())
+            }
+            _ => write!(f, "{} {}", self.opcode, self.place_in_function()),
         }
     }
 }

@@ -472,6 +472,17 @@ mod tests {
     }
 
     #[test]
+    fn a_race_that_any_other_sites_stall_hides_is_shrunk() {
+        let bug: Bug = |_, of| {
+            let all = Vec::from_iter((0..64).flat_map(of));
+            is_late(&all, 0, 0) && all.iter().all(|stall| stall.site == 17)
+        };
+        for seed in 0..10 {
+            assert_eq!(shrunk(bug, &exit_status(), seed).0.site, 17);
+        }
+    }
+
+    #[test]
     fn the_one_launch_that_can_fail_is_named() {
         let bug: Bug = |launch, of| launch == 13 && (0..64).any(|cta| is_late(&of(cta), 2, 1));
         for seed in 0..20 {

@@ -172,8 +172,9 @@ fn exec_finds_hangs() {
 
 /// With plain nvcc, and with no PTX.
 fn build_plainly(bench: &Bench, programs: &[&Buggy], defines: &str) {
+    let nvcc = bench.tool("nvcc");
     let build = |program: &Buggy| {
-        let mut nvcc = Command::new(bench.tool("nvcc"));
+        let mut nvcc = Command::new(&nvcc);
         nvcc.args(["-gencode=arch=compute_90a,code=sm_90a", "-lineinfo", "-DGUARDED"]);
         Ran::of(nvcc.args(program.build(defines).split_whitespace()).current_dir(&bench.0))
             .exits(0);

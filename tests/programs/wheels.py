@@ -60,6 +60,8 @@ def jax() -> None:
 
 
 def numba() -> None:
+    # numba-cuda 0.30 still needs this name, which NumPy 2.5 has dropped.
+    np.row_stack = np.vstack
     from numba import cuda, float32
 
     @cuda.jit

@@ -332,7 +332,7 @@ fn quoted(place: impl std::fmt::Display, text: &str) -> String {
 }
 
 pub(super) fn quoted_site(site: &Site) -> String {
-    let Some(own) = site.own_frame() else { return site.to_string() };
+    let Some(own) = site.own_frame() else { return site.place_in_function() };
     let caller = site.outermost().filter(|outer| *outer != own);
     let caller = caller.map(|outer| format!(", called from {}", quoted(outer, &outer.text)));
     quoted(own, &own.text) + &caller.unwrap_or_default()

@@ -94,8 +94,13 @@ impl KernelPlans {
             Source::Recorded(recorded) => recorded.deal(launch),
             Source::Among(experiments) => {
                 let bytes = dealer::launch_bytes(self.seed, launch, self.rows);
-                let any = |bytes: &mut Unstructured| bytes.one_of(experiments).stalls.clone();
-                dealer::to_some_rows(self.rows, &mut Unstructured::new(&bytes), any)
+                let mut bytes = Unstructured::new(&bytes);
+                // A stall before a grid-wide barrier hides another CTA's stall after it.
+                let only = bytes.one_in(2).then(|| bytes.one_of(experiments).stalls[0].site);
+                let is_dealt = |it: &&Experiment| only.is_none_or(|site| it.stalls[0].site == site);
+                let dealt = Vec::from_iter(experiments.iter().filter(is_dealt));
+                let any = |bytes: &mut Unstructured| bytes.one_of(&dealt).stalls.clone();
+                dealer::to_some_rows(self.rows, &mut bytes, any)
             }
             Source::Exactly(stalls) => {
                 let of_row = |row| {
@@ -189,6 +194,19 @@ mod tests {
         plan.stalls = Stalls::Drawn { with_pairs: true, shortest_ns: 500, spares_failed: true };
         assert!(!plan.for_kernel(&kernel, 64, 4, &coverage).has_stalls());
         assert!(plan.for_kernel(&kernel, 64, 4, &Learner::default()).has_stalls());
+    }
+
+    #[test]
+    fn among_a_failed_runs_experiments_each_site_also_gets_launches_to_itself() {
+        let kernel = Kernel::example("k", 4);
+        let stalls = |site| vec![everywhere(site, 1, Visits { skip: 0, count: 1 }, 900)];
+        let all = (0..4).map(|site| Experiment { kernel: kernel.clone(), stalls: stalls(site) });
+        let plan = RunPlan::of(Stalls::Among(all.collect()), 1);
+        let plans = plan.for_kernel(&kernel, 64, 8, &Learner::default());
+        let sites = |launch| HashSet::from_iter(plans.deal(launch).iter().map(|it| it.1.site));
+        let launches: Vec<HashSet<usize>> = (0..60).map(sites).collect();
+        assert!((0..4).all(|site| launches.contains(&[site].into())));
+        assert!(launches.contains(&(0..4).collect()));
     }
 
     #[test]

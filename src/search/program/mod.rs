@@ -68,7 +68,7 @@ pub enum Stalls {
     },
     /// Those of an earlier run, launch by launch.
     Recorded(Arc<RecordedPlan>),
-    /// Each row gets one of these.
+    /// Each row gets one of these. Half of the launches keep to those of one site.
     Among(Arc<[Experiment]>),
     /// The same in every launch, in the CTAs that each stall picks.
     Exactly(Experiment),

@@ -83,13 +83,13 @@ impl KernelTable {
 
     pub fn stalled_share(&self) -> StalledShare {
         let all = self.0.iter().map(|row| row.searched.all).sum::<u64>().max(1) as f64;
-        let stalled = |row: &KernelSummary| row.searched.stalled.min(row.searched.all) as f64;
+        let stalled = |row: &KernelSummary| row.searched.stalled.min(row.searched.all);
         let timed = self.0.iter().filter_map(|row| {
-            Some(row.share_of_gpu_time? * stalled(row) / row.searched.all.max(1) as f64)
+            Some(row.share_of_gpu_time? * stalled(row) as f64 / row.searched.all.max(1) as f64)
         });
         let untimed = self.0.iter().filter(|row| row.share_of_gpu_time.is_none());
         StalledShare {
-            launches: self.0.iter().map(stalled).sum::<f64>() / all,
+            launches: self.0.iter().map(stalled).sum::<u64>() as f64 / all,
             gpu_time: timed.reduce(|a, b| a + b),
             untimed_launches: untimed.map(|row| row.searched.all).sum::<u64>() as f64 / all,
         }
