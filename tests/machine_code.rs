@@ -37,9 +37,12 @@ fn disassembled(sandbox: &Sandbox, cubin: &str) -> BTreeMap<String, Vec<String>>
     text.split("\t.section\t.text.").skip(1).map(function).collect()
 }
 
-fn target(branch: &str) -> usize {
-    branch.strip_prefix("BRA @").unwrap_or_else(|| panic!("{branch}")).parse::<usize>().unwrap()
-        / 16
+/// Of the branch at this index, while UR2 is 0.
+fn target(code: &[String], at: usize) -> usize {
+    match code[at].strip_prefix("BRXU UR2 0x") {
+        Some(distance) => at + 1 + usize::from_str_radix(distance, 16).unwrap() / 16,
+        None => code[at].strip_prefix("BRA @").unwrap().parse::<usize>().unwrap() / 16,
+    }
 }
 
 /// Returns the number of its sites.
@@ -59,16 +62,19 @@ fn check_patch(sandbox: &Sandbox, cubin: &str) -> usize {
             patched.iter().enumerate().skip(own.len()).collect();
         for site in items(&listing["sites"]).iter().filter(|site| site["function"] == **function) {
             let at = site["offset"].as_u64().unwrap() as usize / 16;
-            let moved = target(&patched[at]) + 5;
+            let moved = target(patched, at) + 6;
+            let keeps_ur2 = patched[0] != own[0] && !own.iter().any(|it| it.contains("CALL.ABS"));
+            assert_eq!(patched[at].starts_with("BRXU"), keeps_ur2, "{function} of {cubin}");
             restored[at] = added.remove(&moved).unwrap().clone();
             assert!(restored[at].contains(site["opcode"].as_str().unwrap()), "{site}");
-            assert_eq!(target(added.remove(&(moved + 1)).unwrap()), at + 1);
+            assert_eq!(*added.remove(&(moved + 1)).unwrap(), format!("BRA @{}", 16 * (at + 1)));
         }
         if patched[0] != own[0] {
-            let prologue = Vec::from_iter(added.split_off(&target(&patched[0])).into_values());
+            let prologue = Vec::from_iter(added.split_off(&target(patched, 0)).into_values());
             let end = prologue.iter().position(|it| *it == "BRA @16").unwrap();
             restored[0] = prologue[end - 1].clone();
-            let results = prologue.iter().filter(|it| names_scratch.is_match(it));
+            let results =
+                prologue.iter().filter(|it| names_scratch.is_match(it) && !scratch.is_match(it));
             assert!(results.map(|it| &it[..8]).eq(["R2UR UR0", "R2UR UR1"]), "{prologue:#?}");
             let table = format!("(__stressd_sites_{function})");
             assert_eq!(prologue.iter().filter(|it| it.contains(&table)).count(), 2);

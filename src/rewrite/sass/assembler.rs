@@ -92,9 +92,12 @@ impl Assembler {
     }
 
     /// `BRXU UR2`: to `to` plus the 64 bits of UR2 and UR3. It needs no predicate, and splits no warp.
+    pub fn branch_by_ur2(&self, from: usize, to: isize) -> MachineInstruction {
+        self.aimed(encode(0x958, [0, 2, 0], 0x0b80_0000, after(5)), from, to)
+    }
+
     pub fn jump_by_ur2(&mut self, to: isize) {
-        let branch = encode(0x958, [0, 2, 0], 0x0b80_0000, after(5));
-        self.code.push(self.aimed(branch, self.here(), to));
+        self.code.push(self.branch_by_ur2(self.here(), to));
     }
 
     pub fn wait(&mut self, stall: u32, scoreboards: u32) {

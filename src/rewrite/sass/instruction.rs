@@ -55,7 +55,7 @@ impl MachineInstruction {
         MachineInstruction(self.0 & !REUSE)
     }
 
-    pub fn role(self) -> InstructionKind {
+    pub fn kind(self) -> InstructionKind {
         match self.opcode() {
             0xb1d | 0x31d | 0x51d | 0x91d => InstructionKind::Sync("BAR"),
             0x5a7 | 0x9a7 | 0x5b2 | 0x9b1 => InstructionKind::Sync("SYNCS"),
@@ -92,6 +92,11 @@ impl MachineInstruction {
             0x947 | 0x547 | 0x94d | 0x950 => InstructionKind::Branch,
             _ => InstructionKind::Other,
         }
+    }
+
+    /// `CALL.ABS`, as of `printf`, `assert` or a function that was compiled separately.
+    pub fn calls_another_section(self) -> bool {
+        self.operation() == 0x143
     }
 
     /// `WARPSYNC.COLLECTIVE`: the lanes must stay as they are until `ENDCOLLECTIVE`.

@@ -90,7 +90,7 @@ impl Survey<'_> {
             let section = usize::from(cubin.symbols[number].section);
             let code = decode(&cubin.sections[section].data).collect();
             let mut out = Assembler { capability: cubin.capability(), code };
-            let moved = trampolines::add(&mut out, &sites, first_site);
+            let moved = trampolines::add(&mut out, &sites, first_site, is_entry);
             let table_at = is_entry.then(|| prologue.add(&mut out));
             cubin.sections[section].data = out.finish().into();
             cubin.symbols[number].bytes = cubin.sections[section].data.len() as u64;

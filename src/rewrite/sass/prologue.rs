@@ -9,6 +9,7 @@ use super::assembler::{ALL_SCOREBOARDS, Assembler};
 use super::attributes::Attributes;
 use super::cubin::Cubin;
 use super::instruction::{INSTRUCTION_BYTES, MachineInstruction, decode};
+use super::trampolines::skip_comparisons_unless_stalled;
 use crate::abi::machine_code::{
     BitField, COUNT, INDEX, LAUNCH, LONGEST_NS, MAILBOX, MAILBOX_STRIDE, MAILBOXES_AT, MARKS,
     SHORTER, SITE, SKIP,
@@ -143,6 +144,7 @@ impl Prologue {
         out.wait(15, ALL_SCOREBOARDS);
         (0..).zip(results).for_each(|(to, sleep)| out.copy_to_uniform(to, sleep.bits(32, 8)));
         out.wait(15, ALL_SCOREBOARDS);
+        skip_comparisons_unless_stalled(out);
         out.code.push(own);
         out.jump(INSTRUCTION_BYTES);
         table_at

@@ -17,11 +17,11 @@ pub fn find(
         let (before, instruction, offset) = (pair[0], pair[1], index * INSTRUCTION_BYTES);
         is_collective =
             instruction.begins_collective() || is_collective && !instruction.ends_collective();
-        let role = instruction.role();
-        if matches!(role, InstructionKind::Sync(_) | InstructionKind::Branch) {
+        let kind = instruction.kind();
+        if matches!(kind, InstructionKind::Sync(_) | InstructionKind::Branch) {
             covered.clear();
         }
-        let name = match role {
+        let name = match kind {
             InstructionKind::Sync(name) => name,
             InstructionKind::Access(name)
                 if density == Density::Full && !covered.contains(&instruction.opcode()) =>

@@ -2,7 +2,8 @@
 //! trampoline for each site, one stall routine, and the prologue.
 //!
 //! A site touches no register, predicate or barrier of the kernel, so the kernel need not be understood.
-//! All that a warp knows of its stall lies in UR0 and UR1, and UR2 and UR3 are scratch.
+//! All that a warp knows of its stall lies in UR0 and UR1, and UR2 and UR3 are scratch. Between
+//! sites they hold how far into a trampoline the warp may jump, so that one with no stall compares nothing.
 
 use super::assembler::{ALIGNMENT, AND_THEN_OR, Assembler, TO_OTHERS, TO_UNIFORM, XOR};
 use super::instruction::{INSTRUCTION_BYTES, MachineInstruction, decode};
@@ -14,14 +15,17 @@ use crate::abi::mailbox::{MAILBOX_FIRED, MAILBOX_STALLED};
 
 /// So that a site's field in UR0 is also the offset of its trampoline.
 const STRIDE: usize = 1 << SITE.first;
-/// Of the kernel's own instruction in a trampoline.
-const MOVED: usize = 5 * INSTRUCTION_BYTES;
+/// Where in a trampoline the stall routine returns to. The kernel's own instruction follows.
+const RETURN: usize = 5 * INSTRUCTION_BYTES;
+const MOVED: usize = RETURN + INSTRUCTION_BYTES;
 
-const _: () = assert!(STRIDE == ALIGNMENT);
+const _: () = assert!(STRIDE == ALIGNMENT && MOVED + 2 * INSTRUCTION_BYTES == STRIDE);
 
 /// `sites` are offsets, none of them 0, and are numbered from `first_site` on. Returns the offset that
 /// each one's instruction now has.
-pub fn add(out: &mut Assembler, sites: &[usize], first_site: usize) -> Vec<usize> {
+pub fn add(out: &mut Assembler, sites: &[usize], first_site: usize, is_entry: bool) -> Vec<usize> {
+    // A jump by a UR2 that other code has changed could land anywhere.
+    let keeps_ur2 = is_entry && !out.code.iter().any(|it| it.calls_another_section());
     out.pad();
     let (first, mut moved) = (out.here(), Vec::new());
     let stall = first + STRIDE * sites.len();
@@ -30,17 +34,24 @@ pub fn add(out: &mut Assembler, sites: &[usize], first_site: usize) -> Vec<usize
         let own = out.code[index];
         out.code[index - 1] = out.code[index - 1].without_reuse();
         // Its guard goes with it, so this branch splits no warp.
-        out.code[index] = out.branch(site, at);
+        out.code[index] =
+            if keeps_ur2 { out.branch_by_ur2(site, at as isize) } else { out.branch(site, at) };
         compare(out, number);
         out.shift_value_right(2, (stall - (at + MOVED)) as u32, 2, TO_OTHERS - 1);
         out.jump_by_ur2((at + MOVED) as isize);
+        out.set(2, 0, TO_OTHERS);
         moved.push(out.here());
         out.code.push(own);
         out.jump(site + INSTRUCTION_BYTES);
-        out.pad();
     }
     stall_routine(out, first as isize - (STRIDE * first_site) as isize);
     moved
+}
+
+/// For the end of the prologue.
+pub fn skip_comparisons_unless_stalled(out: &mut Assembler) {
+    compare(out, SITE.most());
+    out.shift_value_right(2, MOVED as u32, 2, TO_OTHERS);
 }
 
 /// Leaves 0 in UR2 if this is the warp's site, and else 128 or more.
@@ -55,7 +66,7 @@ fn stall_routine(out: &mut Assembler, origin: isize) {
     let back = |out: &mut Assembler| {
         out.set(3, 0, 2);
         out.mask(2, 0, SITE.mask(), TO_OTHERS);
-        out.jump_by_ur2(origin + MOVED as isize);
+        out.jump_by_ur2(origin + RETURN as isize);
     };
     unless_zero(out, 0, SKIP, |out| {
         out.add(0, 0, (1_u32 << SKIP.first).wrapping_neg(), TO_UNIFORM);
@@ -132,7 +143,8 @@ fn trampolines_for(code: &[MachineInstruction], capability: u32) -> Vec<Trampoli
     let mut found = Vec::new();
     for site in (0..first).step_by(INSTRUCTION_BYTES) {
         let at = first + STRIDE * found.len();
-        if site > 0 && code[site / INSTRUCTION_BYTES] == out.branch(site, at) {
+        let branches = [out.branch(site, at), out.branch_by_ur2(site, at as isize)];
+        if site > 0 && branches.contains(&code[site / INSTRUCTION_BYTES]) {
             found.push(Trampoline { site, offsets: at..at + STRIDE, moved: at + MOVED });
         }
     }
