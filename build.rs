@@ -45,6 +45,7 @@ fn build_shim(out: &Path) -> Result<(), Box<dyn Error>> {
         "libcuda.so.1",
         &[
             "shim/libcuda.c",
+            "shim/capturing.c",
             "shim/contexts.c",
             "shim/graphs.c",
             "shim/handles.c",

@@ -193,7 +193,9 @@ impl Gpu {
     }
 
     fn run(&self, job: &Value) {
-        let (bug, problem) = (self.bug(), &job["recipe"]["check"]["exact"]);
+        // A capture counts as one word.
+        let one_word = json!({ "m": 1, "n": 1, "k": 4, "batch": 1 });
+        let (bug, problem) = (self.bug(), job["recipe"]["check"].get("exact").unwrap_or(&one_word));
         let Some(step) = job["recipe"]["steps"].get(0) else {
             let ending = if bug == "blind" { json!("pass") } else { all_unwritten(problem) };
             return done(ending, &[], &Value::Null);

@@ -1,7 +1,8 @@
 // What the worker runs around a burst: it fills inputs, predicts and compares outputs, and loads the
 // GPU from the side. None of it is shared with a kernel under test, and none of it is rewritten.
-// The structs are mirrored in src/worker/harness.rs and exact.rs.
+// The structs are mirrored in src/worker/harness.rs, exact.rs and captured.rs.
 #include "inputs.cuh"
+#include "rounding.cuh"
 
 constexpr unsigned POISON = 0x7f7f7f7f;
 constexpr int GUARD_BYTES = 1024, SAMPLES = 32;
@@ -77,7 +78,7 @@ extern "C" __global__ void fill(Matrix matrix, unsigned elements, Inputs inputs,
     if (!locate(matrix, i, at)) continue;
     const int value = operand == OPERAND_A   ? inputs.a_sign(at.batch, at.row) * inputs.a_term(at.row, at.column)
                       : operand == OPERAND_B ? inputs.b_sign(at.batch, at.column) * inputs.b_term(at.row, at.column)
-                                             : addend(inputs.seed, at.batch, at.row, operand == OPERAND_C ? at.column : -1);
+                                             : addend(inputs.seed, at.batch, at.row, operand == OPERAND_C ? at.column : ~0u);
     store(matrix, i, encode(matrix.dtype, value));
   }
 }
@@ -202,6 +203,51 @@ extern "C" __global__ void compare_with_control(const unsigned* first, unsigned 
     if (got != control[i]) counter.count_wrong({at, static_cast<int>(control[i]), __uint_as_float(got), got == before[i]});
   }
   counter.add_to(summary, launch);
+}
+
+// A page of a capture, with its content before and after the program's own launch.
+struct Page {
+  unsigned* own;
+  const unsigned *before, *after;
+  unsigned words, region, first_word;
+};
+
+extern "C" __global__ void restore_pages(const Page* pages) {
+  const Page page = pages[blockIdx.x];
+  for (unsigned i = threadIdx.x; i < page.words; i += blockDim.x) page.own[i] = page.before[i];
+}
+
+__device__ bool differs_beyond_rounding(const Page& page, float tolerance) {
+  __shared__ Spread spreads[2];
+  if (threadIdx.x < 2) spreads[threadIdx.x] = {};
+  __syncthreads();
+  Spread own = {};
+  for (unsigned i = threadIdx.x; i < page.words; i += blockDim.x) own.add(page.before[i], page.after[i], page.own[i]);
+  atomicMax(&spreads[threadIdx.x % 2].largest, own.largest), atomicMax(&spreads[threadIdx.x % 2].furthest, own.furthest);
+  __syncthreads();
+  return is_beyond_rounding(spreads[0], spreads[1], tolerance);
+}
+
+// A CTA compares one page, and restores it for the next launch. Only pages that should be written count as outputs.
+extern "C" __global__ void __launch_bounds__(1024) compare_pages(const Page* pages, unsigned regions, float tolerance, unsigned are_outputs,
+                                                                 unsigned launch, Summary* summary, Tally* tallies) {
+  const Page page = pages[blockIdx.x];
+  bool differs = false;
+#pragma unroll 8
+  for (unsigned i = threadIdx.x; i < page.words; i += blockDim.x) differs |= page.own[i] != page.after[i];
+  if (__syncthreads_or(differs) && (tolerance == 0 || differs_beyond_rounding(page, tolerance))) {
+    Counter counter{tallies[launch], regions, ~0u};
+    for (unsigned i = threadIdx.x; i < page.words; i += blockDim.x) {
+      const unsigned got = page.own[i], expected = page.after[i];
+      const Place at{page.region, page.region, page.first_word + i};
+      if (got != expected) counter.count_wrong({at, static_cast<int>(expected), __uint_as_float(got), got == page.before[i]});
+    }
+    counter.add_to(summary, launch);
+  }
+  if (!are_outputs) return;
+  if (threadIdx.x == 0) atomicAdd(&summary->compared, page.words);
+#pragma unroll 8
+  for (unsigned i = threadIdx.x; i < page.words; i += blockDim.x) page.own[i] = __ldg(&page.before[i]);
 }
 
 // One thread for each byte of a guard zone. The launches of a stream share the buffer, so damage is

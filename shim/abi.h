@@ -11,11 +11,15 @@
 
 #define CLOSED_LIBRARIES "libcublas", "libcudnn", "libcudss", "libcufft", "libcurand", "libcusolver", "libcusparse", "libcutensor", "libnpp", "libnvcomp", "libnvinfer", "libnvjpeg", "libcustatevec", "libnvoptix", "libnccl", "libnvshmem"
 
+#define CLOSED_KERNEL_MARKS "cublas", "cudnn", "cudss", "cufft", "cusolver", "cusparse", "custatevec", "cutensor", "nvcomp", "nvinfer", "nvjpeg", "nvshmem", "ncclDev", "ncclKernel", "ncclSym", "nvjet", "xmma", "cutlass3x_", "gemv2N", "gemv2T", "gemvx", "gemm_largek", "splitKreduce", "gen_sequenced", "gen_mtgp", "generate_seed_pseudo", "cudaCDP"
+
 #define MAILBOXES_AT 0x3d5d00000000
+
+#define CAPTURE_VARIABLE "STRESSD_CAPTURE_SOCKET"
 
 enum table_number { TABLE_VERSION = 1, FIRST_FUNC_BASE = 32768, UNNUMBERED = 49152 };
 
-enum size { PLANS = 1024, BANK = 256, STATE_BYTES = 18432, MAILBOX_BYTES = 49152, MAILBOX_STRIDE = 65536, MAIL_PIECE_BYTES = 256, HEARTBEAT_US = 20000 };
+enum size { PLANS = 1024, BANK = 256, STATE_BYTES = 18432, MAILBOX_BYTES = 49152, MAILBOX_STRIDE = 65536, MAX_READ_BYTES = 4194304, MAIL_PIECE_BYTES = 256, HEARTBEAT_US = 20000 };
 
 enum message_kind { HELLO = 1, KERNEL = 2, REFILL = 3, MAIL = 4, HEARTBEAT = 5, FAULT = 6, UNARMED = 7, TRACE = 8, TIME = 9 };
 
@@ -146,3 +150,57 @@ struct launch_time {
 HAS_SIZE(struct launch_time, 16);
 LIES_AT(struct launch_time, ns, 0);
 LIES_AT(struct launch_time, bytes, 8);
+
+enum request_kind { LOCATE = 1, FIND_VARIABLE = 2, READ_MEMORY = 3, GET_ORIGINAL = 4, GET_INSTRUMENTED = 5, DRAIN = 6, MAKE_LAUNCH = 7 };
+
+enum memory_kind { OWN_MEMORY = 0, MAPPING = 1, FOREIGN_MEMORY = 2 };
+
+struct offered_launch {
+  uint64_t stream;
+  uint32_t process;
+  uint32_t number;
+  uint32_t module;
+  struct shape shape;
+  uint32_t shared_bytes;
+  uint32_t cluster[3];
+  uint32_t cooperative;
+  uint32_t dependent;
+  uint32_t error;
+  uint32_t introduction_bytes;
+  uint32_t parameters;
+};
+HAS_SIZE(struct offered_launch, 80);
+LIES_AT(struct offered_launch, stream, 0);
+LIES_AT(struct offered_launch, process, 8);
+LIES_AT(struct offered_launch, number, 12);
+LIES_AT(struct offered_launch, module, 16);
+LIES_AT(struct offered_launch, shape, 20);
+LIES_AT(struct offered_launch, shared_bytes, 44);
+LIES_AT(struct offered_launch, cluster, 48);
+LIES_AT(struct offered_launch, cooperative, 60);
+LIES_AT(struct offered_launch, dependent, 64);
+LIES_AT(struct offered_launch, error, 68);
+LIES_AT(struct offered_launch, introduction_bytes, 72);
+LIES_AT(struct offered_launch, parameters, 76);
+
+struct request {
+  uint64_t address;
+  uint32_t bytes;
+  uint32_t kind;
+};
+HAS_SIZE(struct request, 16);
+LIES_AT(struct request, address, 0);
+LIES_AT(struct request, bytes, 8);
+LIES_AT(struct request, kind, 12);
+
+struct response {
+  uint64_t address;
+  uint64_t bytes;
+  uint32_t error;
+  uint32_t memory;
+};
+HAS_SIZE(struct response, 24);
+LIES_AT(struct response, address, 0);
+LIES_AT(struct response, bytes, 8);
+LIES_AT(struct response, error, 16);
+LIES_AT(struct response, memory, 20);

@@ -29,3 +29,15 @@ static inline bool is_called_by_closed_library(void) {
     if (lies_in_closed_library(frames[n])) return true;
   return false;
 }
+
+// Only the lines that begin a kernel count, since any PTX may name the headers that it came from.
+static inline bool has_closed_kernel(const char *ptx, size_t size) {
+  static const char *const marks[] = {CLOSED_KERNEL_MARKS};
+  const char *end = ptx + size;
+  for (const char *entry = ptx; (entry = memmem(entry, end - entry, ".entry", strlen(".entry"))); entry++) {
+    const char *line_end = memchr(entry, '\n', end - entry) ?: end;
+    for (size_t n = 0; n < sizeof marks / sizeof *marks; n++)
+      if (memmem(entry, line_end - entry, marks[n], strlen(marks[n]))) return true;
+  }
+  return false;
+}

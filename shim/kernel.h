@@ -2,6 +2,7 @@
 #pragma once
 #include "shim.h"
 
+enum { CAPTURED_SHAPES = 3 };
 enum { CU_STREAM_NON_BLOCKING = 1, CU_STREAM_CAPTURE_MODE_RELAXED = 2 };
 
 struct memory {
@@ -52,6 +53,10 @@ struct kernel {
   bool is_traced, is_fetched;
   uint32_t recorded;
   uint64_t trace_hash;
+  // For capturing.c, with a hash of each shape that has been offered.
+  char *introduction;
+  uint32_t introduction_bytes, shape_count;
+  uint64_t shapes[CAPTURED_SHAPES];
 };
 
 // handles.c. The kernel lasts as long as its module, unless it is held.

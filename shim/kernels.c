@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernel.h"
+#include "capturing.h"
 
 // The supervisor numbers kernels in the order in which it hears of them.
 static pthread_mutex_t numbering = PTHREAD_MUTEX_INITIALIZER;
@@ -132,6 +132,7 @@ struct kernel *introduce(struct loaded_module *module, const char *name, struct 
   if (!kernel) {
     kernel = new_kernel(name, current_context(), is_rewritten);
     take_orders(kernel, &walk, message, bytes);
+    if (is_capturing_launches()) kernel->introduction = message, kernel->introduction_bytes = bytes, message = NULL;
     start_mail(kernel);
     add_kernel(module, kernel);
     follow_trace(kernel);

@@ -1,12 +1,13 @@
 // The hooks of `stressd exec`. Unless a launch is timed they queue nothing on the program's streams, so
 // they add no ordering. They prepare each kernel, and note when the host waits for the GPU.
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "kernel.h"
+#include "capturing.h"
 
 // A host that was told "not ready" this recently is polling for the GPU.
 static const uint64_t POLLING_NS = 1000000000;
@@ -105,31 +106,45 @@ static CUresult ask_if_capturing(Word stream, bool *is_capturing) {
   return error;
 }
 
-static CUresult launch_kernel(struct kernel *kernel, Word stream, Call *real, Word *args) {
+static CUresult launch_kernel(const struct launch_call *call, Call *real, Word *args) {
+  struct kernel *kernel = prepare_kernel(call->function, call->shape);
+  const Word stream = named_stream(call->stream);
   bool is_capturing;
   const CUresult error = ask_if_capturing(stream, &is_capturing);
   if (!kernel || is_capturing) return may_block(real, args);
   const struct launch launch = {kernel, count_launches(kernel, 1), stream, real, args};
   leave_gap();
+  if (!error && kernel->introduction) return launch_for_capture(launch, call);
   if (!error && kernel->orders.timing == TIMED_ALONE) return launch_between_marks(launch);
   if (!error && kernel->orders.timing == TIMED_IN_PASSING) return launch_between_events(launch);
   return may_block(real, args);
 }
 
-CUresult launch(Call *real, Word *args) {
-  struct shape shape;
-  for (int side = 0; side < 3; side++) shape.grid[side] = (uint32_t)args[1 + side], shape.block[side] = (uint32_t)args[4 + side];
-  return launch_kernel(prepare_kernel(args[0], shape), named_stream(args[8]), real, args);
+static CUresult launch_by_arguments(Call *real, Word *args, bool is_cooperative) {
+  struct launch_call call = {.function = args[0], .shared_bytes = args[7], .stream = args[8], .is_cooperative = is_cooperative,
+                             .parameters = (void **)args[9], .extra = is_cooperative ? NULL : (void **)args[10]};
+  for (int side = 0; side < 3; side++) call.shape.grid[side] = (uint32_t)args[1 + side], call.shape.block[side] = (uint32_t)args[4 + side];
+  return launch_kernel(&call, real, args);
 }
 
+CUresult launch(Call *real, Word *args) { return launch_by_arguments(real, args, false); }
+
+CUresult launch_cooperatively(Call *real, Word *args) { return launch_by_arguments(real, args, true); }
+
 CUresult launch_with_config(Call *real, Word *args) {
-  // The start of a CUlaunchConfig.
+  // CUlaunchConfig
   const struct config {
     struct shape shape;
     uint32_t shared_bytes;
     Word stream;
+    const struct launch_attribute *attributes;
+    uint32_t attribute_count;
   } *config = (const struct config *)args[0];
-  return config ? launch_kernel(prepare_kernel(args[1], config->shape), named_stream(config->stream), real, args) : forward(real, args);
+  if (!config) return forward(real, args);
+  const struct launch_call call = {.function = args[1], .stream = config->stream, .shape = config->shape, .shared_bytes = config->shared_bytes,
+                                   .attributes = config->attributes, .attribute_count = config->attribute_count,
+                                   .parameters = (void **)args[2], .extra = (void **)args[3]};
+  return launch_kernel(&call, real, args);
 }
 
 CUresult launch_graph(Call *real, Word *args) {

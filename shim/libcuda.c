@@ -22,7 +22,7 @@ enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, CU_GET_PROC_ADDRESS_PER_TH
   X(cuGetProcAddress_v2, find_function)                           \
   X(cuDeviceGetAttribute, claim_sms)                              \
   PER_STREAM(X, cuLaunchKernel, launch)                           \
-  PER_STREAM(X, cuLaunchCooperativeKernel, launch)                \
+  PER_STREAM(X, cuLaunchCooperativeKernel, launch_cooperatively)  \
   PER_STREAM(X, cuLaunchKernelEx, launch_with_config)             \
   PER_STREAM(X, cuGraphLaunch, launch_graph)                      \
   X(cuGraphInstantiate_v2, instantiate_graph)                     \

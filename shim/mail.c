@@ -35,6 +35,7 @@ void release_kernel(struct kernel *kernel) {
   else free((void *)kernel->mailbox);
   pthread_mutex_destroy(&kernel->memory_lock);
   free(kernel->as_last_sent);
+  free(kernel->introduction);
   free(kernel->name);
   free(kernel);
 }

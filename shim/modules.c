@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 
+#include "capturing.h"
 #include "choice.h"
 #include "closed.h"
 #include "image.h"
@@ -110,7 +111,7 @@ static struct module find_module(const char *bytes, size_t size, struct loader l
   if (is_ptx) size = size == SIZE_MAX ? strlen(bytes) : strnlen(bytes, size);
   const uint64_t key = is_ptx ? key_of(bytes, size) : key_of_cubin(bytes);
   const struct path job = in_stash(key, "job");
-  if (is_ptx && access(job.text, F_OK) != 0) add_job(key, bytes, size);
+  if (is_ptx && access(job.text, F_OK) != 0 && !has_closed_kernel(bytes, size)) add_job(key, bytes, size);
   snprintf(module.key, sizeof module.key, "%016llx", (unsigned long long)key);
   const uint64_t name = do_job(key, is_ptx, loader, args);
   module.path = in_stash(name, "listing");
@@ -154,26 +155,34 @@ static CUresult load_build(Call *real, const Word *args, struct loader loader, c
   return result;
 }
 
-static CUresult load(Call *real, Word *args, struct loader loader) {
-  const char *original = (const char *)args[loader.image];
-  if (!stash() || !original || is_called_by_closed_library() || (loader.from_file && is_closed_library(original))) return forward(real, args);
-  struct image file = loader.from_file ? read_image(original) : (struct image){0};
-  const size_t size = loader.from_file ? file.size : loader.size ? args[loader.size] : SIZE_MAX;
-  const char *bytes = file.bytes ? file.bytes : original;
-  struct module module = size > 0 ? find_module(bytes, size, loader, args) : (struct module){0};
-  if (size > 0 && !module.listing.bytes) module = find_patched(bytes, size, loader, args);
-  free(file.bytes);
+// `build` gets the file of the one that the driver has taken, unless that is the original.
+static CUresult load_wanted_build(Call *real, Word *args, struct loader loader, struct image original, struct path *build) {
+  struct module module = find_module(original.bytes, original.size, loader, args);
+  if (!module.listing.bytes) module = find_patched(original.bytes, original.size, loader, args);
   if (!module.listing.bytes) return forward(real, args);
 
-  const char build[] = {__stressd_wanted_build(module.key, module.listing.bytes), 0};
-  const struct path instrumented = with_extension(&module.path, build);
-  const bool is_untouched = *build == 'u';
+  const char letter[] = {__stressd_wanted_build(module.key, module.listing.bytes), 0};
+  const struct path instrumented = with_extension(&module.path, letter);
+  const bool is_untouched = *letter == 'u';
   CUresult result = is_untouched ? forward(real, args) : load_build(real, args, loader, &instrumented);
   if (result == CUDA_SUCCESS) __stressd_note_loaded(module.key, module.listing.bytes, module.listing.size);
+  if (result == CUDA_SUCCESS && !is_untouched) *build = instrumented;
   free(module.listing.bytes);
   if (result == CUDA_SUCCESS || is_untouched) return result;
   result = forward(real, args);
   if (result == CUDA_SUCCESS) warn_user("the driver refused a rewritten module, so the original runs, and cannot be stalled");
+  return result;
+}
+
+static CUresult load(Call *real, Word *args, struct loader loader) {
+  char *given = (char *)args[loader.image];
+  struct image original = {0};
+  if (stash() && given && !is_called_by_closed_library() && !(loader.from_file ? is_closed_library(given) : lies_in_closed_library(given)))
+    original = loader.from_file ? read_image(given) : (struct image){given, loader.size ? args[loader.size] : SIZE_MAX};
+  struct path build = {""};
+  const CUresult result = original.size ? load_wanted_build(real, args, loader, original, &build) : forward(real, args);
+  if (result == CUDA_SUCCESS && !loader.links && is_capturing_launches()) keep_module(*(const Word *)args[0], original.bytes, original.size, &build);
+  if (loader.from_file) free(original.bytes);
   return result;
 }
 

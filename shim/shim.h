@@ -51,7 +51,7 @@ Hook instantiate_graph, update_graph, destroy_graph;
 Hook get_library_module, get_kernel_function, unload_module, unload_library, unload_context;
 
 // launches.c
-Hook launch, launch_with_config, launch_graph, may_block, synchronize, query;
+Hook launch, launch_cooperatively, launch_with_config, launch_graph, may_block, synchronize, query;
 void watch_for_late_faults(void);
 void await_late_fault(void);
 // Reports the result if it is a device exception, and returns it.
@@ -75,6 +75,8 @@ void connect_once(void);
 bool is_connected(void);
 // It was forked and has run no other program since, so it may well leave by `_exit`.
 bool is_forked(void);
+// Returns false once the other side has gone.
+bool transfer_on(int socket, char *bytes, size_t left, bool is_out);
 void tell(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t bytes);
 // The caller frees the answer.
 char *ask(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t bytes, uint32_t *answer_bytes);

@@ -53,13 +53,18 @@ void *or_die(void *allocated) {
   return allocated;
 }
 
-static void transfer(char *bytes, size_t left, bool is_out) {
+bool transfer_on(int socket, char *bytes, size_t left, bool is_out) {
   while (left) {
-    ssize_t moved = is_out ? send(connection, bytes, left, MSG_NOSIGNAL) : recv(connection, bytes, left, 0);
+    ssize_t moved = is_out ? send(socket, bytes, left, MSG_NOSIGNAL) : recv(socket, bytes, left, 0);
     if (moved < 0 && errno == EINTR) continue;
-    if (moved <= 0) die("the stressd process that watches this program has gone, so the program is killed");
+    if (moved <= 0) return false;
     bytes += moved, left -= (size_t)moved;
   }
+  return true;
+}
+
+static void transfer(char *bytes, size_t left, bool is_out) {
+  if (!transfer_on(connection, bytes, left, is_out)) die("the stressd process that watches this program has gone, so the program is killed");
 }
 
 void tell(enum message_kind kind, uint32_t kernel, const void *payload, uint32_t bytes) {

@@ -36,6 +36,8 @@ pub struct RunConfig {
     #[serde(rename = "minutes", deserialize_with = "in_minutes")]
     pub length: Duration,
     pub workloads: Vec<WorkloadName>,
+    #[serde(deserialize_with = "optional_path")]
+    pub captures: Option<PathBuf>,
     pub allow_known: bool,
     #[serde(deserialize_with = "between::<_, 0, 256>")]
     pub compile_threads: u32,

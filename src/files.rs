@@ -68,6 +68,12 @@ pub fn probe_folder(folder: &Path) -> std::io::Result<()> {
     tempfile::tempfile_in(nearest_existing(folder)).map(drop)
 }
 
+/// For a program's data, which other users may not read.
+pub fn private_temporary_folder() -> std::io::Result<tempfile::TempDir> {
+    let owner_only = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    tempfile::Builder::new().prefix("stressd-").permissions(owner_only).tempdir()
+}
+
 /// For a path that some input names: it may be absent, or a pipe that would block for ever.
 pub fn read_text_if_regular(path: &Path, limit: u64) -> Option<String> {
     path.is_file().then(|| read_text(path, limit).ok())?

@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::capture::CaptureOrigin;
 use crate::case::{Build, Case, Need, Program, Site, Stall};
 use crate::device::Device;
 use crate::search::program::RunPlan;
@@ -27,6 +28,9 @@ pub struct Finding {
     /// The user's command that failed, if it was no workload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub program: Option<Program>,
+    /// The launch that failed, if it was a captured one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capture: Option<CaptureOrigin>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leads: Option<Leads>,
     pub first: Observation,
@@ -168,6 +172,9 @@ pub enum Reproducer {
         stall_ns: Vec<u32>,
         /// The source build never failed, so `repro.cu` loads the rewritten PTX beside it.
         from_ptx: bool,
+        /// Of a captured launch: how much of `repro.data` is still the program's own.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        program_data_bytes: Option<u64>,
     },
     NotVerified {
         reason: String,
@@ -216,6 +223,7 @@ impl Finding {
             device,
             edited_sources: BTreeMap::new(),
             program: None,
+            capture: None,
             leads: None,
             first,
             minimal: None,

@@ -5,6 +5,8 @@ mod abi;
 mod bench;
 mod calibration;
 mod cancel;
+mod capture;
+mod capture_store;
 mod case;
 mod cli;
 mod config;
@@ -24,7 +26,6 @@ mod minimize;
 #[cfg(test)]
 mod properties;
 mod protocol;
-
 mod recipe;
 mod report;
 mod rewrite;

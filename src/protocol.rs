@@ -28,6 +28,8 @@ pub enum Refusal {
     Unsupported(String),
     #[error("the GPU is out of memory")]
     OutOfMemory,
+    #[error("the addresses of its memory are in use in stressd's worker")]
+    AddressTaken,
     /// With the library's status.
     #[error("an algorithm that the library offered returned an error: {0}")]
     LibraryError(String),

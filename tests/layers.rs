@@ -11,8 +11,8 @@ use regex::Regex;
 
 /// A module imports only from its own layer and those before it. The first layer is pure.
 const LAYERS: [&str; 4] = [
-    "abi calibration case config device error finding known minimize protocol recipe report rewrite search trace verdict workload",
-    "cancel coredump corpus files heap machine sync telemetry toolkit",
+    "abi calibration capture case config device error finding known minimize protocol recipe report rewrite search trace verdict workload",
+    "cancel capture_store coredump corpus files heap machine sync telemetry toolkit",
     "supervisor target worker",
     "bench cli daemon findings hunt selftest watch",
 ];

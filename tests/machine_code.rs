@@ -63,7 +63,8 @@ fn check_patch(sandbox: &Sandbox, cubin: &str) -> usize {
         for site in items(&listing["sites"]).iter().filter(|site| site["function"] == **function) {
             let at = site["offset"].as_u64().unwrap() as usize / 16;
             let moved = target(patched, at) + 6;
-            let keeps_ur2 = patched[0] != own[0] && !own.iter().any(|it| it.contains("CALL.ABS"));
+            let keeps_ur2 = patched[0] != own[0]
+                && !own.iter().any(|it| it.contains("CALL.ABS") || it.contains("NANOSLEEP "));
             assert_eq!(patched[at].starts_with("BRXU"), keeps_ur2, "{function} of {cubin}");
             restored[at] = added.remove(&moved).unwrap().clone();
             assert!(restored[at].contains(site["opcode"].as_str().unwrap()), "{site}");
@@ -118,6 +119,7 @@ fn a_function_that_was_compiled_separately_gets_sites_too() {
                 &format!("-dc -arch={arch} -o {object}"),
             );
         }
+        sandbox.run("sites a.o").exits(2).logs("still to be linked");
         let mut link = Command::new(tool("nvcc").unwrap());
         link.args([
             "-dlink",
@@ -158,6 +160,31 @@ fn a_program_a_library_and_a_fat_binary_list_the_same_sites_by_their_lines() {
     sandbox.run("sites program --arch sm_80").exits(2).logs("but for sm_90");
     fs::rename(sandbox.path("program"), sandbox.path("libcublas.so.13")).unwrap();
     sandbox.run("sites libcublas.so.13").exits(2).logs("closed libraries");
+}
+
+#[test]
+#[cfg_attr(not(feature = "system-tools"), ignore = "needs nvdisasm, which .ci/run fetches")]
+fn a_read_beside_an_asynchronous_copy_and_a_surface_get_sites() {
+    let sandbox = Sandbox::new().with_all_tools();
+    for arch in ARCHES {
+        build(
+            &sandbox,
+            "tests/fixtures/machine_code/accesses.cu",
+            &format!("-cubin -arch={arch} -o a.cubin"),
+        );
+        let (listing, code) = (
+            sandbox.run("sites a.cubin --json").exits(0).json(),
+            disassembled(&sandbox, "a.cubin"),
+        );
+        let instruction = |site: &serde_json::Value| {
+            code[site["function"].as_str().unwrap()][site["offset"].as_u64().unwrap() as usize / 16]
+                .clone()
+        };
+        let sites = Vec::from_iter(items(&listing["sites"]).iter().map(instruction));
+        for start in ["LDS R", "SULD", "SUST"] {
+            assert!(sites.iter().any(|it| it.starts_with(start)), "{start} in {sites:#?}");
+        }
+    }
 }
 
 #[test]

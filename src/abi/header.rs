@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use super::{closed, machine_code, mailbox, slot, table, wire};
+use super::{capturing, closed, machine_code, mailbox, slot, table, wire};
 
 pub trait InC {
     fn declare(variable: &str) -> String;
@@ -77,6 +77,7 @@ fn header() -> String {
         ("StateBytes", mailbox::STATE_BYTES as u32),
         ("MailboxBytes", mailbox::MAILBOX_BYTES as u32),
         ("MailboxStride", machine_code::MAILBOX_STRIDE as u32),
+        ("MaxReadBytes", capturing::MAX_READ_BYTES),
         ("MailPieceBytes", wire::MAIL_PIECE_BYTES as u32),
         ("HeartbeatUs", wire::HEARTBEAT.as_micros() as u32),
     ];
@@ -85,7 +86,9 @@ fn header() -> String {
         START.into(),
         format!("#define TABLE_PREFIX \"{}\"\n#define FAULT_CODES {faults}\n", table::PREFIX),
         format!("#define CLOSED_LIBRARIES \"{}\"\n", closed::LIBRARIES.join("\", \"")),
+        format!("#define CLOSED_KERNEL_MARKS \"{}\"\n", closed::KERNEL_MARKS.join("\", \"")),
         format!("#define MAILBOXES_AT {:#x}\n", machine_code::MAILBOXES_AT),
+        format!("#define CAPTURE_VARIABLE \"{}\"\n", capturing::VARIABLE),
         c_enum("TableNumber", &tables),
         c_enum("Size", &memory),
         wire::MessageKind::define(),
@@ -102,6 +105,11 @@ fn header() -> String {
         wire::Orders::define(),
         wire::Activity::define(),
         wire::LaunchTime::define(),
+        capturing::RequestKind::define(),
+        capturing::MemoryKind::define(),
+        capturing::OfferedLaunch::define(),
+        capturing::Request::define(),
+        capturing::Response::define(),
     ];
     parts.join("\n")
 }

@@ -5,6 +5,7 @@
 //! Built programs outlive releases, so what a kernel reads or writes changes only with the version of
 //! its [`table`].
 
+pub mod capturing;
 pub mod closed;
 pub mod fault;
 #[cfg(test)]

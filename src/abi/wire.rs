@@ -162,7 +162,7 @@ pub struct Introduction {
     pub tables: Vec<Vec<u8>>,
 }
 
-fn read<T: Pod>(from: &mut impl Read) -> io::Result<T> {
+pub fn read<T: Pod>(from: &mut impl Read) -> io::Result<T> {
     let mut value = T::zeroed();
     from.read_exact(bytemuck::bytes_of_mut(&mut value))?;
     Ok(value)
@@ -193,7 +193,7 @@ pub fn receive(socket: &mut impl Read) -> Result<Option<Message>> {
     }))
 }
 
-fn introduction(rest: &mut &[u8]) -> Result<Introduction> {
+pub fn introduction(rest: &mut &[u8]) -> Result<Introduction> {
     let IntroductionHead { uuid, shape: Shape { grid, block }, error } = read(rest)?;
     let symbol = std::ffi::CStr::from_bytes_until_nul(rest)?;
     *rest = &rest[symbol.count_bytes() + 1..];

@@ -113,7 +113,7 @@ impl Bench<'_> {
             let trial = self.executor.run(&case, Mode::InPlace, &self.session.cancel)?;
             self.go_on()?;
             if let Outcome::Failed(Failure::Hang(_)) = trial.outcome {
-                let (ended, dumped) = (started.elapsed(), trial.capture.dump().is_some());
+                let (ended, dumped) = (started.elapsed(), trial.remains.dump().is_some());
                 self.pass(&plain)?;
                 let deadline = self.session.config.hang.deadline;
                 self.record("from a hang with no fuse to the next launch", started.elapsed().as_secs_f64(), "s")

@@ -31,6 +31,25 @@ pub struct Case {
 }
 
 impl Case {
+    /// The parameter that has the id of a capture. Its `workload` is then that capture's family.
+    pub const CAPTURE: &str = "capture";
+    const BUILD: &str = "build";
+    const UNTOUCHED: &str = "untouched";
+
+    pub fn capture_id(&self) -> Option<&str> {
+        self.params.name(Case::CAPTURE).ok()
+    }
+
+    /// The case of a capture, in the compiler's own code where stressd has that.
+    #[must_use]
+    pub fn untouched(self) -> Case {
+        Case { params: self.params.with(Case::BUILD, Case::UNTOUCHED), ..self }
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        self.params.name(Case::BUILD) == Ok(Case::UNTOUCHED)
+    }
+
     /// One plain launch: no stalls, and nothing else on the GPU.
     pub fn plain(workload: &str, params: Params) -> Case {
         Case {

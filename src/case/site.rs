@@ -73,7 +73,7 @@ fn without_launcher(chain: &[Frame]) -> &[Frame] {
 }
 
 /// All copies of one instruction that the compiler made by unrolling are one site.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Site {
     /// The entry or `.func` that holds it.
     pub function: String,

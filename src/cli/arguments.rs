@@ -9,6 +9,7 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use super::bench::BenchArgs;
 use super::exec::{ExecArgs, Rerun};
 use super::selftest::SelftestArgs;
+use crate::capture_store::CaptureStore;
 use crate::config::{self, Config, LogFormat, WorkloadName};
 use crate::device::Device;
 use crate::error::BadInput;
@@ -58,6 +59,8 @@ pub enum Command {
     Run(RunArgs),
     /// Hunt in your own program: run it again and again, with short sleeps (stalls) in chosen warps
     Exec(ExecArgs),
+    /// Run your program once and store its launches, for `run --captures` to hunt in
+    Capture(super::capture::CaptureArgs),
     /// Hunt until stopped, as a service with a status page and metrics
     Daemon(super::daemon::DaemonArgs),
     /// Show what the daemon is doing
@@ -93,6 +96,9 @@ pub enum Command {
         /// Also pack the coredump of a kernel that is not built in. It can hold that kernel's data
         #[arg(long, requires = "bundle")]
         with_dump: bool,
+        /// Also pack a captured launch and its reproducer's files, which are your code and data
+        #[arg(long, requires = "bundle")]
+        with_capture: bool,
     },
     /// List, check, merge, mute and prune stored findings
     #[command(subcommand)]
@@ -103,8 +109,8 @@ pub enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "ARGS")]
         arguments: Vec<std::ffi::OsString>,
     },
-    /// List where a .cu or .ptx file can be stalled (sites), and which waits get a timeout (fuses)
-    /// (needs no GPU)
+    /// List where the kernels of a source file or a binary can be stalled (sites), and which waits
+    /// get a timeout (fuses) (needs no GPU)
     Sites(SitesArgs),
     /// Show where a kernel's warps wait, or whether it is bound by bandwidth
     Trace(super::trace::TraceArgs),
@@ -142,6 +148,9 @@ pub struct RunArgs {
     /// Replay the matmuls of a CUBLASLT_LOG_LEVEL log, and try similar ones
     #[arg(long, value_name = "FILE", conflicts_with = "workload")]
     pub cublaslt_log: Option<PathBuf>,
+    /// Hunt in the launches that `stressd capture` stored there. It runs their code
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["workload", "cublaslt_log", "dry_run"])]
+    captures: Option<PathBuf>,
     /// Known bugs of a vendor's library do not fail the run
     #[arg(long)]
     allow_known: bool,
@@ -186,7 +195,7 @@ pub enum CorpusCommand {
         /// Also write the verdicts as JUnit XML
         #[arg(long, value_name = "OUT.xml")]
         junit: Option<PathBuf>,
-        /// Let findings of `exec` run their stored commands, even those never run on this machine
+        /// Let findings run their stored commands and captures, even those never run on this machine
         #[arg(long)]
         allow_command: bool,
         #[command(flatten)]
@@ -298,6 +307,9 @@ impl Arguments {
             if !run.workload.is_empty() {
                 config.run.workloads.clone_from(&run.workload);
             }
+            let has_other_work = !run.workload.is_empty() || run.cublaslt_log.is_some();
+            config.run.captures =
+                run.captures.clone().or(config.run.captures.filter(|_| !has_other_work));
         }
         if let Command::Exec(exec) = &self.command {
             config.run.length = exec.minutes.unwrap_or(config.run.length);
@@ -317,6 +329,16 @@ impl Arguments {
             config.minimize.max_faults = hardware.max_faults.unwrap_or(config.minimize.max_faults);
             config.tools.cublaslt = hardware.cublaslt_lib.clone().or(config.tools.cublaslt);
             config.tools.kernels = hardware.kernels.clone().or(config.tools.kernels);
+        }
+        let hunts = matches!(self.command, Command::Run(_) | Command::Daemon(_));
+        if let Some(folder) = config.run.captures.as_mut().filter(|_| hunts) {
+            if CaptureStore(folder.clone()).ids()?.is_empty() {
+                Err(BadInput(format!(
+                    "{} has no captures: `stressd capture --out` makes them",
+                    folder.display()
+                )))?;
+            }
+            *folder = std::path::absolute(&folder)?;
         }
         if let Some(library) = &mut config.tools.cublaslt {
             let found = library.canonicalize().ok().filter(|path| path.is_file());

@@ -15,7 +15,7 @@ use crate::error::{CannotRun, Exit};
 use crate::files::{self, Pruned};
 use crate::finding::Finding;
 use crate::findings::Replay;
-use crate::findings::workload::replay;
+use crate::findings::workload::{captured, replay};
 use crate::report::{self, Check, CheckVerdict};
 use crate::workload::recipe_for;
 use crate::{known, toolkit};
@@ -165,8 +165,9 @@ fn check(app: &App, junit: Option<&Path>, hardware: &Hardware, rerun: &Rerun) ->
     let (of_workloads, of_programs) =
         findings.split_at(findings.partition_point(|stored| stored.finding.program.is_none()));
     let ended = app.on_one_gpu(&hardware.gpu, |executor, session| {
-        of_workloads.iter().try_for_each(|Stored { finding, .. }| {
+        of_workloads.iter().try_for_each(|stored @ Stored { finding, .. }| {
             check(finding, &mut |trials, hits| {
+                let _capture = captured::load(stored, rerun.allow_command, executor)?;
                 replay::replay(finding, trials, hits, executor, session)
             })
         })

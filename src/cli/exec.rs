@@ -1,7 +1,7 @@
 //! `stressd exec`, and the work on its findings.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, value_parser};
@@ -15,9 +15,10 @@ use crate::error::{BadInput, CannotRun, Exit};
 use crate::finding::Finding;
 use crate::findings;
 use crate::findings::Replay;
-use crate::findings::command::trust;
+use crate::findings::trust;
 use crate::hunt::command::CommandHunt;
-use crate::hunt::fresh_seed;
+use crate::hunt::command::replaying::{ExecMode, capture_and_replay};
+use crate::hunt::{Summary, fresh_seed};
 use crate::target::command::{Limit, Runner};
 use crate::verdict::TOLERANCE;
 
@@ -30,6 +31,9 @@ pub struct ExecArgs {
     /// minimising
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     runs: Option<u64>,
+    /// How to test its kernels
+    #[arg(long, ignore_case = true, default_value = "runs")]
+    mode: ExecMode,
     /// Stall only the kernels whose name, mangled or not, matches this regular expression
     #[arg(long, value_name = "REGEX")]
     kernel: Option<Regex>,
@@ -79,7 +83,7 @@ pub struct ExecArgs {
 /// For the commands that run a finding of `stressd exec` again.
 #[derive(Args)]
 pub struct Rerun {
-    /// Let a finding of `exec` run its stored command, even if that was never run on this machine
+    /// Let a finding run its stored command or capture, even if that was never run on this machine
     #[arg(long)]
     pub allow_command: bool,
     /// Run this in place of the finding's own command
@@ -138,17 +142,31 @@ pub fn hunt(app: &App, options: &ExecArgs) -> Result<Exit> {
     runner.limit = options.control_seconds.map_or(Limit::within(length), Limit::exactly);
     runner.keeps_cublaslt_log = options.keep_cublaslt_log;
     let seed = options.seed.unwrap_or_else(fresh_seed);
+    let (started, mut replayed) = (Instant::now(), None);
+    if options.mode != ExecMode::Runs {
+        replayed =
+            Some(capture_and_replay(&mut runner, options.mode, options.kernel.as_ref(), seed)?);
+    }
+    if let Some((gpu, findings)) = replayed.take_if(|_| options.mode == ExecMode::Replay) {
+        let (seconds, interrupted) = (started.elapsed().as_secs_f64(), app.cancel.was_signalled());
+        let mut summary = Summary { seed, seconds, interrupted, ..Summary::default() };
+        summary.add(gpu, findings);
+        app.terminal.print(&summary, &summary)?;
+        return Ok(summary.exit());
+    }
     let summary = CommandHunt::new(runner, seed, options.runs.unwrap_or(u64::MAX), false).run();
+    let summary =
+        replayed.into_iter().fold(summary, |summary, replayed| summary.after_replays(replayed));
     app.terminal.print(&summary, &summary)?;
     Ok(summary.exit())
 }
 
 impl Rerun {
-    /// What the user lets the finding run; `None` if it is a workload's.
+    /// What the user lets the finding run; `None` if it is a workload's or a capture's.
     pub fn program_of(&self, finding: &Finding) -> Result<Option<Program>> {
         let Some(stored) = &finding.program else {
             ensure!(
-                self.command.is_empty(),
+                self.command.is_empty() || finding.capture.is_some(),
                 BadInput(format!(
                     "{} was not found by `stressd exec`, so it takes no command",
                     finding.id()
@@ -163,7 +181,7 @@ impl Rerun {
                 ..stored.clone()
             }));
         }
-        if !self.allow_command && !trust::has_run_here(stored) {
+        if !self.allow_command && !trust::has_run_here(&trust::digest_of(stored)?) {
             bail!(CannotRun(format!(
                 "it would run a command that stressd has not run here, in {}:\n  {stored}\n\
                  If you trust it, pass --allow-command; or give your own command after `--`",

@@ -2,17 +2,22 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use regex::Regex;
 use serde_json::json;
 
 use super::App;
 use super::arguments::Hardware;
+use super::capture::capture_into;
 use super::exec::{self, Rerun};
+use crate::capture::PRIVATE_FILES;
+use crate::capture_store::{CaptureWriter, DEFAULT_MIB};
+use crate::case::short_name;
 use crate::corpus::{self, Stored};
-use crate::error::Exit;
+use crate::error::{BadInput, Exit};
 use crate::files;
 use crate::finding::Finding;
-use crate::findings::workload::replay;
+use crate::findings::workload::{captured, replay};
 use crate::findings::{DUMP_FILE, Replay, reports};
 use crate::minimize::{runs_to_show_fixed, trials_to_show_fixed};
 use crate::report::{self, CheckVerdict, Private};
@@ -78,11 +83,34 @@ pub fn replay(
     let trials = trials.unwrap_or_else(|| trials_for(finding));
     let replay = match rerun.program_of(finding)? {
         Some(program) => exec::replay(app, &stored, program, [trials, trials], hardware)?,
+        None if !rerun.command.is_empty() => {
+            replay_new_build(app, finding, trials, hardware, rerun)?
+        }
         None => app.on_one_gpu(&hardware.gpu, |executor, session| {
+            let _capture = captured::load(&stored, rerun.allow_command, executor)?;
             replay::replay(finding, trials, trials, executor, session)
         })?,
     };
     print_replay(app, finding, &replay)
+}
+
+/// Captures the finding's kernels from the user's command, and replays those.
+fn replay_new_build(
+    app: &App,
+    finding: &Finding,
+    trials: u32,
+    hardware: &Hardware,
+    rerun: &Rerun,
+) -> Result<Replay> {
+    let launches = finding.capture.iter().flat_map(|origin| &origin.launches);
+    let names = Vec::from_iter(launches.map(|launch| regex::escape(&short_name(&launch.kernel))));
+    let (wanted, folder) = (Regex::new(&names.join("|"))?, files::private_temporary_folder()?);
+    let mut writer = CaptureWriter::create(folder.path(), DEFAULT_MIB << 20)?;
+    let session = app.session(app.cancel.clone())?;
+    capture_into(&mut writer, &rerun.command, Some(&wanted), &hardware.gpu, &session)?;
+    app.on_one_gpu(&hardware.gpu, |executor, session| {
+        captured::replay_in(&writer.store, finding, trials, executor, session)
+    })
 }
 
 pub fn minimize(app: &App, name: &str, hardware: &Hardware, rerun: &Rerun) -> Result<Exit> {
@@ -91,7 +119,11 @@ pub fn minimize(app: &App, name: &str, hardware: &Hardware, rerun: &Rerun) -> Re
     if let Some(program) = rerun.program_of(&stored.finding)? {
         return exec::minimize(app, &stored.finding, program, trials, hardware);
     }
+    let no_command =
+        "a captured launch is minimised as it is stored; for another build, use `stressd capture`";
+    ensure!(rerun.command.is_empty(), BadInput(no_command.into()));
     match app.on_one_gpu(&hardware.gpu, |executor, session| {
+        let _capture = captured::load(&stored, rerun.allow_command, executor)?;
         replay::minimize(stored.clone(), trials, executor, session)
     })? {
         (replay, Some(stored)) => {
@@ -102,14 +134,21 @@ pub fn minimize(app: &App, name: &str, hardware: &Hardware, rerun: &Rerun) -> Re
     }
 }
 
-pub fn report(app: &App, name: &str, bundle: Option<&Path>, with_dump: bool) -> Result<Exit> {
+/// What a bundle holds only on request.
+#[derive(Clone, Copy)]
+pub struct Extras {
+    pub with_dump: bool,
+    pub with_capture: bool,
+}
+
+pub fn report(app: &App, name: &str, bundle: Option<&Path>, extras: Extras) -> Result<Exit> {
     let stored = app.corpus().find(name)?;
     // A finding in a folder that cannot be written to still has a report to print.
     let reports = reports::write(&stored).or_else(|error| {
         tracing::warn!("report.md and report.html were not renewed: {error:#}");
         reports::render(&stored, &corpus::evidence_files(&stored.folder))
     })?;
-    let packed = bundle.map(|path| write_bundle(&stored, path, with_dump)).transpose()?;
+    let packed = bundle.map(|path| write_bundle(&stored, path, extras)).transpose()?;
     let text = match bundle.zip(packed.as_ref()) {
         Some((path, names)) => format!("Wrote {} with {}", path.display(), names.join(", ")),
         None => reports.markdown.clone(),
@@ -125,12 +164,13 @@ pub fn report(app: &App, name: &str, bundle: Option<&Path>, with_dump: bool) -> 
     Ok(Exit::Clean)
 }
 
-fn write_bundle(stored: &Stored, path: &Path, with_dump: bool) -> Result<Vec<String>> {
+fn write_bundle(stored: &Stored, path: &Path, extras: Extras) -> Result<Vec<String>> {
     // A built-in workload's dump holds only generated data.
     let built_in = stored.finding.edited_sources.is_empty()
         && crate::workload::named(&stored.finding.signature.family).is_ok();
     let mut names = corpus::evidence_files(&stored.folder);
-    names.retain(|name| name != DUMP_FILE || with_dump || built_in);
+    names.retain(|name| name != DUMP_FILE || extras.with_dump || built_in);
+    names.retain(|name| extras.with_capture || !PRIVATE_FILES.contains(&name.as_str()));
     let reports = reports::render(stored, &names)?;
     let mut contents = vec![
         ("finding.json".to_owned(), serde_json::to_vec_pretty(&stored.finding)?),

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod capture;
 mod corpus;
 mod daemon;
 mod doctor;
@@ -85,6 +86,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
     match arguments.command {
         Command::Run(options) => run::run(&app, &options),
         Command::Exec(options) => exec::hunt(&app, &options),
+        Command::Capture(options) => capture::capture(&app, &options),
         Command::Daemon(_) => daemon::serve(&app, &arguments),
         Command::Status(options) => daemon::status(&app, &options),
         Command::Replay { finding, trials, hardware, rerun } => {
@@ -93,9 +95,12 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
         Command::Minimize { finding, hardware, rerun } => {
             finding::minimize(&app, &finding, &hardware, &rerun)
         }
-        Command::Report { finding, bundle, with_dump } => {
-            finding::report(&app, &finding, bundle.as_deref(), with_dump)
-        }
+        Command::Report { finding, bundle, with_dump, with_capture } => finding::report(
+            &app,
+            &finding,
+            bundle.as_deref(),
+            finding::Extras { with_dump, with_capture },
+        ),
         Command::Corpus(command) => corpus::execute(&app, command),
         Command::Sites(options) => sites::list(&app, &options),
         Command::Triage { core } => {

@@ -151,6 +151,8 @@ fn of_workload(
 ) -> Result<Exit> {
     let case = match (finding, options.workload) {
         (Some(finding), _) => {
+            let of_capture = "a captured launch cannot be traced: use `stressd trace -- COMMAND`";
+            anyhow::ensure!(finding.capture.is_none(), CannotRun(of_capture.into()));
             replay::require_its_kernels(finding, &executor.session)?;
             let cannot = |invalid| CannotRun(format!("its case cannot run here: {invalid}"));
             executor.recipe(finding.case()).map_err(cannot)?;

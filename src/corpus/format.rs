@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 use nix::libc::ELOOP;
 
+use crate::capture::PRIVATE_FILES;
 use crate::case::CASE_VERSION;
 use crate::finding::{FINDING_VERSION, Finding};
 use crate::verdict::SIGNATURE_VERSION;
@@ -16,7 +17,10 @@ use crate::verdict::SIGNATURE_VERSION;
 pub const FINDING_FILE: &str = "finding.json";
 
 /// The only other files that are written into a finding's folder or copied from one.
-pub const ATTACHMENTS: [&str; 8] = [
+pub const ATTACHMENTS: [&str; 11] = [
+    PRIVATE_FILES[0],
+    PRIVATE_FILES[1],
+    PRIVATE_FILES[2],
     "repro.cu",
     "repro.ptx",
     "report.md",

@@ -3,6 +3,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use anyhow::{Context, Result, bail};
 
 use super::Stored;
 use super::format::{self, ATTACHMENTS, FINDING_FILE};
+use crate::capture::PRIVATE_FILES;
 use crate::error::BadInput;
 use crate::finding::Finding;
 
@@ -214,7 +216,9 @@ impl Staging {
     }
 
     fn write(&self, name: &str, mut content: impl Read) -> io::Result<()> {
-        let mut file = File::create_new(self.0.join(name))?;
+        let mode = if PRIVATE_FILES.contains(&name) { 0o600 } else { 0o666 };
+        let mut file =
+            File::options().write(true).create_new(true).mode(mode).open(self.0.join(name))?;
         io::copy(&mut content, &mut file)?;
         file.sync_all()
     }

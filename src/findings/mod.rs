@@ -6,6 +6,7 @@ mod found;
 mod investigation;
 mod replay;
 pub mod reports;
+pub mod trust;
 pub mod workload;
 
 use std::time::SystemTime;

@@ -1,5 +1,6 @@
-//! The two hunts: among generated `workloads`, and in a user's `command`.
+//! The hunts: among generated `workloads`, in a user's `command`, and in `captures` of its launches.
 
+pub mod captures;
 pub mod command;
 pub mod summary;
 pub mod workloads;

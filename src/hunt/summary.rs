@@ -61,7 +61,7 @@ pub enum Verdict {
 
 #[derive(Debug, Serialize)]
 pub struct SkippedWorkload {
-    pub workload: &'static str,
+    pub workload: String,
     pub reason: String,
 }
 
@@ -193,10 +193,12 @@ impl GpuSummary {
         };
         writeln!(f, "GPU {}, {} ({}): {verdict}", self.index, self.name, self.uuid)?;
         self.error.iter().try_for_each(|error| writeln!(f, "  {error}"))?;
+        let width =
+            self.workloads.iter().map(|it| it.workload.len() + 1).fold(24, usize::max).min(80);
         if !self.workloads.is_empty() {
             writeln!(
                 f,
-                "  {:<24}{:>10}{:>12}{:>9}{:>10}{:>10}  sites stalled",
+                "  {:<width$}{:>10}{:>12}{:>9}{:>10}{:>10}  sites stalled",
                 "workload", "trials", "launches", "shapes", "variants", "refused"
             )?;
         }
@@ -224,7 +226,7 @@ impl GpuSummary {
             let refused: u64 = not_run.values().sum();
             writeln!(
                 f,
-                "  {workload:<24}{trials:>10}{launches:>12}{shapes:>9}{variants:>10}{refused:>10}  {stalled}"
+                "  {workload:<width$}{trials:>10}{launches:>12}{shapes:>9}{variants:>10}{refused:>10}  {stalled}"
             )?;
             if *cells > 0 {
                 let close = close_waits.len();

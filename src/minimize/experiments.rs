@@ -143,7 +143,10 @@ fn condition_changes(case: &Case) -> Vec<Change> {
         },
     );
     let reseeded = edited(case, |case| case.data_seed = case.data_seed.wrapping_add(1));
-    changes.push((Turn::Richer, "other input data".into(), reseeded));
+    // A capture has only the data that it was made with.
+    changes.extend(
+        case.capture_id().is_none().then(|| (Turn::Richer, "other input data".into(), reseeded)),
+    );
     changes
 }
 

@@ -44,6 +44,18 @@ pub enum ResultCheck {
     Exact(Problem),
     /// Each launch gets its own copy of these, and must leave in it what one with no stalls does.
     SameAsControl(Vec<Snapshot>),
+    /// Each launch finds the memory that a program's launch did, and must leave in it what that one did.
+    SameAsCapture(CapturedMemory),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CapturedMemory {
+    /// The folder of the capture with this id.
+    pub store: PathBuf,
+    pub id: String,
+    pub written_words: u64,
+    /// Of a page's largest value. With 0, any difference is wrong.
+    pub tolerance_percent: u32,
 }
 
 /// A buffer as a launch finds it.
@@ -186,14 +198,21 @@ impl Recipe {
     pub fn problem(&self) -> Result<&Problem, Invalid> {
         match &self.check {
             ResultCheck::Exact(problem) => Ok(problem),
-            ResultCheck::SameAsControl(_) => Err(Invalid("it computes no known product".into())),
+            _ => Err(Invalid("it computes no known product".into())),
         }
     }
 
     pub fn snapshots(&self) -> &[Snapshot] {
         match &self.check {
-            ResultCheck::Exact(_) => &[],
             ResultCheck::SameAsControl(snapshots) => snapshots,
+            _ => &[],
+        }
+    }
+
+    pub fn captured_memory(&self) -> Option<&CapturedMemory> {
+        match &self.check {
+            ResultCheck::SameAsCapture(memory) => Some(memory),
+            _ => None,
         }
     }
 

@@ -7,6 +7,7 @@ use regex::bytes::{Captures, Regex};
 use regex::escape;
 
 use super::render::TEMPLATES;
+use crate::capture::PRIVATE_FILES;
 use crate::workload::Sources;
 
 /// What must not leave the machine. An empty value is not looked for.
@@ -21,7 +22,13 @@ pub fn bundle(id: &str, files: &[(String, Vec<u8>)], private: &Private) -> anyho
     let scrubber = Scrubber::new(private)?;
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
     for (name, bytes) in files {
-        let bytes = scrubber.scrub(Format::of(name, bytes), bytes);
+        // A change would spoil them, and the user has asked for them as they are.
+        let is_as_it_is = PRIVATE_FILES.contains(&name.as_str());
+        let bytes = if is_as_it_is {
+            bytes.clone()
+        } else {
+            scrubber.scrub(Format::of(name, bytes), bytes)
+        };
         let name = String::from_utf8(scrubber.scrub(Format::Text, name.as_bytes()))?;
         let mut header = tar::Header::new_gnu();
         header.set_size(bytes.len() as u64);

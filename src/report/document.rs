@@ -185,6 +185,7 @@ fn steps(context: &Context) -> Vec<Option<Block>> {
             "`repro.cu` needs only the CUDA toolkit. It checks its own result, ends by itself, and \
              exits with 1 if a trial failed.",
         ));
+        blocks.push(finding.capture.as_ref().and_then(|_| text(program_data(finding))));
         blocks.push(Some(Block::Commands(format!("{build}\n./repro"))));
     }
     blocks.push(match &finding.reproducer {
@@ -201,15 +202,37 @@ fn steps(context: &Context) -> Vec<Option<Block>> {
     });
     let case = finding.case();
     let which = if finding.minimal.is_some() { "minimal case" } else { "case" };
-    blocks.push(text(format!(
-        "With stressd, {} runs the {which}: {}, with data seed {} and {}.",
-        code(format!("stressd replay {}", finding.id())),
-        code(parameters(case)),
-        case.data_seed,
-        case.conditions
-    )));
+    let replay = code(format!("stressd replay {}", finding.id()));
+    blocks.push(text(match finding.capture {
+        Some(_) => format!(
+            "With stressd, {replay} replays the launch under the stalls of the {which}. To test a \
+             fix, add `--` and the program's command, whose launch is then captured anew."
+        ),
+        None => format!(
+            "With stressd, {replay} runs the {which}: {}, with data seed {} and {}.",
+            code(parameters(case)),
+            case.data_seed,
+            case.conditions
+        ),
+    }));
     blocks.push(context.repro.map(|text| Block::Listing { name: "repro.cu", text: text.into() }));
     blocks
+}
+
+fn program_data(finding: &Finding) -> String {
+    let memory = match finding.reproducer {
+        Some(Reproducer::Verified { program_data_bytes: Some(0), .. }) => {
+            "None of the program's data is left in that".into()
+        }
+        Some(Reproducer::Verified { program_data_bytes: Some(bytes), .. }) => {
+            format!("{bytes} bytes of that are still the program's own data")
+        }
+        _ => "That is the program's own data".into(),
+    };
+    format!(
+        "It loads the program's compiled kernels from `repro.module`, and their memory from `repro.data`. \
+         {memory}. `repro.cu` itself has the launch's parameters."
+    )
 }
 
 fn program_steps(context: &Context) -> Vec<Option<Block>> {
@@ -271,6 +294,12 @@ fn evidence(context: &Context) -> Vec<Option<Block>> {
                 },
             ),
         )),
+        Failure::WrongResult(wrong) if finding.capture.is_some() => {
+            let values = wrong.buffer.iter().flat_map(|buffer| buffer.values.clone());
+            let rows = values
+                .map(|(offset, expected, got)| [offset.to_string(), expected, got].map(Cell::from));
+            blocks.push(table(["Byte of the buffer", "Expected", "Got"], rows));
+        }
         Failure::WrongResult(wrong) => {
             blocks.push(figures::wrong_elements(wrong, context.recipe).map(Block::Figure));
             let rows = wrong.elements.iter().take(8).map(|element| {
@@ -400,6 +429,7 @@ fn sightings(context: &Context) -> Vec<Option<Block>> {
     let planted = workload.is_ok_and(|workload| workload.planted_failure().is_some());
     // A library's kernels and a user's can fail on any card.
     let is_of_stock_kernels = finding.program.is_none()
+        && finding.capture.is_none()
         && finding.edited_sources.is_empty()
         && !context.recipe.is_some_and(Recipe::calls_a_library);
     let verdict = match cards(finding) {

@@ -107,8 +107,12 @@ pub fn hang() -> Finding {
         finding.stall_sweep.push(SweepCell { site: site.clone(), ns, rate: rate(hits, 20) });
         finding.stall_sweep.push(SweepCell { site: barrier.clone(), ns, rate: rate(0, 20) });
     }
-    finding.reproducer =
-        Some(Reproducer::Verified { rate: rate(20, 20), stall_ns: vec![800], from_ptx: false });
+    finding.reproducer = Some(Reproducer::Verified {
+        rate: rate(20, 20),
+        stall_ns: vec![800],
+        from_ptx: false,
+        program_data_bytes: None,
+    });
     finding
 }
 
@@ -159,6 +163,7 @@ pub fn wrong_result() -> Finding {
         elements: (0..3).map(element).collect(),
         map: (0..32).map(|row| if row < 8 { 0 } else { 0x5555_5555 }).collect(),
         missing_tail: None,
+        buffer: None,
     });
     let mut finding = finding(case, failure, Evidence::default(), Some(rate(20, 20)));
     finding.needs.insert(Need::ClaimedSms);

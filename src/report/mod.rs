@@ -22,5 +22,6 @@ pub use explain::leads::leads_in_brief;
 pub use explain::program::to_paste;
 pub use explain::{explain, parameters};
 pub use junit::{Check, CheckVerdict, junit};
+pub use repro::captured::{CAPTURE_NVCC_ARGUMENTS, CaptureRepro};
 pub use repro::{PtxFallback, Repro, nvcc_arguments, parse_hits, reproducer};
 pub use trace::{pressure_page, timeline_svg};

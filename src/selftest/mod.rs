@@ -122,7 +122,9 @@ impl Selftest {
                 Some(_) => specimen.supports(&executor.gpu.device).err().map(|invalid| invalid.0),
             };
             match reason {
-                Some(reason) => skipped.push(SkippedWorkload { workload: specimen.name(), reason }),
+                Some(reason) => {
+                    skipped.push(SkippedWorkload { workload: specimen.name().into(), reason })
+                }
                 None => pairs.push([specimen, workload::twin_of(specimen)?]),
             }
         }
@@ -189,7 +191,7 @@ fn store(
     hit: Option<Trial>,
     ledger: Option<&mut Ledger>,
 ) -> Result<Option<FailureKind>> {
-    let Some(Trial { case, outcome: Outcome::Failed(failure), capture, .. }) = hit else {
+    let Some(Trial { case, outcome: Outcome::Failed(failure), remains, .. }) = hit else {
         return Ok(None);
     };
     let Some(ledger) = ledger else {
@@ -197,9 +199,9 @@ fn store(
     };
     let budget = Budget::for_failure(&failure, &session.config.minimize);
     let (stored, new) =
-        ledger.open(executor, Observation { case, failure }, &capture.evidence, budget)?;
+        ledger.open(executor, Observation { case, failure }, &remains.evidence, budget)?;
     if new {
-        attach_dump(&stored.folder, capture.dump().as_deref())?;
+        attach_dump(&stored.folder, remains.dump().as_deref())?;
     }
     reports::write(&stored)?;
     Ok(Some(stored.finding.signature.kind))

@@ -13,7 +13,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Answer, Capture, OutOfUse, Supervisor, Task, WorkerSettings};
+use super::{Answer, OutOfUse, Remains, Supervisor, Task, WorkerSettings};
 use crate::cancel::Cancel;
 use crate::error::Cancelled;
 use crate::protocol::{JobEnding, Refusal, Report};
@@ -115,7 +115,7 @@ impl Crew {
     }
 
     /// The answer to the oldest task. An error means that this GPU is of no more use.
-    pub async fn next(&mut self) -> Result<(Answer, Capture)> {
+    pub async fn next(&mut self) -> Result<(Answer, Remains)> {
         if self.first.queue.is_empty() {
             self.end_warm_up().await?;
             self.hand_over()?;
@@ -123,7 +123,7 @@ impl Crew {
         let were_two = self.workers() > 1;
         let on_second = self.second.as_mut().filter(|second| !second.queue.is_empty());
         let acting = on_second.unwrap_or(&mut self.first);
-        let (answer, capture) = acting.next().await?;
+        let (answer, remains) = acting.next().await?;
         // Under MPS, the end of one client in the middle of a kernel can break the other's context,
         // whose next trial would then seem to fault.
         let lost_one = acting.worker.is_none() || acting.starts.contains(&true);
@@ -134,7 +134,7 @@ impl Crew {
             self.stop_both().await?;
         }
         self.hand_over()?;
-        Ok((answer, capture))
+        Ok((answer, remains))
     }
 
     /// The first worker then does it all, and meets the same trouble if that is real.

@@ -53,13 +53,13 @@ pub enum Answer {
 
 /// What was collected before a worker was killed.
 #[derive(Default)]
-pub struct Capture {
+pub struct Remains {
     pub evidence: Evidence,
     dump_folder: Option<TempDir>,
 }
 
-impl Capture {
-    /// It is deleted with the capture.
+impl Remains {
+    /// It is deleted with the remains.
     pub fn dump(&self) -> Option<PathBuf> {
         self.dump_folder.as_ref().map(dump_in)
     }
@@ -142,18 +142,18 @@ impl Supervisor {
     }
 
     /// The answer to the oldest task. An error means that this GPU is of no more use.
-    async fn next(&mut self) -> Result<(Answer, Capture)> {
+    async fn next(&mut self) -> Result<(Answer, Remains)> {
         let mut losses = 0;
         loop {
             let started = Instant::now();
             let (end, dump) = self.attend_oldest().await?;
-            let mut capture = Capture::default();
+            let mut remains = Remains::default();
             let answer = match end {
                 End::Reported(report) => Answer::Reported(report),
                 End::Interrupted => Answer::Interrupted,
                 End::Hung { last, nvml } => {
                     let missing = nvml.as_ref().err().map(|why| format!("No NVML trace: {why}"));
-                    capture.evidence = Evidence {
+                    remains.evidence = Evidence {
                         nvml: nvml.ok(),
                         missing: missing.into_iter().collect(),
                         ..Evidence::default()
@@ -179,14 +179,14 @@ impl Supervisor {
                 let dumped = started.elapsed();
                 let folder = self.stop().await?;
                 tracing::debug!(?dumped, killed = ?started.elapsed(), "a trial ended its worker process");
-                capture.evidence.xids = self.monitor.xids_since(started);
+                remains.evidence.xids = self.monitor.xids_since(started);
                 match dump {
-                    Some(Ok(())) => capture.dump_folder = folder,
-                    Some(Err(why)) => capture.evidence.missing.push(format!("No coredump: {why}")),
+                    Some(Ok(())) => remains.dump_folder = folder,
+                    Some(Err(why)) => remains.evidence.missing.push(format!("No coredump: {why}")),
                     None => {}
                 }
             }
-            return Ok((answer, capture));
+            return Ok((answer, remains));
         }
     }
 

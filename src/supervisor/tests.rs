@@ -26,6 +26,7 @@ fn prelude() -> String {
         elements: Vec::new(),
         map: Vec::new(),
         missing_tail: None,
+        buffer: None,
     };
     let standing =
         vec![StuckWait { site: 3, launch: 1, cta: 5, warp: 2, address: 8, parity: Some(0) }];
@@ -111,7 +112,7 @@ impl Rig {
         self.crew.submit(task(process)).unwrap();
     }
 
-    async fn run(&mut self) -> Result<(Answer, Capture)> {
+    async fn run(&mut self) -> Result<(Answer, Remains)> {
         self.submit(None);
         self.crew.next().await
     }
@@ -155,8 +156,8 @@ fn passed(answer: &Answer) -> bool {
     matches!(answer, Answer::Reported(Report { ending: JobEnding::Pass, .. }))
 }
 
-fn dump_text(capture: &Capture) -> String {
-    std::fs::read_to_string(capture.dump().expect("a dump")).unwrap()
+fn dump_text(remains: &Remains) -> String {
+    std::fs::read_to_string(remains.dump().expect("a dump")).unwrap()
 }
 
 #[tokio::test]
@@ -165,10 +166,10 @@ async fn a_hang_is_dumped_and_killed_and_the_queued_job_goes_to_a_new_worker() {
         "if ((turn == 1)); then driver 1 0; repeat stuck; else pass; read -r _; fi",
     );
     rig.submit(None);
-    let (answer, capture) = rig.run().await.unwrap();
+    let (answer, remains) = rig.run().await.unwrap();
     assert!(matches!(answer, Answer::Hung(heartbeat) if heartbeat.standing[0].cta == 5));
-    assert_eq!(dump_text(&capture), "whole\n");
-    assert!(capture.evidence.missing[0].starts_with("No NVML trace: "), "{:?}", capture.evidence);
+    assert_eq!(dump_text(&remains), "whole\n");
+    assert!(remains.evidence.missing[0].starts_with("No NVML trace: "), "{:?}", remains.evidence);
     assert!(!PathBuf::from("/proc").join(&rig.started()[0].0).exists());
     assert!(passed(&rig.crew.next().await.unwrap().0));
 }
@@ -181,9 +182,9 @@ async fn a_driver_that_wants_a_mebibyte_gets_it() {
 
 #[tokio::test]
 async fn a_hang_with_no_fuse_and_no_dump_is_kept_and_says_what_is_missing() {
-    let (answer, capture) = Rig::on_first_job("repeat busy").run().await.unwrap();
+    let (answer, remains) = Rig::on_first_job("repeat busy").run().await.unwrap();
     assert!(matches!(answer, Answer::Hung(heartbeat) if heartbeat.standing.is_empty()));
-    assert!(capture.dump().is_none() && capture.evidence.missing[1].starts_with("No coredump: "));
+    assert!(remains.dump().is_none() && remains.evidence.missing[1].starts_with("No coredump: "));
 }
 
 #[tokio::test]
@@ -198,11 +199,11 @@ async fn a_fault_comes_with_its_dump_even_if_the_worker_aborts() {
         ("dump 0; fault; read -r _", "CUDA_ERROR_ILLEGAL_ADDRESS"),
         ("dump 0; kill -KILL $$", "device exception"),
     ] {
-        let (answer, capture) = Rig::on_first_job(script).run().await.unwrap();
+        let (answer, remains) = Rig::on_first_job(script).run().await.unwrap();
         assert!(
             matches!(answer, Answer::Reported(Report { ending: JobEnding::Fault(fault), .. }) if fault.error == error)
         );
-        assert_eq!(dump_text(&capture), "whole\n");
+        assert_eq!(dump_text(&remains), "whole\n");
     }
 }
 

@@ -50,7 +50,7 @@ pub struct NvrtcJob {
     pub options: Vec<String>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Compiled {
     pub ptx: PathBuf,
     pub cubin: PathBuf,
@@ -179,7 +179,7 @@ impl Compiler {
             }
         };
         if self.patches {
-            return self.patch(&ptx, &lookup, cancel);
+            return self.build_patched(&ptx, &lookup, cancel);
         }
         let instrumented = self.instrument(&ptx, tracing, &lookup, cancel)?;
         let is_whole = instrumented.is_all_fused();
@@ -190,29 +190,51 @@ impl Compiler {
         Ok(Compiled { ptx: assembled.ptx, cubin: assembled.cubin, sites, functions, note })
     }
 
-    fn patch(
+    fn build_patched(
         &self,
         ptx: &str,
         source: &dyn Fn(&str) -> SourceFile,
         cancel: &Cancel,
     ) -> Result<Compiled> {
         let Assembled { ptx, cubin, .. } = self.assemble(ptx, cancel)?;
-        let original = fs::read(cubin)?;
-        let options = SassOptions { density: Density::Full, is_wanted: &|_| true, source };
-        let survey = Survey::of(&original, &options)?;
-        let (mut sites, mut functions) = (Vec::new(), Vec::new());
-        for SurveyedFunction { symbol, table, .. } in &survey.functions {
-            let (name, site_base) = (symbol.clone(), sites.len().try_into()?);
-            functions.push(NumberedFunction { name, is_entry: true, site_base });
-            sites.extend(table.clone().sites_in(symbol));
-        }
-        let prologue = prologue_for(&self.toolkit, survey.capability(), cancel)?.0;
-        let patched = survey.patch(&prologue)?;
+        let (patched, compiled) = self.patch(&fs::read(cubin)?, &|_| true, source, cancel)?;
         let cubin = self.cached(&[&hex::encode(Sha256::digest(&patched))]).with_extension("cubin");
         if !touch(&cubin) {
             self.temporary(patched)?.persist(&cubin)?;
         }
-        Ok(Compiled { ptx, cubin, sites, functions, note: None })
+        Ok(Compiled { ptx, cubin, ..compiled })
+    }
+
+    /// The patched cubin, and the sites and functions of the kernels that are wanted. It writes no file.
+    pub fn patch(
+        &self,
+        cubin: &[u8],
+        is_wanted: &dyn Fn(&str) -> bool,
+        source: &dyn Fn(&str) -> SourceFile,
+        cancel: &Cancel,
+    ) -> Result<(Vec<u8>, Compiled)> {
+        let survey = Survey::of(cubin, &SassOptions { density: Density::Full, is_wanted, source })?;
+        let Compiled { mut sites, mut functions, .. } = Compiled::default();
+        let (kernels, callees): (Vec<_>, Vec<_>) =
+            survey.functions.iter().partition(|it| it.is_entry);
+        for SurveyedFunction { symbol, table, .. } in
+            kernels.iter().filter(|it| is_wanted(&it.symbol))
+        {
+            let (name, site_base) = (symbol.clone(), sites.len().try_into()?);
+            functions.push(NumberedFunction { name, is_entry: true, site_base });
+            sites.extend(table.clone().sites_in(symbol));
+        }
+        // A callee's sites have their numbers in its code, counted from the base of the kernel that calls it.
+        for SurveyedFunction { table, first_site, .. } in
+            callees.iter().filter(|_| functions.len() == 1)
+        {
+            let unused =
+                SiteInfo { site: Arc::default(), copies: 0, fuse: None, has_parity: false };
+            sites.resize(*first_site, unused);
+            sites.extend(table.sites.iter().cloned());
+        }
+        let prologue = prologue_for(&self.toolkit, survey.capability(), cancel)?.0;
+        Ok((survey.patch(&prologue)?, Compiled { sites, functions, ..Compiled::default() }))
     }
 
     pub fn instrument(

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::capture::WrongBuffer;
 use crate::recipe::{COLUMN_CLASSES, Inputs, Problem, ROW_CLASSES};
 
 /// Counts and places are those of `launch`, the first launch of the burst that was wrong.
@@ -30,6 +31,9 @@ pub struct WrongResult {
     pub map: Vec<u32>,
     /// With [`ErrorClass::MissingTail`]: how many terms at the end of K were left out.
     pub missing_tail: Option<u32>,
+    /// Of a capture, whose regions are its batches and rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub buffer: Option<Box<WrongBuffer>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -168,6 +172,7 @@ mod tests {
             elements: elements.into_iter().take(32).collect(),
             map: vec![],
             missing_tail: None,
+            buffer: None,
         };
         result.classify(Some((&problem, inputs)));
         result

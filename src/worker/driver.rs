@@ -76,18 +76,22 @@ impl DeviceMemory {
         if bytes <= self.bytes {
             return Ok(false);
         }
-        let DeviceMemory { address, .. } = std::mem::take(self);
+        *self = DeviceMemory::default();
         // In big steps, since each one stops the GPU.
         let bytes = bytes.next_multiple_of(bytes.next_power_of_two().clamp(2 << 20, 256 << 20));
-        // SAFETY: the old address came from this call, and is not kept.
-        unsafe {
-            if address != 0 {
-                sys::cuMemFree_v2(address).result()?;
-            }
-            self.address = result::malloc_sync(bytes as usize)?;
-        }
+        // SAFETY: the host never reads the memory through this address.
+        self.address = unsafe { result::malloc_sync(bytes as usize) }?;
         self.bytes = bytes;
         Ok(true)
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        if self.address != 0 {
+            // SAFETY: the address came from `reserve`, and the driver first waits for queued work.
+            let _ = unsafe { sys::cuMemFree_v2(self.address) };
+        }
     }
 }
 
@@ -143,7 +147,7 @@ impl HostMemory {
 pub struct DriverModule {
     handle: sys::CUmodule,
     kernels: HashMap<String, DriverKernel>,
-    variables: HashMap<String, u64>,
+    variables: HashMap<String, (u64, u64)>,
 }
 
 #[derive(Clone, Copy)]
@@ -162,18 +166,23 @@ impl DriverModule {
 
     /// The address of a `.global` variable.
     pub fn variable(&mut self, name: &str) -> anyhow::Result<u64> {
-        if let Some(&address) = self.variables.get(name) {
-            return Ok(address);
+        Ok(self.sized_variable(name)?.0)
+    }
+
+    /// With its size in bytes.
+    pub fn sized_variable(&mut self, name: &str) -> anyhow::Result<(u64, u64)> {
+        if let Some(&known) = self.variables.get(name) {
+            return Ok(known);
         }
-        let (mut address, symbol) = (0, CString::new(name)?);
-        // SAFETY: the module is loaded for as long as `self` lives, and the driver writes one address.
+        let (mut address, mut bytes, symbol) = (0, 0, CString::new(name)?);
+        // SAFETY: the module is loaded for as long as `self` lives, and the driver writes two numbers.
         unsafe {
-            sys::cuModuleGetGlobal_v2(&mut address, null_mut(), self.handle, symbol.as_ptr())
+            sys::cuModuleGetGlobal_v2(&mut address, &mut bytes, self.handle, symbol.as_ptr())
         }
         .result()
         .with_context(|| format!("there is no variable `{name}`"))?;
-        self.variables.insert(name.into(), address);
-        Ok(address)
+        self.variables.insert(name.into(), (address, bytes as u64));
+        Ok((address, bytes as u64))
     }
 
     /// The kernel, allowed as much dynamic shared memory as `shared_per_cta` leaves it.
@@ -196,6 +205,12 @@ impl DriverModule {
                 dynamic,
             )
             .result()?;
+            // A captured kernel may have clusters of 16. GPUs with no clusters refuse this.
+            let _ = sys::cuFuncSetAttribute(
+                function,
+                CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+                1,
+            );
             function
         };
         self.kernels.insert(name.into(), DriverKernel(function));
@@ -246,6 +261,9 @@ impl Stream {
     }
 
     pub fn set(self, address: u64, byte: u8, bytes: u64) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
         // SAFETY: it writes device memory only, and the driver checks the range.
         unsafe { sys::cuMemsetD8Async(address, byte, bytes as usize, self.handle).result() }
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::areas::Buffers;
+use super::captured::MappedCapture;
 use super::driver::{DeviceMemory, DriverModule, HostMemory, Stream, argument};
 use crate::case::{CoRunner, Conditions};
 use crate::device::Device;
@@ -35,6 +36,7 @@ pub struct Harness {
     results: DeviceMemory,
     downloaded: HostMemory,
     co_runner_buffer: DeviceMemory,
+    pub(super) captured: Option<MappedCapture>,
     /// The recipe, module, seed and number of input sets whose inputs and expected result are in place.
     filled: Option<(Recipe, Option<PathBuf>, u32, u32)>,
 }
@@ -47,7 +49,8 @@ impl Harness {
         )?;
         let mut module = DriverModule::load(cubin)?;
         // Loading a kernel waits for the GPU, which must not happen while a burst is on it.
-        for kernel in ["compare", "compare_with_control", "check_guards", "stamp", "co_run"] {
+        let comparisons = ["compare", "compare_with_control", "compare_pages", "check_guards"];
+        for kernel in comparisons.into_iter().chain(["stamp", "co_run"]) {
             module.kernel(kernel, device.shared_per_cta)?;
         }
         let (downloaded, co_runner_buffer) =
@@ -59,6 +62,7 @@ impl Harness {
             results,
             downloaded,
             co_runner_buffer,
+            captured: None,
             filled: None,
         })
     }
@@ -104,12 +108,15 @@ impl Harness {
     /// Queues the inputs, unless they are in place. Returns whether the control must now be run.
     pub fn load_inputs(&mut self, buffers: &Buffers) -> Result<bool> {
         let Buffers { job, areas, base } = buffers;
+        if job.recipe.captured_memory().is_some() {
+            return Ok(false);
+        }
         let is_in_place = |(recipe, cubin, seed, sets): &(Recipe, _, _, _)| match &recipe.check {
             ResultCheck::Exact(problem) => {
                 (Ok(problem), *seed, *sets)
                     == (job.recipe.problem(), job.data_seed, areas.inputs[0].1.copies)
             }
-            ResultCheck::SameAsControl(_) => (recipe, cubin) == (&job.recipe, &job.cubin),
+            _ => (recipe, cubin) == (&job.recipe, &job.cubin),
         };
         if self.filled.as_ref().is_some_and(is_in_place) {
             return Ok(false);
@@ -118,7 +125,7 @@ impl Harness {
         self.stream.set(*base, POISON, areas.outputs.start)?;
         match &job.recipe.check {
             ResultCheck::Exact(problem) => self.fill_inputs(buffers, problem)?,
-            ResultCheck::SameAsControl(_) => self.load_snapshots(buffers)?,
+            _ => self.load_snapshots(buffers)?,
         }
         let sets = areas.inputs[0].1.copies;
         self.filled = Some((job.recipe.clone(), job.cubin.clone(), job.data_seed, sets));
@@ -148,6 +155,7 @@ impl Harness {
         match &job.recipe.check {
             ResultCheck::Exact(problem) => self.fill_outputs(buffers, problem),
             ResultCheck::SameAsControl(_) => self.restore_snapshots(buffers),
+            ResultCheck::SameAsCapture(_) => Ok(()),
         }
     }
 
@@ -198,6 +206,9 @@ impl Harness {
         match &job.recipe.check {
             ResultCheck::Exact(problem) => self.compare_exactly(buffers, problem)?,
             ResultCheck::SameAsControl(_) => self.compare_with_control(buffers)?,
+            ResultCheck::SameAsCapture(memory) => {
+                self.compare_pages(memory, job.conditions.burst - 1, false)?
+            }
         }
         let (summary, tallies, burst) = (self.summary(), self.tallies(), job.conditions.burst);
         let shape = Launch::new("check_guards", [1; 3], GUARD_BYTES as u32, Vec::new());
@@ -246,9 +257,10 @@ impl Harness {
     }
 }
 
-/// Those of one launch: the elements of D, or the words of all snapshots.
+/// Those of one launch: the elements of D, or the words of all snapshots or written pages.
 fn outputs_of(recipe: &Recipe) -> u64 {
     let words = recipe.snapshots().iter().map(|snapshot| u64::from(snapshot.bytes.div_ceil(4)));
+    let words = words.chain(recipe.captured_memory().map(|memory| memory.written_words));
     recipe.problem().map_or_else(|_| words.sum(), |problem| problem.outputs())
 }
 
@@ -274,7 +286,7 @@ fn read_tally(
     let by_chance = !starts_as_poison && unwritten <= wrong / 2;
     let value = |bits: u32| match &recipe.check {
         ResultCheck::Exact(_) => f64::from(f32::from_bits(bits)),
-        ResultCheck::SameAsControl(_) => f64::from(bits.cast_signed()),
+        _ => f64::from(bits.cast_signed()),
     };
     let samples = words[40..].as_chunks().0.iter().take(sampled as usize);
     let mut elements: Vec<WrongElement> = samples
@@ -301,5 +313,6 @@ fn read_tally(
         elements,
         map: words[8..40].to_vec(),
         missing_tail: None,
+        buffer: None,
     }
 }

@@ -2,11 +2,13 @@
 
 mod areas;
 mod calibrate;
+mod captured;
 mod cublaslt;
 mod driver;
 mod exact;
 mod harness;
 mod heartbeat;
+mod mapping;
 mod nvrtc;
 mod plans;
 mod runner;

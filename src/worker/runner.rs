@@ -81,7 +81,7 @@ impl JobRunner {
             (Some(fault), ..) => JobEnding::Fault(fault),
             (_, Some(error), _) => return Err(DriverError(error)).context("the context is lost"),
             (_, None, Ok(ending)) => ending,
-            (_, None, Err(error)) => JobEnding::Refused(refusal(error)?),
+            (_, None, Err(error)) => JobEnding::Refused(refusal(error, job)?),
         };
         // A refusal may have come between a snapshot and its control.
         let is_intact = match report.ending {
@@ -110,6 +110,10 @@ impl JobRunner {
             Some(harness) => harness,
             none => none.insert(Harness::load(&job.harness, &self.device, main)?),
         };
+        let captured = job.recipe.captured_memory();
+        if let Some((memory, cubin)) = captured.zip(job.cubin.as_deref()) {
+            harness.restore_capture(memory, self.code.module(cubin)?)?;
+        }
         let tables = self.code.tables(job)?;
         let steps = self.code.load(job, self.device.shared_per_cta)?;
         report.algorithm = steps.iter().find_map(|step| match step {
@@ -152,9 +156,11 @@ impl JobRunner {
 
         let (streams, progress) =
             (&self.streams[..job.conditions.streams as usize], &self.progress);
-        let burst = || launch_burst(&steps, &buffers, &bindings, streams, progress);
         progress.step(Phase::Launching);
         harness.begin(&job.conditions, self.streams[Conditions::MAX_STREAMS as usize])?;
+        let after_each =
+            |launch| captured.map_or(Ok(()), |memory| harness.compare_pages(memory, launch, true));
+        let burst = || launch_burst(&steps, &buffers, &bindings, streams, progress, after_each);
         let launched = if job.conditions.graph { main.replay(burst) } else { burst() };
         // Also after an error, since it is what stops the co-runner.
         let compared = harness.compare(&buffers);
@@ -172,9 +178,13 @@ impl JobRunner {
 }
 
 /// The reason, if the error only means that this case cannot run here.
-fn refusal(error: anyhow::Error) -> Result<Refusal> {
+fn refusal(error: anyhow::Error, job: &Job) -> Result<Refusal> {
     match error.downcast_ref::<DriverError>().map(|error| error.0) {
         Some(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => Ok(Refusal::OutOfMemory),
+        // It may be another GPU's, or another driver's.
+        Some(code) if job.recipe.captured_memory().is_some() => {
+            Ok(Refusal::Unsupported(format!("the driver refuses it ({code:?})")))
+        }
         _ => error
             .downcast()
             .or_else(|error| Ok(Refusal::Unsupported(error.downcast::<Invalid>()?.0))),
@@ -187,6 +197,7 @@ fn launch_burst(
     launches: &[Bindings],
     streams: &[Stream],
     progress: &JobProgress,
+    mut after_each: impl FnMut(u32) -> Result<()>,
 ) -> Result<()> {
     let conditions = &buffers.job.conditions;
     let (main, others) = (streams[0], &streams[1..]);
@@ -194,6 +205,7 @@ fn launch_burst(
     let launched =
         launches.iter().zip(streams.iter().cycle()).try_for_each(|(bindings, &stream)| {
             steps.iter().try_for_each(|step| step.enqueue(buffers, bindings, stream))?;
+            after_each(bindings.launch)?;
             if conditions.sync_each {
                 progress.step(Phase::Waiting);
                 stream.synchronize()?;

@@ -17,7 +17,7 @@ pub enum Ready<'a> {
 
 /// What one launch of the burst passes to its steps.
 pub struct Bindings {
-    launch: u32,
+    pub launch: u32,
     tensor_maps: Vec<sys::CUtensorMap>,
 }
 

@@ -5,6 +5,7 @@ mod common;
 #[path = "../fake_nvml/mod.rs"]
 mod fake_nvml;
 
+mod captures;
 mod checks;
 mod controls;
 mod cut_short;

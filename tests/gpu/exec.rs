@@ -9,7 +9,7 @@ macro_rules! programs {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../programs/", $name)))),*] };
 }
 
-const SOURCES: [(&str, &str); 21] = programs![
+const SOURCES: [(&str, &str); 22] = programs![
     "behaviours.cu",
     "bounds.cu",
     "check.h",
@@ -29,13 +29,14 @@ const SOURCES: [(&str, &str); 21] = programs![
     "semaphore_reset.cu",
     "train.py",
     "triton_lock.py",
+    "triton_race.py",
     "wheels.py",
     "wgmma_refill.py"
 ];
 
-struct Buggy {
-    name: &'static str,
-    kind: &'static str,
+pub struct Buggy {
+    pub name: &'static str,
+    pub kind: &'static str,
     /// For nvcc, beside its own source.
     built_with: &'static str,
     hunted_with: &'static str,
@@ -43,7 +44,7 @@ struct Buggy {
 
 const WRONG: Buggy = Buggy { name: "", kind: "wrong-result", built_with: "", hunted_with: "" };
 const HANG: Buggy = Buggy { kind: "hang", ..WRONG };
-const BUGGY: [Buggy; 8] = [
+pub const BUGGY: [Buggy; 8] = [
     Buggy { name: "phase_lap", ..HANG },
     Buggy { name: "semaphore_reset", ..HANG },
     Buggy { name: "double_arrive", ..HANG },
@@ -55,7 +56,7 @@ const BUGGY: [Buggy; 8] = [
 ];
 
 impl Buggy {
-    fn build(&self, defines: &str) -> String {
+    pub fn build(&self, defines: &str) -> String {
         let Buggy { name, built_with, .. } = self;
         format!("{name}.cu {built_with} {defines} -o {name}")
     }

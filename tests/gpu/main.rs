@@ -4,6 +4,7 @@
 //! and a small budget of device exceptions, and each planted hang ends by its fuse's last resort.
 
 mod calibration;
+mod capture;
 mod exec;
 mod module;
 #[allow(dead_code, reason = "the other tests use the rest")]

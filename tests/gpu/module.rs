@@ -33,6 +33,7 @@ fn write_job(bench: &Bench, defines: &str, change: impl Fn(&mut Value)) {
     fs::write(bench.path("mirror.cu"), KERNEL).unwrap();
     fs::write(bench.path("harness.cu"), include_str!("../../kernels/harness.cu")).unwrap();
     fs::write(bench.path("inputs.cuh"), include_str!("../../kernels/inputs.cuh")).unwrap();
+    fs::write(bench.path("rounding.cuh"), include_str!("../../kernels/rounding.cuh")).unwrap();
     fs::write(bench.path("values"), Vec::from_iter((1..=WORDS).flat_map(u32::to_le_bytes)))
         .unwrap();
     let line = format!("sites mirror.cu --arch sm_80 --emit mirror.ptx {defines}");

@@ -92,7 +92,11 @@ fn fatbins_of_program(path: &Path) -> Result<Vec<u8>, String> {
     let file = ReadCache::new(File::open(path).map_err(|error| error.to_string())?);
     let elf =
         ElfFile64::<LittleEndian, _>::parse(&file).map_err(|_| SassError::Damaged.to_string())?;
-    let section = elf.section_by_name(".nv_fatbin").ok_or("it holds no CUDA kernels")?;
+    let section =
+        elf.section_by_name(".nv_fatbin").ok_or(match elf.section_by_name("__nv_relfatbin") {
+            Some(_) => SassError::NotLinked.to_string(),
+            None => "it holds no CUDA kernels".into(),
+        })?;
     let range = section.file_range().filter(|(_, bytes)| *bytes <= MAX_BYTES);
     let (offset, bytes) = range.ok_or("its kernels are larger than the limit of 4 GiB")?;
     files::read_part(path, offset, bytes)

@@ -35,8 +35,9 @@ pub fn list(app: &App, options: &SitesArgs) -> Result<Exit> {
     let listed =
         if is_machine_code { machine_code::list(app, options)? } else { of_source(app, options)? };
     if options.kernel.is_some() && listed.sites.is_empty() && listed.left_alone.is_empty() {
+        let note = listed.note.map(|note| format!("; {note}")).unwrap_or_default();
         bail!(BadInput(format!(
-            "--kernel matches no kernel of {} that has a site",
+            "--kernel matches no kernel of {} that has a site{note}",
             file.display()
         )));
     }

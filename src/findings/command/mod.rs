@@ -5,5 +5,4 @@ pub mod met;
 mod repeats;
 pub mod replay;
 mod store;
-pub mod trust;
 pub mod unstalled;

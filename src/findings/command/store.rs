@@ -1,20 +1,18 @@
 //! Makes a finding of a failed run of a command, and keeps it in the corpus.
 
-use std::path::Path;
-
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
-use super::trust;
 use crate::case::{Case, Params, Pick, Plan, Program, ProgramKernel, Stall, short_name};
 use crate::corpus::{self, Corpus, Stored};
 use crate::error::CannotRun;
 use crate::finding::{Finding, Leads, Observation};
 use crate::findings::draft::{Draft, attach_dump};
-use crate::findings::{Found, reports, sighting};
+use crate::findings::{Found, reports, sighting, trust};
 use crate::machine::Event;
 use crate::search::program::{RecordedPlan, RunPlan, Stalls};
 use crate::sync::lock;
+use crate::target::command::names_of;
 use crate::target::command::run::{Hit, Run};
 use crate::target::command::runner::Runner;
 use crate::verdict::{Failure, Signature};
@@ -70,7 +68,7 @@ pub fn draft(runner: &Runner, run: &Run, hit: &Hit) -> Result<Draft> {
 
 /// Stores the hit of this run as it is, and tells the user of it.
 pub fn publish(draft: &mut Draft, runner: &Runner, run: &Run) -> Result<()> {
-    trust::record(&runner.program)?;
+    trust::record(&trust::digest_of(&runner.program)?)?;
     let new = draft.publish()?;
     let (gpu, finding) = (runner.gpu(&run.gpu).index, draft.finding());
     let (title, signature) = (&finding.title(), &finding.signature);
@@ -119,7 +117,7 @@ pub fn plan_of(Stored { folder, finding }: &Stored) -> Result<Option<RunPlan>> {
 /// Such as `pipeline of app`, or `matmul of python train.py`. It has a space, as no workload has. With
 /// no kernel to go by, only the whole command line tells one test of a suite from another.
 fn family(kernel: Option<&str>, program: &Program) -> String {
-    let Program { command, folder, .. } = program;
+    let Program { command, .. } = program;
     let file_name = |path: &String| path.rsplit('/').next().unwrap_or_default().to_owned();
     let Some(kernel) = kernel else {
         let shorten =
@@ -138,12 +136,7 @@ fn family(kernel: Option<&str>, program: &Program) -> String {
             None => format!("the command {line}"),
         };
     };
-    let script = command.get(1).filter(|argument| {
-        let is_source = [".py", ".sh", ".jl"].iter().any(|ending| argument.ends_with(ending));
-        is_source && Path::new(folder).join(argument).is_file()
-    });
-    let names = command.first().into_iter().chain(script).map(file_name);
-    format!("{} of {}", short_name(kernel), Vec::from_iter(names).join(" "))
+    format!("{} of {}", short_name(kernel), names_of(program))
 }
 
 /// It has stalls only if the plan is one experiment.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::reproduce::{COSTLY_HITS, Reproduction};
+use super::reproduce::{COSTLY_HITS, reproduction_of};
 use super::{unforced, workarounds};
 use crate::case::{Case, Site};
 use crate::corpus::Stored;
@@ -20,7 +20,7 @@ use crate::target::worker::Executor;
 use crate::target::{Budget, Outcome, Prober, traced};
 use crate::trace::Trace;
 use crate::verdict::{FailureKind, Rate};
-use crate::workload;
+use crate::workload::{self, Knob};
 
 const RATE_TRIALS: u32 = 100;
 /// A new worker takes under a second, and the search should keep some of the run.
@@ -62,8 +62,7 @@ impl Steps<Executor> for WorkloadSteps {
     }
 
     fn substantiate(&mut self, work: &mut Work) -> Result<()> {
-        let mut reproduction =
-            Reproduction::new(work.draft.finding(), work.prober.target, &work.session.cancel)?;
+        let mut reproduction = reproduction_of(work.draft.finding(), work.prober.target)?;
         thread::scope(|scope| {
             // nvcc needs no GPU, so it works meanwhile.
             scope.spawn(|| reproduction.build_ahead());
@@ -82,7 +81,8 @@ impl Steps<Executor> for WorkloadSteps {
     }
 
     fn last_moments(&mut self, work: &mut Work) -> Option<Result<Trace>> {
-        let can_record = self.is_seen_again && !calls_a_library(work);
+        let is_captured = work.draft.finding().capture.is_some();
+        let can_record = self.is_seen_again && !calls_a_library(work) && !is_captured;
         let budget = &mut work.prober.budget;
         if !can_record || budget.left == 0 || work.session.cancel.is_due() {
             return None;
@@ -129,7 +129,7 @@ impl WorkloadSteps {
         if self.is_explained {
             find_what_matters(work)?;
         }
-        try_workarounds(work)
+        if work.draft.finding().capture.is_some() { Ok(()) } else { try_workarounds(work) }
     }
 }
 
@@ -160,6 +160,11 @@ fn minimal_rate(work: &Work) -> Rate {
     work.draft.finding().minimal.as_ref().map(|minimal| minimal.rate).unwrap_or_default()
 }
 
+/// A captured launch has no parameter that could be changed.
+fn knobs_of(case: &Case) -> Result<&'static [Knob]> {
+    Ok(if case.capture_id().is_some() { &[] } else { workload::named(&case.workload)?.knobs() })
+}
+
 fn calls_a_library(work: &Work) -> bool {
     let recipe = work.prober.target.recipe(work.draft.finding().case());
     recipe.is_ok_and(|recipe| recipe.calls_a_library())
@@ -170,7 +175,7 @@ fn shrink(work: &mut Work) -> Result<bool> {
     work.announce("minimising");
     let finding = work.draft.finding();
     let start = Observation { case: finding.case().clone(), failure: finding.failure().clone() };
-    let knobs = workload::named(&start.case.workload)?.knobs();
+    let knobs = knobs_of(&start.case)?;
     allow(work, 1);
     let mut shrunk =
         minimize::shrink(&start, knobs, Effort { hits: work.prober.budget.share(5) }, work.prober);
@@ -239,8 +244,8 @@ fn confirm(work: &mut Work) -> Result<()> {
     allow(work, 4);
     let trial = work.prober.first_failure(work.draft.finding().case(), CONFIRM_ATTEMPTS);
     let trial = trial.filter(|trial| work.prober.is_hit(trial));
-    let Some((Outcome::Failed(failure), capture)) =
-        trial.map(|trial| (trial.outcome, trial.capture))
+    let Some((Outcome::Failed(failure), remains)) =
+        trial.map(|trial| (trial.outcome, trial.remains))
     else {
         work.not_covered.push(
             "The minimal case did not fail again when it was run to collect evidence, so \
@@ -250,12 +255,12 @@ fn confirm(work: &mut Work) -> Result<()> {
         return work.prober.check();
     };
     // Evidence with a dump is worth more than a smaller case's without one.
-    let keep_old = capture.dump().is_none() && work.draft.stored.folder.join(DUMP_FILE).exists();
-    attach_dump(&work.draft.stored.folder, capture.dump().as_deref())?;
+    let keep_old = remains.dump().is_none() && work.draft.stored.folder.join(DUMP_FILE).exists();
+    attach_dump(&work.draft.stored.folder, remains.dump().as_deref())?;
     save(work, |finding| {
         finding.minimal.iter_mut().for_each(|minimal| minimal.failure = failure.clone());
         if !keep_old {
-            finding.evidence = capture.evidence;
+            finding.evidence = remains.evidence;
         }
     })
 }
@@ -286,22 +291,15 @@ fn find_what_matters(work: &mut Work) -> Result<()> {
     work.prober.cancel = work.session.cancel.within(work.session.config.minimize.time / 4);
     let (case, rate) = (work.draft.finding().case().clone(), minimal_rate(work));
     let executor = &work.prober.target;
-    let source = executor.recipe(&case)?.source;
     let build =
-        source.and_then(|source| executor.compiler.build(&source, &work.session.cancel).ok());
+        executor.build_of(&case, &executor.recipe(&case)?, &work.session.cancel).ok().flatten();
     let sites: Vec<Site> = build
         .iter()
         .flat_map(|build| build.stall_sites())
         .map(|site| Arc::unwrap_or_clone(site.clone()))
         .collect();
     let effort = Effort { hits: work.prober.budget.share(7) };
-    let experiments = minimize::what_matters(
-        &case,
-        rate,
-        workload::named(&case.workload)?.knobs(),
-        effort,
-        work.prober,
-    );
+    let experiments = minimize::what_matters(&case, rate, knobs_of(&case)?, effort, work.prober);
     let sweep = if effort.hits.is_none() {
         minimize::sweep_stall(&case, &sites, work.prober)
     } else {

@@ -73,7 +73,8 @@ impl Ledger {
                 let device = executor.gpu.device.clone();
                 let finding = Finding::new(hit, device, evidence.clone(), sighting);
                 let edited_sources = executor.compiler.sources.edited.clone();
-                self.corpus.add(&Finding { edited_sources, ..finding })?
+                let capture = executor.capture_of(&case)?.map(|ready| ready.capture.origin());
+                self.corpus.add(&Finding { edited_sources, capture, ..finding })?
             }
         };
         self.entries.push(Entry {

@@ -1,8 +1,10 @@
-//! The findings of generated kernels and library calls, which a worker runs.
+//! The findings of generated kernels, library calls and captured launches, which a worker runs.
 
+pub mod captured;
 pub mod investigate;
 pub mod ledger;
 pub mod replay;
 mod reproduce;
+mod reproduce_capture;
 mod unforced;
 mod workarounds;

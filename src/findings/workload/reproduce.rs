@@ -1,6 +1,8 @@
 //! Writes a finding's `repro.cu`, builds it with nvcc, and runs it in a fresh process. Only one
 //! that was seen to fail there is called verified.
 
+use std::ffi::OsStr;
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
+use super::reproduce_capture::CaptureReproduction;
 use crate::abi::slot::{Burst, Fuses, SlotAddresses};
 use crate::cancel::Cancel;
 use crate::case::{Case, Stall};
@@ -28,15 +31,78 @@ const RETUNINGS: [(u32, u32); 4] = [(1, 1), (4, 1), (16, 1), (1, 4)];
 /// The hits after which a reproducer stops, where each is costly.
 pub const COSTLY_HITS: u32 = 3;
 /// A fuse in the reproducer's PTX forces after this, far above any stall.
-const FALLBACK_LIMIT: Duration = Duration::from_millis(50);
+pub const FALLBACK_LIMIT: Duration = Duration::from_millis(50);
 
-pub struct Reproduction {
-    finding: Finding,
-    recipe: Recipe,
+pub trait Reproduce: Send {
+    /// Builds the first candidate, which needs no GPU.
+    fn build_ahead(&mut self);
+
+    /// Stores the best reproducer. One that cannot be built or run is stored unverified.
+    fn verify(&mut self, draft: &Draft, budget: &mut Budget) -> Result<Reproducer>;
+}
+
+pub fn reproduction_of(finding: &Finding, executor: &Executor) -> Result<Box<dyn Reproduce>> {
+    let recipe = executor.recipe(finding.case())?;
+    let runner = ReproRunner {
+        compiler: executor.compiler.clone(),
+        cublaslt: executor.cublaslt.clone().ok().filter(|_| recipe.calls_a_library()),
+        gpu: executor.gpu.uuid.clone(),
+        cancel: executor.session.cancel.clone(),
+    };
+    Ok(match executor.capture_of(finding.case())? {
+        Some(ready) => Box::new(CaptureReproduction::new(finding, ready.clone(), runner)?),
+        None => Box::new(Reproduction { finding: finding.clone(), recipe, runner, first: None }),
+    })
+}
+
+/// Builds and runs the `repro.cu` of a folder.
+pub struct ReproRunner {
     compiler: Arc<Compiler>,
     cublaslt: Option<Tool>,
     gpu: String,
     cancel: Cancel,
+}
+
+impl ReproRunner {
+    pub fn build(&self, folder: &Path, arguments: &[impl AsRef<OsStr>]) -> Result<()> {
+        let mut nvcc = self.compiler.toolkit.nvcc_command()?;
+        nvcc.args(arguments).current_dir(folder).env("TMPDIR", folder);
+        run_tool(nvcc, &self.cancel).context("it was not built").map(drop)
+    }
+
+    pub fn run(&self, folder: &Path, budget: &mut Budget) -> Result<Rate> {
+        if budget.every_hit && budget.left < COSTLY_HITS {
+            bail!(
+                "it builds, but `{}` allowed no more failures, so it was not run",
+                budget.setting
+            );
+        }
+        let mut command = Command::new(folder.join("repro"));
+        command.current_dir(folder).env("CUDA_VISIBLE_DEVICES", &self.gpu);
+        // It must fail with the very library that was tested, whichever one nvcc linked.
+        if let Some(library) = &self.cublaslt {
+            command.env("LD_PRELOAD", &library.path);
+        }
+        let ran = run_bounded(command, RUN_DEADLINE, &|| self.cancel.is_due())?;
+        let Some(rate) =
+            ran.status.and(report::parse_hits(&ran.stdout)).filter(|rate| rate.trials > 0)
+        else {
+            let said = ran.stderr.lines().chain(ran.stdout.lines()).next().unwrap_or("nothing");
+            bail!(
+                ran.status.map_or("it builds, but its run was cut short".into(), |status| format!(
+                    "it builds, but ended with {status}: {said}"
+                ))
+            );
+        };
+        budget.spend(if budget.every_hit { rate.hits } else { 0 });
+        Ok(rate)
+    }
+}
+
+struct Reproduction {
+    finding: Finding,
+    recipe: Recipe,
+    runner: ReproRunner,
     first: Option<Result<Program>>,
 }
 
@@ -48,30 +114,20 @@ struct Program {
     ptx: Option<String>,
 }
 
-impl Reproduction {
-    pub fn new(finding: &Finding, executor: &Executor, cancel: &Cancel) -> Result<Reproduction> {
-        Ok(Reproduction {
-            recipe: executor.recipe(finding.case())?,
-            finding: finding.clone(),
-            compiler: executor.compiler.clone(),
-            cublaslt: executor.cublaslt.clone().ok(),
-            gpu: executor.gpu.uuid.clone(),
-            cancel: cancel.clone(),
-            first: None,
-        })
-    }
-
-    /// Builds the first candidate, which needs no GPU.
-    pub fn build_ahead(&mut self) {
+impl Reproduce for Reproduction {
+    fn build_ahead(&mut self) {
         self.first = Some(self.build(self.finding.case(), None));
     }
 
-    /// Stores the best reproducer. One that cannot be built or run is stored unverified.
-    pub fn verify(mut self, draft: &Draft, budget: &mut Budget) -> Result<Reproducer> {
+    fn verify(&mut self, draft: &Draft, budget: &mut Budget) -> Result<Reproducer> {
         let (source, ptx, status) = match self.search(budget) {
             Ok((rate, Program { source, stall_ns, ptx, .. })) => {
                 let from_ptx = ptx.is_some();
-                (Ok(source), ptx, Reproducer::Verified { rate, stall_ns, from_ptx })
+                (
+                    Ok(source),
+                    ptx,
+                    Reproducer::Verified { rate, stall_ns, from_ptx, program_data_bytes: None },
+                )
             }
             Err(error) => {
                 let reason = without_paths(&format!("{error:#}"));
@@ -88,7 +144,9 @@ impl Reproduction {
         draft.attach("repro.ptx", ptx.as_ref().map(String::as_bytes))?;
         Ok(status)
     }
+}
 
+impl Reproduction {
     fn search(&mut self, budget: &mut Budget) -> Result<(Rate, Program)> {
         let case = self.finding.case().clone();
         let good_enough =
@@ -102,11 +160,12 @@ impl Reproduction {
                 continue;
             }
             let program = self.first.take().unwrap_or_else(|| self.build(&retuned, None));
-            let (rate, program) =
-                match program.and_then(|program| Ok((self.run(&program, budget)?, program))) {
-                    Err(_) if best.is_some() => break,
-                    result => result?,
-                };
+            let (rate, program) = match program
+                .and_then(|program| Ok((self.runner.run(program.folder.path(), budget)?, program)))
+            {
+                Err(_) if best.is_some() => break,
+                result => result?,
+            };
             tried.push(retuned.plan);
             missed += rate.trials;
             if rate.estimate() > best.as_ref().map_or(0.0, |(best, _)| best.estimate()) {
@@ -118,7 +177,7 @@ impl Reproduction {
         }
         if best.is_none() && !case.plan.stalls.is_empty() {
             let program = self.build(&case, Some(self.fallback(&case)?))?;
-            let rate = self.run(&program, budget)?;
+            let rate = self.runner.run(program.folder.path(), budget)?;
             missed += rate.trials;
             best = (rate.hits > 0).then_some((rate, program));
         }
@@ -126,9 +185,8 @@ impl Reproduction {
     }
 
     fn fallback(&self, case: &Case) -> Result<(PtxFallback, String)> {
-        let build = self
-            .compiler
-            .build(self.recipe.source.as_ref().context("there is no kernel")?, &self.cancel)?;
+        let source = self.recipe.source.as_ref().context("there is no kernel")?;
+        let build = self.runner.compiler.build(source, &self.runner.cancel)?;
         let (stalls, launches) = (number_stalls(case, Some(&build))?, case.conditions.burst);
         let burst = Burst {
             stalls: &stalls,
@@ -163,7 +221,7 @@ impl Reproduction {
             failure: finding.failure(),
             rate: finding.minimal.as_ref().map(|minimal| minimal.rate).unwrap_or_default(),
             recipe: &self.recipe,
-            sources: &self.compiler.sources,
+            sources: &self.runner.compiler.sources,
             device: &finding.device,
             ptx,
         };
@@ -178,43 +236,13 @@ impl Reproduction {
         if let Some(ptx) = &ptx {
             std::fs::write(folder.path().join("repro.ptx"), ptx)?;
         }
-        let mut nvcc = self.compiler.toolkit.nvcc_command()?;
-        nvcc.args(arguments).current_dir(folder.path()).env("TMPDIR", folder.path());
-        run_tool(nvcc, &self.cancel).context("it was not built")?;
+        self.runner.build(folder.path(), &arguments)?;
         Ok(Program {
             folder,
             source,
             stall_ns: case.plan.stalls.iter().map(|stall| stall.ns).collect(),
             ptx,
         })
-    }
-
-    fn run(&self, program: &Program, budget: &mut Budget) -> Result<Rate> {
-        if budget.every_hit && budget.left < COSTLY_HITS {
-            bail!(
-                "it builds, but `{}` allowed no more failures, so it was not run",
-                budget.setting
-            );
-        }
-        let mut command = Command::new(program.folder.path().join("repro"));
-        command.current_dir(program.folder.path()).env("CUDA_VISIBLE_DEVICES", &self.gpu);
-        // It must fail with the very library that was tested, whichever one nvcc linked.
-        if let Some(library) = self.cublaslt.as_ref().filter(|_| self.recipe.calls_a_library()) {
-            command.env("LD_PRELOAD", &library.path);
-        }
-        let ran = run_bounded(command, RUN_DEADLINE, &|| self.cancel.is_due())?;
-        let Some(rate) =
-            ran.status.and(report::parse_hits(&ran.stdout)).filter(|rate| rate.trials > 0)
-        else {
-            let said = ran.stderr.lines().chain(ran.stdout.lines()).next().unwrap_or("nothing");
-            bail!(
-                ran.status.map_or("it builds, but its run was cut short".into(), |status| format!(
-                    "it builds, but ended with {status}: {said}"
-                ))
-            );
-        };
-        budget.spend(if budget.every_hit { rate.hits } else { 0 });
-        Ok(rate)
     }
 }
 

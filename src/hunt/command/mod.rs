@@ -1,5 +1,6 @@
 //! The runs of `stressd exec`: controls, and then fresh plans until the time is up.
 
+pub mod replaying;
 mod summary;
 
 use std::sync::Arc;

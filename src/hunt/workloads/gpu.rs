@@ -354,7 +354,7 @@ impl<'a> WorkloadHunt<'a> {
         }
         let hit = Observation { case: trial.case.clone(), failure: failure.clone() };
         let (stored, new) =
-            self.ledger.open(&self.executor, hit, &trial.capture.evidence, budget)?;
+            self.ledger.open(&self.executor, hit, &trial.remains.evidence, budget)?;
         (session.events)(Event::Found {
             gpu: self.executor.gpu.index,
             title: &stored.finding.title(),
@@ -362,7 +362,7 @@ impl<'a> WorkloadHunt<'a> {
             new,
         });
         if new {
-            attach_dump(&stored.folder, trial.capture.dump().as_deref())?;
+            attach_dump(&stored.folder, trial.remains.dump().as_deref())?;
         }
         let unfinished = was_interrupted(&stored) || stored.finding.minimal.is_none();
         let ours = stored.finding.edited_sources == session.sources.edited

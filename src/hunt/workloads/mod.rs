@@ -1,6 +1,6 @@
 //! The search among workloads, on every GPU at once.
 
-mod coverage;
+pub mod coverage;
 pub mod dry_run;
 pub mod feed;
 pub mod gpu;
@@ -14,7 +14,9 @@ use anyhow::{Result, bail};
 
 use gpu::WorkloadHunt;
 
+use super::captures::CaptureSearch;
 use super::summary::{GpuSummary, Replayed, SkippedWorkload, Summary};
+use crate::capture_store::CaptureStore;
 use crate::config::Config;
 use crate::device::Device;
 use crate::error::CannotRun;
@@ -107,7 +109,9 @@ impl Campaign {
         let mut runs = |workload: &&'static dyn Workload| {
             let reason = obstacle(*workload, device, no_cublaslt.clone());
             skipped.extend(
-                reason.clone().map(|reason| SkippedWorkload { workload: workload.name(), reason }),
+                reason
+                    .clone()
+                    .map(|reason| SkippedWorkload { workload: workload.name().into(), reason }),
             );
             reason.is_none()
         };
@@ -146,6 +150,11 @@ impl Campaign {
         investigated: &Mutex<HashSet<Signature>>,
     ) -> (GpuSummary, Vec<Found>) {
         let gpu = &session.calibrated(gpu, lock);
+        if let Some(folder) = &session.config.run.captures {
+            let (store, seed) =
+                (&CaptureStore(folder.clone()), self.seed ^ (gpu.index as u64) << 56);
+            return CaptureSearch { store, seed, stops_when_covered: false }.run(session, gpu);
+        }
         let (mut summary, mut findings) = (GpuSummary::untested(gpu), Vec::new());
         let ended = self
             .search(&gpu.device, gpu.index, session.no_cublaslt(), &mut summary.skipped)
@@ -182,7 +191,7 @@ impl Campaign {
             } else {
                 let refusal = covered.not_run.into_keys().next();
                 summary.skipped.push(SkippedWorkload {
-                    workload,
+                    workload: workload.into(),
                     reason: refusal.unwrap_or("the run ended before its first trial".into()),
                 });
             }

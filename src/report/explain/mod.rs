@@ -1,5 +1,6 @@
 //! What a finding's evidence shows, in sentences. It knows kinds of failure, and no workload.
 
+mod capture;
 mod hang;
 pub(super) mod leads;
 pub(super) mod program;
@@ -35,6 +36,9 @@ pub(super) fn account(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String>
     match finding.failure() {
         Failure::Hang(hang) => paragraphs.extend(hang::evidence(finding, hang)),
         Failure::Fault(fault) => paragraphs.push(exception(finding, fault)),
+        Failure::WrongResult(wrong) if finding.capture.is_some() => {
+            paragraphs.push(capture::evidence(wrong))
+        }
         Failure::WrongResult(wrong) => paragraphs.extend(wrong_result::evidence(wrong, recipe)),
         Failure::Command(failure) => paragraphs.push(program::evidence(failure)),
     }
@@ -48,9 +52,10 @@ pub(super) fn account(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String>
 }
 
 fn opening(finding: &Finding, recipe: Option<&Recipe>) -> String {
-    let mut text = match &finding.program {
-        Some(program) => program::opening(finding, program),
-        None => workload_opening(finding, recipe),
+    let mut text = match (&finding.program, &finding.capture) {
+        (Some(program), _) => program::opening(finding, program),
+        (_, Some(origin)) => capture::opening(finding, origin),
+        _ => workload_opening(finding, recipe),
     };
     let rate = finding.minimal.as_ref().map(|minimal| minimal.rate).unwrap_or_default();
     if rate.trials > 0 {

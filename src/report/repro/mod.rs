@@ -3,6 +3,7 @@
 //! The code is in `templates/repro/`. Only numbers, checked names, escaped text and stressd's own
 //! kernels go into it.
 
+pub mod captured;
 mod kernel;
 mod library;
 mod source;

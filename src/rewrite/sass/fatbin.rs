@@ -98,6 +98,15 @@ pub fn choose<'a>(images: &[PackedImage<'a>], capability: u32) -> Option<PackedI
         .copied()
 }
 
+/// What the driver takes of a module in any form.
+pub fn image_for(module: Vec<u8>, capability: u32) -> Result<Vec<u8>, SassError> {
+    if !is_fatbin(&module) {
+        return Ok(module);
+    }
+    let image = choose(&fatbins(&module)?.concat(), capability).ok_or(SassError::Damaged)?;
+    Ok(image.unpack()?.into())
+}
+
 impl<'a> PackedImage<'a> {
     pub fn is_ptx(&self) -> bool {
         self.head.kind == PTX

@@ -47,6 +47,10 @@ impl MachineInstruction {
         self.bits(12, 4) != 7
     }
 
+    pub fn never_runs(self) -> bool {
+        self.bits(12, 4) == 0xf
+    }
+
     pub fn reuses(self) -> bool {
         self.0 & REUSE != 0
     }
@@ -87,16 +91,45 @@ impl MachineInstruction {
             0x844 => InstructionKind::Access("STSM"),
             0x98a | 0x9a2 | 0x38b => InstructionKind::Access("ATOM"),
             0x9a8 | 0x9a3 | 0x3a8 | 0x3a9 => InstructionKind::Access("ATOMG"),
-            0x38c | 0x98c | 0xf8c | 0x38d => InstructionKind::Access("ATOMS"),
+            0x38c | 0x98c | 0xf8c | 0x38d | 0x58d => InstructionKind::Access("ATOMS"),
             0x98e | 0x9a6 => InstructionKind::Access("RED"),
+            0xdbe => InstructionKind::Access("REDAS"),
+            0x9a4 => InstructionKind::Access("LDGMC"),
+            0xb99 | 0xf99 | 0x99a => InstructionKind::Access("SULD"),
+            0xb9d | 0xf9d | 0x99e => InstructionKind::Access("SUST"),
             0x947 | 0x547 | 0x94d | 0x950 => InstructionKind::Branch,
             _ => InstructionKind::Other,
         }
     }
 
+    /// Of `S2R`, `CS2R` and their uniform forms.
+    fn special_register(self) -> Option<u32> {
+        matches!(self.opcode(), 0x919 | 0x9c3 | 0x805 | 0x8cb).then(|| self.bits(72, 8))
+    }
+
+    /// `SR_VIRTID` or `SR_VIRTUALSMID`.
+    pub fn reads_sm_id(self) -> bool {
+        matches!(self.special_register(), Some(0x03 | 0x43))
+    }
+
+    pub fn reads_a_clock(self) -> bool {
+        matches!(self.special_register(), Some(0x50..=0x53))
+    }
+
+    /// A load of global memory that is neither plain nor `.CONSTANT`.
+    pub fn is_ordered_load(self) -> bool {
+        matches!(self.kind(), InstructionKind::Access("LD" | "LDG"))
+            && !matches!(self.bits(77, 4), 0 | 4)
+    }
+
     /// `CALL.ABS`, as of `printf`, `assert` or a function that was compiled separately.
     pub fn calls_another_section(self) -> bool {
         self.operation() == 0x143
+    }
+
+    /// A plain `NANOSLEEP`, whose lanes wake by a timer of their own.
+    pub fn sleeps(self) -> bool {
+        self.operation() == 0x15d && !self.sleeps_on_an_mbarrier()
     }
 
     /// `WARPSYNC.COLLECTIVE`: the lanes must stay as they are until `ENDCOLLECTIVE`.

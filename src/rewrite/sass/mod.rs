@@ -3,6 +3,7 @@
 
 mod assembler;
 mod attributes;
+mod contents;
 mod cubin;
 pub mod fatbin;
 mod instruction;
@@ -19,6 +20,7 @@ use std::collections::HashMap;
 use bytemuck::{Pod, cast_slice};
 
 use assembler::Assembler;
+pub use contents::{Variable, traits_of, variables};
 use cubin::Relocation;
 pub use cubin::is_cubin;
 pub use instruction::INSTRUCTION_BYTES;
@@ -58,6 +60,10 @@ pub enum SassError {
 fn read_at<T: Pod>(bytes: &[u8], offset: u64) -> Result<T, SassError> {
     let own = bytes.get(offset as usize..).and_then(|rest| rest.get(..size_of::<T>()));
     own.map(bytemuck::pod_read_unaligned).ok_or(SassError::Damaged)
+}
+
+pub fn capability_of(cubin: &[u8]) -> Result<u32, SassError> {
+    Ok(cubin::Cubin::read(cubin)?.capability())
 }
 
 pub struct SassOptions<'a> {

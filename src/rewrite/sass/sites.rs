@@ -22,6 +22,8 @@ pub fn find(
             covered.clear();
         }
         let name = match kind {
+            // ptxas puts such a load of shared memory before an asynchronous copy.
+            _ if instruction.never_runs() => continue,
             InstructionKind::Sync(name) => name,
             InstructionKind::Access(name)
                 if density == Density::Full && !covered.contains(&instruction.opcode()) =>

@@ -31,7 +31,7 @@ pub struct SurveyedFunction {
     pub table: Table,
     /// Those with sites that a kernel may come to.
     pub(super) calls: BTreeSet<String>,
-    pub(super) first_site: usize,
+    pub first_site: usize,
     /// Of its symbol.
     pub(super) number: usize,
 }
@@ -185,7 +185,7 @@ impl Surveyor<'_> {
     }
 }
 
-fn reachable(references: &HashMap<usize, Vec<usize>>, from: usize) -> BTreeSet<usize> {
+pub(super) fn reachable(references: &HashMap<usize, Vec<usize>>, from: usize) -> BTreeSet<usize> {
     let (mut seen, mut open) = (BTreeSet::new(), vec![from]);
     while let Some(section) = open.pop() {
         open.extend(

@@ -24,8 +24,10 @@ const _: () = assert!(STRIDE == ALIGNMENT && MOVED + 2 * INSTRUCTION_BYTES == ST
 /// `sites` are offsets, none of them 0, and are numbered from `first_site` on. Returns the offset that
 /// each one's instruction now has.
 pub fn add(out: &mut Assembler, sites: &[usize], first_site: usize, is_entry: bool) -> Vec<usize> {
-    // A jump by a UR2 that other code has changed could land anywhere.
-    let keeps_ur2 = is_entry && !out.code.iter().any(|it| it.calls_another_section());
+    // A jump by a UR2 that other code has changed could land anywhere, and so could that of lanes which
+    // wake while the others are in the stall routine.
+    let keeps_ur2 =
+        is_entry && !out.code.iter().any(|it| it.calls_another_section() || it.sleeps());
     out.pad();
     let (first, mut moved) = (out.here(), Vec::new());
     let stall = first + STRIDE * sites.len();

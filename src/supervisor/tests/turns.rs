@@ -149,8 +149,8 @@ async fn a_fault_in_either_ends_both_and_loses_no_task() {
         rig.pass(2).await;
         std::fs::write(rig.folder.path().join("break"), "").unwrap();
         [process, library(), None].into_iter().for_each(|process| rig.submit(process));
-        let (answer, capture) = rig.crew.next().await.unwrap();
-        assert!(!passed(&answer) && dump_text(&capture) == "whole\n");
+        let (answer, remains) = rig.crew.next().await.unwrap();
+        assert!(!passed(&answer) && dump_text(&remains) == "whole\n");
         assert_eq!(rig.alive(), 0);
         rig.pass(2).await;
     }

@@ -20,6 +20,7 @@ use super::loaded::Loaded;
 use super::process::{Alarm, RunState, Shared};
 use super::run::{Baseline, Hit, Run, RunEnding};
 use super::watch::{Limit, RunWatch, Watched};
+use crate::abi::capturing;
 use crate::cancel::Cancel;
 use crate::case::{Build, Builds, Part, Program, Stall};
 use crate::coredump::{by_process, dump_folder};
@@ -220,6 +221,16 @@ impl<'a> Runner<'a> {
                 self.longest_for_repeats.max(Some(run.as_control.longest_wait));
         }
         Ok(run)
+    }
+
+    /// The shim offers its launches to whoever listens at `socket`. It is no measure of later runs.
+    pub fn run_for_capture(&mut self, plan: &RunPlan, socket: &Path) -> Result<Run> {
+        self.shim_variables.push((capturing::VARIABLE, socket.into()));
+        let timeouts = self.timeouts(None, None);
+        let manner = Manner { timeouts, confirmed: None, limit: self.limit, is_bare: false };
+        let run = self.run_once(plan, manner, &self.session.cancel);
+        self.shim_variables.pop();
+        run
     }
 
     /// A run that is to show whether the failure of `failed` comes again.

@@ -1,6 +1,7 @@
 //! Case in, outcome out: builds a case's kernels, runs it under the supervisor, and turns site
 //! numbers back into sites.
 
+mod captured;
 mod oracle;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -8,12 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 use tokio::runtime::Handle;
+
+pub use captured::ReadyCapture;
 
 use super::{Outcome, Target, Tried};
 use crate::abi::SiteId;
 use crate::abi::slot::Fuses;
 use crate::cancel::Cancel;
+use crate::capture::Rule;
+use crate::capture_store::CaptureStore;
 use crate::case::{Case, Invalid, Site, Stall};
 use crate::error::{Cancelled, CannotRun};
 use crate::finding::Environment;
@@ -21,7 +27,7 @@ use crate::machine::{Event, Events, Gpu, Session, harness_source};
 use crate::protocol::{Heartbeat, Job, JobEnding, Refusal, Report, Spent};
 use crate::recipe::Recipe;
 use crate::search::{self, Lesson, Planner};
-use crate::supervisor::{Answer, Capture, Crew, Limits, Task, WorkerSettings, WorkerSetup};
+use crate::supervisor::{Answer, Crew, Limits, Remains, Task, WorkerSettings, WorkerSetup};
 use crate::telemetry::Monitor;
 use crate::toolkit::{Compiled, Compiler, Tool};
 use crate::verdict::{Failure, Hang, StuckWait};
@@ -30,6 +36,9 @@ use crate::workload::{self, recipe_for};
 const NVML_PERIOD: Duration = Duration::from_millis(50);
 /// Under a display's watchdog, a fuse's last resort must come before the driver's.
 const WATCHDOG_LIMIT: Duration = Duration::from_millis(1500);
+
+/// Each process has its own memory at other addresses.
+const NEW_WORKERS_FOR_AN_ADDRESS: u32 = 3;
 
 /// What becomes of a fused wait that stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +59,7 @@ pub struct Trial {
     pub fired: Vec<usize>,
     /// The waits that lasted a quarter of the time that blows a fuse.
     pub close_waits: Vec<Arc<Site>>,
-    pub capture: Capture,
+    pub remains: Remains,
     /// 0 if the burst did not come to its end.
     pub burst_ns: u64,
     /// It cost a device exception, or a hang that no fuse could end.
@@ -79,6 +88,13 @@ pub struct Executor {
     pub best_launch_ns: Option<f64>,
     /// Kernels are built as they are, with no sites and no fuses: a baseline for measurements.
     pub untouched: bool,
+    /// A capture's results differ even where that may be only a matter of order.
+    pub reports_order: bool,
+    /// By their ids, with the folder of their modules.
+    captures: HashMap<String, Arc<ReadyCapture>>,
+    capture_folder: Option<TempDir>,
+    /// How the check of patched machine code went.
+    patching: Option<Result<(), String>>,
     environment: Environment,
     crew: Crew,
     /// The count of workers that was last announced.
@@ -124,6 +140,10 @@ impl Executor {
             spent: Spent::default(),
             best_launch_ns: None,
             untouched: false,
+            reports_order: false,
+            captures: HashMap::new(),
+            capture_folder: None,
+            patching: None,
             environment: machine.environment(gpu),
             crew: Crew::new(settings, monitor, cancel.clone()),
             workers: 0,
@@ -134,9 +154,54 @@ impl Executor {
     }
 
     pub fn recipe(&self, case: &Case) -> Result<Recipe, Invalid> {
+        if let Some(ready) = self.capture_of(case)? {
+            return ready.recipe(case, &self.gpu.device);
+        }
         let mut recipe = recipe_for(case, &self.gpu.device)?;
         recipe.source.iter_mut().for_each(|source| source.rewrite &= !self.untouched);
         Ok(recipe)
+    }
+
+    /// Cases may name it from now on. It is [`Invalid`] if it cannot run here.
+    pub fn add_capture(&mut self, store: &CaptureStore, id: &str) -> Result<Arc<ReadyCapture>> {
+        let folder =
+            self.capture_folder.take().map_or_else(crate::files::private_temporary_folder, Ok)?;
+        let (folder, cancel) = (self.capture_folder.insert(folder).path(), &self.session.cancel);
+        let ready = ReadyCapture::of(store, id, folder, &self.gpu.device, &self.compiler, cancel)?;
+        let ready = Arc::new(ready);
+        self.captures.insert(id.into(), ready.clone());
+        Ok(ready)
+    }
+
+    /// The check runs only the first time, and with no worker beside it.
+    pub fn prove_patching(&mut self) -> Result<(), String> {
+        let proven = self.patching.take().unwrap_or_else(|| {
+            let proven = self.stop().and_then(|()| self.session.prove_patching(&self.gpu));
+            proven.map_err(|why| format!("{why:#}"))
+        });
+        self.patching.insert(proven).clone()
+    }
+
+    /// `None` for the case of a workload.
+    pub fn capture_of(&self, case: &Case) -> Result<Option<&Arc<ReadyCapture>>, Invalid> {
+        let find =
+            |id| self.captures.get(id).ok_or_else(|| Invalid("its capture is missing".into()));
+        case.capture_id().map(find).transpose()
+    }
+
+    /// The module that a case runs, unless it calls a library.
+    pub fn build_of(
+        &self,
+        case: &Case,
+        recipe: &Recipe,
+        cancel: &Cancel,
+    ) -> Result<Option<Arc<Compiled>>> {
+        match self.capture_of(case)? {
+            Some(ready) => Ok(Some(ready.build_for(case).clone())),
+            None => {
+                recipe.source.as_ref().map(|source| self.compiler.build(source, cancel)).transpose()
+            }
+        }
     }
 
     /// From now on kernels are built as they are and then patched, with no fuses; or no longer.
@@ -167,7 +232,10 @@ impl Executor {
     pub fn submit(&mut self, case: Case, mode: Mode, cancel: &Cancel) -> Result<()> {
         (self.events)(Event::Submitted { case: &case });
         let build = match self.task(&case, mode, cancel) {
-            Ok((task, build)) => self.crew.submit(task).map(|()| Ok(build))?,
+            Ok((task, build)) => {
+                self.crew.submit(task)?;
+                Ok(build)
+            }
             Err(error) if error.is::<Cancelled>() => Err(Outcome::Interrupted),
             Err(error) => {
                 Err(Outcome::NotRun(Refusal::Unsupported(error.downcast::<Invalid>()?.0)))
@@ -208,8 +276,8 @@ impl Executor {
         cancel: &Cancel,
     ) -> Result<(Task, Option<Arc<Compiled>>)> {
         let recipe = self.recipe(case)?;
-        let build =
-            recipe.source.as_ref().map(|source| self.compiler.build(source, cancel)).transpose()?;
+        let build = self.build_of(case, &recipe, cancel)?;
+        let is_patched = self.capture_of(case)?.map(|ready| ready.is_machine_code());
         let timing = self.gpu.device.timing();
         let fuses = match mode {
             Mode::Forcing => Fuses::forcing(timing),
@@ -241,7 +309,7 @@ impl Executor {
             harness: harness.cubin.clone(),
             cubin: build.as_ref().map(|build| build.cubin.clone()),
             functions: build.iter().flat_map(|build| build.functions.clone()).collect(),
-            is_machine_code: build.is_some() && self.compiler.patches,
+            is_machine_code: is_patched.unwrap_or(build.is_some() && self.compiler.patches),
             cublaslt,
             is_warm_up: false,
             recipe,
@@ -266,14 +334,14 @@ impl Executor {
     pub fn next(&mut self) -> Result<Trial> {
         let Pending { case, mode, build } =
             self.pending.pop_front().context("no trial is in flight")?;
-        let (fired, close_waits, capture) = Default::default();
+        let (fired, close_waits, remains) = Default::default();
         let mut trial = Trial {
             case,
             outcome: Outcome::Interrupted,
             mode,
             fired,
             close_waits,
-            capture,
+            remains,
             burst_ns: 0,
             costly: false,
         };
@@ -287,13 +355,21 @@ impl Executor {
         for lost in self.crew.take_starts() {
             (self.events)(Event::WorkerStarted { lost });
         }
-        (answer, trial.capture) = answered?;
+        (answer, trial.remains) = answered?;
         if let Answer::Reported(Report { spent, burst_ns, .. }) = &answer {
             let (workload, burst) = (&trial.case.workload, trial.case.conditions.burst);
             tracing::debug!(workload, burst, burst_us = burst_ns / 1000, ?spent, "trial");
             self.spent += *spent;
         }
         trial.interpret(answer, build.as_deref())?;
+        if let Outcome::Failed(Failure::WrongResult(wrong)) = &mut trial.outcome
+            && let Some(ready) = self.capture_of(&trial.case)?
+        {
+            ready.describe(wrong);
+            if matches!(ready.rule(), Rule::OrderMayMatter(_)) && !self.reports_order {
+                trial.outcome = Outcome::Pass;
+            }
+        }
         if trial.burst_ns > 0 {
             let launch_ns = trial.burst_ns as f64 / f64::from(trial.case.conditions.burst);
             self.best_launch_ns =
@@ -312,8 +388,17 @@ impl Executor {
     /// One trial, with nothing else in flight.
     pub fn run(&mut self, case: &Case, mode: Mode, cancel: &Cancel) -> Result<Trial> {
         debug_assert!(self.pending.is_empty());
-        self.submit(case.clone(), mode, cancel)?;
-        self.next()
+        let mut attempts = 1..NEW_WORKERS_FOR_AN_ADDRESS;
+        loop {
+            self.submit(case.clone(), mode, cancel)?;
+            let trial = self.next()?;
+            if !matches!(trial.outcome, Outcome::NotRun(Refusal::AddressTaken))
+                || attempts.next().is_none()
+            {
+                return Ok(trial);
+            }
+            self.stop()?;
+        }
     }
 
     /// Starts a worker, which checks the GPU's health, and ends it.
@@ -439,7 +524,7 @@ impl Trial {
             report.ending,
             JobEnding::Fault(_) | JobEnding::Forced { context_lost: true, .. }
         );
-        let missing = &mut self.capture.evidence.missing;
+        let missing = &mut self.remains.evidence.missing;
         self.outcome = match report.ending {
             JobEnding::Pass => Outcome::Pass,
             JobEnding::Refused(reason) => Outcome::NotRun(reason),

@@ -170,8 +170,8 @@ fn missed(
         Some(Obstacle::NotRewritten) if is_closed_kernel(&known.kernel.symbol) => (
             "it was not rewritten: by its name it is of one of NVIDIA's closed libraries",
             Some(
-                "No stall can reach it. `stressd run --cublaslt-log` checks cuBLASLt's calls under \
-                 other disturbances",
+                "`stressd run --cublaslt-log` checks cuBLASLt's calls under other disturbances. If it \
+                 is yours, rename it or build it with `stressd nvcc`",
             ),
         ),
         Some(Obstacle::NotRewritten) => match patching_is_off {

@@ -37,6 +37,8 @@ pub struct ExecSummary {
     /// Why no machine code was patched.
     patching_is_off: Option<String>,
     notes: Vec<String>,
+    /// What the replays of captured launches covered.
+    replay: Option<GpuSummary>,
 }
 
 impl ExecSummary {
@@ -92,7 +94,17 @@ impl ExecSummary {
             kernels,
             patching_is_off: runner.patching_is_off.clone(),
             notes,
+            replay: None,
         }
+    }
+
+    /// Replays that tested nothing leave the verdict to the whole runs.
+    pub fn after_replays(mut self, (replay, findings): (GpuSummary, Vec<Found>)) -> ExecSummary {
+        let gpus = std::mem::take(&mut self.summary.gpus).into_iter();
+        self.summary.gpus = gpus.map(|gpu| gpu.failed_by(&findings, false)).collect();
+        self.conclusion = self.conclusion.filter(|_| findings.is_empty());
+        self.summary.findings.splice(0..0, findings);
+        ExecSummary { replay: Some(replay), ..self }
     }
 
     fn write_shares(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -118,13 +130,19 @@ impl ExecSummary {
     }
 
     pub fn exit(&self) -> Exit {
-        self.summary.exit()
+        let failed = self.replay.iter().map(|it| it.exit).filter(|exit| *exit == Exit::Failed);
+        failed.fold(self.summary.exit(), Exit::max)
     }
 }
 
 impl fmt::Display for ExecSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let clean = self.conclusion.as_deref().unwrap_or("no finding that is not muted");
+        if let Some(replay) = &self.replay {
+            write!(f, "Replays on ")?;
+            replay.write(f, "no finding")?;
+            writeln!(f)?;
+        }
         self.summary.gpus.iter().try_for_each(|gpu| gpu.write(f, clean))?;
         if self.runs > 0 {
             self.summary.findings.is_empty().then(|| self.checks.fmt(f)).transpose()?;

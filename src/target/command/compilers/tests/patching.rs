@@ -96,6 +96,11 @@ fn closed_machine_code_is_neither_patched_nor_kept() {
         machine.build("nvjet_tst_64x8", &format!("-fatbin -arch={arch}"));
         machine.loads_the_original(LOAD);
     }
+    machine.build("nvjet_tst_64x8", "-ptx -arch=sm_90");
+    machine.loads_the_original(LOAD);
+    machine.build("k", "-ptx -arch=sm_90");
+    machine.shell("echo '.byte 0' >> i.s && cc -shared i.s -o libcudnn_ops.so.9");
+    machine.loads_the_original("IMAGE_IN=./libcudnn_ops.so.9 ./opening load cuLibraryLoadData");
     let kept = machine
         .shell("find $STRESSD_PATCHED $STRESSD_STASH -name '*-90.*' ! -name 'prologue*' -size +0 -o -name '*.job'");
     assert_eq!((&*kept.stdout, &*machine.warnings()), (&[][..], ""));

@@ -1,0 +1,172 @@
+//! The reproducer of a captured launch, with as little of the program's data as it fails with.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use tempfile::TempDir;
+
+use super::reproduce::{FALLBACK_LIMIT, ReproRunner, Reproduce};
+use crate::abi::slot::{Burst, Fuses, SlotAddresses};
+use crate::capture::PRIVATE_FILES;
+use crate::case::Pick;
+use crate::files;
+use crate::finding::{Finding, Reproducer};
+use crate::findings::draft::Draft;
+use crate::findings::reports::without_paths;
+use crate::report::{CAPTURE_NVCC_ARGUMENTS, CaptureRepro};
+use crate::target::Budget;
+use crate::target::worker::{ReadyCapture, number_stalls};
+use crate::verdict::Rate;
+
+const MODULE: &str = PRIVATE_FILES[1];
+const DATA: &str = PRIVATE_FILES[2];
+
+/// What is kept of the program's memory, the least first. Pages of floats that are not kept get
+/// generated ones, and others zeros.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kept {
+    Nothing,
+    AllButFloats,
+    All,
+}
+
+pub struct CaptureReproduction {
+    finding: Finding,
+    ready: Arc<ReadyCapture>,
+    runner: ReproRunner,
+    slot: Vec<u32>,
+    folder: TempDir,
+    built: Option<Result<()>>,
+}
+
+impl CaptureReproduction {
+    pub fn new(finding: &Finding, ready: Arc<ReadyCapture>, runner: ReproRunner) -> Result<Self> {
+        let (case, folder) = (finding.case(), files::private_temporary_folder()?);
+        let build = ready.build_for(case);
+        // Each of its trials is one launch.
+        let mut stalls = number_stalls(case, Some(build))?;
+        stalls.iter_mut().for_each(|stall| stall.launches = Pick::ALL);
+        let burst = Burst {
+            stalls: &stalls,
+            launches: 1,
+            ctas: ready.capture.steps().map(|launch| launch.ctas()).max().unwrap_or(1),
+            fuses: Fuses::in_place(finding.device.timing()).forced_after(FALLBACK_LIMIT),
+            addresses: SlotAddresses::default(),
+            marks: 0,
+        };
+        let slot = burst.slot(0).words();
+        let repro = CaptureRepro {
+            finding,
+            capture: &ready.capture,
+            functions: &build.functions,
+            slot_words: slot.len(),
+            tolerance_percent: ready.rule().tolerance_percent(),
+        };
+        fs::write(folder.path().join("repro.cu"), repro.source()?)?;
+        fs::copy(&build.cubin, folder.path().join(MODULE))?;
+        Ok(CaptureReproduction {
+            finding: finding.clone(),
+            ready,
+            runner,
+            slot,
+            folder,
+            built: None,
+        })
+    }
+
+    /// Returns how many bytes of it are the program's.
+    fn write_data(&self, kept: Kept) -> Result<u64> {
+        let mut file = BufWriter::new(File::create(self.folder.path().join(DATA))?);
+        file.write_all(bytemuck::cast_slice(&self.slot))?;
+        let mut own_bytes = 0;
+        for &blob in self.ready.capture.regions.iter().flat_map(|region| &region.before) {
+            let page = self.ready.store.blob(blob)?;
+            let letter = letter_of(&page, kept);
+            let content = if letter == b'p' { page.as_slice() } else { &[] };
+            file.write_all(&[&[letter], content].concat())?;
+            own_bytes += content.len() as u64;
+        }
+        file.flush().map(|()| own_bytes).map_err(Into::into)
+    }
+
+    /// It leaves the data of its last try in the folder.
+    fn search(&self, budget: &mut Budget) -> Result<(Rate, u64)> {
+        let good_enough = 0.5 * self.finding.minimal.as_ref().map_or(0.0, |it| it.rate.estimate());
+        let (mut last, mut tried) = (Err(anyhow!("it was not run")), None);
+        for kept in [Kept::Nothing, Kept::AllButFloats, Kept::All] {
+            let own_bytes = self.write_data(kept)?;
+            if tried.replace(own_bytes) != Some(own_bytes) {
+                last = self.runner.run(self.folder.path(), budget).map(|rate| (rate, own_bytes));
+            }
+            if last.as_ref().is_ok_and(|(rate, _)| rate.hits > 0 && rate.estimate() >= good_enough)
+            {
+                break;
+            }
+        }
+        let (rate, own_bytes) = last?;
+        (rate.hits > 0)
+            .then_some((rate, own_bytes))
+            .with_context(|| format!("it builds, but failed in none of {} trials", rate.trials))
+    }
+}
+
+/// As `repro.cu` reads it.
+fn letter_of(page: &[u8], kept: Kept) -> u8 {
+    let words = page.as_chunks::<4>().0.iter().filter(|word| **word != [0; 4]);
+    let floats = words.clone().filter(|word| (0x10..=0x58).contains(&(word[3] & 0x7f))).count();
+    match kept {
+        _ if page.iter().all(|&byte| byte == 0) => b'z',
+        Kept::All => b'p',
+        _ if floats > 0 && 20 * floats >= 19 * words.count() => b'g',
+        Kept::AllButFloats => b'p',
+        Kept::Nothing => b'z',
+    }
+}
+
+impl Reproduce for CaptureReproduction {
+    fn build_ahead(&mut self) {
+        self.built = Some(self.runner.build(self.folder.path(), &CAPTURE_NVCC_ARGUMENTS));
+    }
+
+    fn verify(&mut self, draft: &Draft, budget: &mut Budget) -> Result<Reproducer> {
+        let built = self.built.take().context("it was not built")?;
+        let status = match built.and_then(|()| self.search(budget)) {
+            Ok((rate, own_bytes)) => {
+                let stall_ns = self.finding.case().plan.stalls.iter().map(|it| it.ns).collect();
+                Reproducer::Verified {
+                    rate,
+                    stall_ns,
+                    from_ptx: false,
+                    program_data_bytes: Some(own_bytes),
+                }
+            }
+            Err(error) => {
+                self.write_data(Kept::All)?;
+                Reproducer::NotVerified { reason: without_paths(&format!("{error:#}")) }
+            }
+        };
+        for name in ["repro.cu", MODULE, DATA] {
+            draft.attach(name, Some(File::open(self.folder.path().join(name))?))?;
+        }
+        Ok(status)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn floats_are_replaced_first_and_indexes_last() {
+        let letters = |words: &[u32]| {
+            [Kept::Nothing, Kept::AllButFloats, Kept::All]
+                .map(|kept| letter_of(bytemuck::cast_slice(words), kept))
+        };
+        assert_eq!(&letters(&[0.0, 0.003, -81.5].map(f32::to_bits)), b"ggp");
+        assert_eq!(&letters(&[17, 0, 90_000]), b"zpp");
+        assert_eq!(&letters(&[0x3c20_0000, 0x7f12, 0x3c40_0000, 0x7f12]), b"zpp");
+        assert_eq!(&letters(&[0; 8]), b"zzz");
+    }
+}

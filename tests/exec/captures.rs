@@ -1,0 +1,164 @@
+//! `capture`, `run --captures` and `exec --mode`. The fake worker acts for the replays.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::common::{Ran, items, tool};
+use crate::machine::{Found, Machine};
+
+const CAPTURE: &str = "capture --json --out captures -- ./client k.ptx";
+const RUN: &str = "run --json --seed 1 --minutes 0.05 --captures captures";
+
+fn only_capture(machine: &Machine) -> (std::path::PathBuf, Value) {
+    let files = fs::read_dir(machine.path("captures")).unwrap().flatten().map(|it| it.path());
+    let [file] = &Vec::from_iter(files.filter(|it| it.is_file()))[..] else { panic!() };
+    (file.clone(), serde_json::from_slice(&fs::read(file).unwrap()).unwrap())
+}
+
+#[test]
+fn each_kernel_is_captured_once_with_its_memory_or_is_named_with_the_reason() {
+    let machine = Machine::new();
+    let result = machine
+        .run(&format!("{CAPTURE} launches=5 always corrupts cudnn_sdpa checksum"))
+        .exits(0)
+        .json();
+    let [corrupts, closed] = items(&result["kernels"]) else { panic!("{result:#}") };
+    assert!(items(&corrupts["captures"]).len() == 1 && corrupts["not_captured"].is_null());
+    assert!(closed["not_captured"].to_string().contains("closed libraries"), "{closed}");
+    let (file, capture) = only_capture(&machine);
+    assert_eq!(fs::metadata(file).unwrap().permissions().mode() & 0o77, 0);
+    assert_eq!(
+        (&capture["launches"][0]["grid"][0], &capture["program"]),
+        (&48.into(), &"client".into())
+    );
+    let [region] = items(&capture["regions"]) else { panic!("{capture:#}") };
+    assert!(
+        region["bytes"] == 4
+            && region["after"]["0"].is_string()
+            && region["after"]["0"] != region["before"][0]
+    );
+}
+
+#[test]
+fn capturing_changes_no_result_and_says_what_it_could_not_do() {
+    let machine = Machine::new();
+    let script = "./client k.ptx launches=3 always corrupts checksum > printed";
+    machine
+        .start("capture --out captures -- sh -c", &[script])
+        .finish()
+        .exits(0)
+        .prints("Nothing has been tested yet");
+    assert_eq!(
+        fs::read_to_string(machine.path("printed")).unwrap(),
+        format!("checksum {}\n", 1234 + 3 * 48)
+    );
+    machine
+        .run("capture --out b -- ./client k.ptx always corrupts")
+        .exits(3)
+        .prints("the command failed");
+    machine
+        .run("capture --out c -- ./client k.ptx launches=1 takes=2500 healthy")
+        .exits(3)
+        .prints("did not end within");
+    machine.run("capture --out d -- true").exits(3).prints("launched no kernel");
+    machine.run("capture --out k.ptx -- true").exits(2).logs("cannot store captures");
+    machine.run("run --captures d").exits(2).logs("has no captures");
+    machine.run("run --captures nowhere").exits(2).logs("cannot read the captures");
+}
+
+#[test]
+fn a_clean_hunt_says_how_it_judged_and_a_damaged_capture_is_not_clean() {
+    let machine = Machine::new();
+    machine.run(&format!("{CAPTURE} healthy")).exits(0);
+    let covered = &machine.run(RUN).exits(0).json()["gpus"][0]["workloads"][0];
+    assert_eq!(covered["workload"], "healthy captured from client");
+    assert!(
+        covered["sites_stalled"] == 5 && covered["notes"].to_string().contains("bit for bit"),
+        "{covered:#}"
+    );
+    machine.set_bugs("deaf");
+    machine.run(RUN).exits(3).prints("none of its stalls fired");
+    machine.set_bugs("none");
+    let (file, capture) = only_capture(&machine);
+    fs::write(
+        machine.path("captures/blobs").join(capture["module"]["rewritten"].as_str().unwrap()),
+        "x",
+    )
+    .unwrap();
+    machine.run(RUN).exits(3).prints("it is damaged");
+    fs::write(file, "{\"version\": 2}").unwrap();
+    machine.run(RUN).exits(3).prints("needs a newer stressd");
+}
+
+#[test]
+fn a_finding_keeps_its_capture_and_runs_elsewhere_only_with_consent() {
+    let machine = Machine::new();
+    machine.run(&format!("{CAPTURE} healthy")).exits(0);
+    machine.set_bugs("wrong");
+    let found =
+        Found::in_summary(machine.run("run --json --seed 1 --minutes 0.4 --captures captures"));
+    let [stall] = &items(&found.finding()["minimal"]["case"]["plan"]["stalls"]).to_vec()[..] else {
+        panic!()
+    };
+    assert_eq!((&stall["warps"], &stall["site"]["opcode"]), (&8.into(), &"bar.sync".into()));
+    let report = found.file("report.md");
+    for text in ["the pointer at byte 0 of parameter 0", "7 has become 4"] {
+        assert!(report.contains(text), "no {text} in {report}");
+    }
+    assert_eq!(
+        fs::metadata(found.folder.join("capture.tar")).unwrap().permissions().mode() & 0o77,
+        0
+    );
+
+    assert!(!report.contains("other input data"), "{report}");
+    let nvcc = tool("nvcc").unwrap();
+    let mut build = Command::new(&nvcc);
+    build.arg("-L").arg(nvcc.with_file_name("../lib")).arg(found.folder.join("repro.cu"));
+    Ran::of(build.args(["-std=c++17", "-ldl", "-o"]).arg(machine.path("repro"))).exits(0);
+
+    fs::remove_dir_all(machine.path("captures")).unwrap();
+    machine.run("replay healthy").exits(1);
+    machine.run("corpus check").exits(1);
+    machine.run("replay healthy -- ./client k.ptx healthy").exits(1).prints("captured anew");
+    machine.run("replay healthy -- ./client k.ptx lingers").exits(3).logs("no launch like");
+    let packed = |flag| {
+        machine.run(&format!("report healthy --json --bundle b.tar.gz {flag}")).exits(0).json()["bundled"].to_string()
+    };
+    assert!(!packed("").contains("capture.tar") && !packed("").contains("repro.data"));
+    assert!(packed("--with-capture").contains("capture.tar"));
+
+    let elsewhere = Machine::new();
+    elsewhere.run(&format!("corpus merge {}", found.folder.display())).exits(0);
+    elsewhere.run("replay healthy").exits(3).logs("--allow-command");
+    elsewhere.run("replay healthy --allow-command").exits(0).prints("0 of");
+}
+
+#[test]
+fn a_difference_in_a_kernel_whose_threads_share_nothing_is_listed_and_is_no_finding() {
+    let machine = Machine::new();
+    machine.rebuild("extern \"C\" __global__ void scatter(int* to, const int* at, const int* from) {\n  int place = at[threadIdx.x];\n  int value = from[threadIdx.x];\n  to[place] = value;\n}\n");
+    machine.set_bugs("wrong");
+    let ran = machine.exec("--mode replay", "scatter").exits(0);
+    ran.prints("DEPENDS ON TIMING: its results differ under the stall").prints("as in a scatter");
+    machine.has_no_findings();
+}
+
+#[test]
+fn exec_replays_and_then_makes_whole_runs() {
+    let machine = Machine::new();
+    let summary = machine.exec("--json --mode both --runs 2", "healthy cudnn_sdpa").exits(0).json();
+    let replay = &summary["replay"];
+    assert!(
+        replay["workloads"][0]["stalled_launches"].as_u64() > Some(100) && summary["runs"] == 2
+    );
+    assert_eq!(replay["skipped"][0]["workload"], "cudnn_sdpa");
+    machine.set_bugs("wrong");
+    machine
+        .exec("--mode both --runs 1", "healthy")
+        .exits(1)
+        .prints("Wrong result in healthy captured from client");
+    machine.exec("--mode replay", "always corrupts").exits(3).logs("--mode runs");
+}
