@@ -7,6 +7,7 @@ use crate::abi::table::SiteInfo;
 const AFTER_ATOMICS_PERCENT: u32 = 25;
 /// A scan that looks back at other CTAs' sums adds them in any order, but in fp32.
 const AFTER_POLLING_PERCENT: u32 = 2;
+const GROUP_BARRIERS: &str = "/cooperative_groups/details/sync.h";
 
 /// What the instructions of a kernel show.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +39,11 @@ impl KernelTraits {
     pub fn of_sites<'a>(sites: impl IntoIterator<Item = &'a SiteInfo>) -> KernelTraits {
         let mut traits = KernelTraits { reads_a_clock: true, ..KernelTraits::default() };
         for SiteInfo { site, fuse, .. } in sites {
+            // Cooperative groups make their barriers of atomics and polls, which carry no data.
+            if site.frames.iter().any(|frame| frame.file.ends_with(GROUP_BARRIERS)) {
+                traits.cooperates = true;
+                continue;
+            }
             let name = site.opcode.split('.').next().unwrap_or_default();
             let is_plain = matches!(name, "ld" | "st" | "red") && !site.opcode.contains("shared");
             traits.cooperates |= !is_plain;
@@ -59,7 +65,7 @@ impl KernelTraits {
             Rule::BeyondRounding { percent: AFTER_POLLING_PERCENT }
         } else if !self.cooperates {
             Rule::OrderMayMatter(
-                "its threads share nothing, so they differ only by its inputs' wish, as in a scatter",
+                "it has no barriers or shared memory, and its threads may be meant to overwrite each other, as in a scatter",
             )
         } else {
             Rule::Exact
@@ -96,8 +102,17 @@ mod tests {
     use crate::case::Site;
 
     fn rule_of(opcodes: &str) -> Rule {
+        rule_in("kernel.cu", opcodes)
+    }
+
+    fn rule_in(file: &str, opcodes: &str) -> Rule {
+        let site = |opcode: &str| {
+            let mut site = Site::example(opcode, 1, "");
+            site.frames[0].file = file.into();
+            site
+        };
         let info = |opcode: &str| SiteInfo {
-            site: Site::example(opcode, 1, "").into(),
+            site: site(opcode).into(),
             copies: 1,
             fuse: opcode.contains("acquire").then_some(Fuse::Forces),
             has_parity: false,
@@ -115,5 +130,12 @@ mod tests {
         for opcodes in ["ld.global st.global", "bar.sync red.global atom.shared"] {
             assert!(matches!(rule_of(opcodes), Rule::OrderMayMatter(_)), "{opcodes}");
         }
+    }
+
+    #[test]
+    fn the_atomics_of_a_groups_barrier_allow_no_difference() {
+        let rule = |file| rule_in(file, "atom red ld.acquire");
+        assert_eq!(rule("/cuda/include/cooperative_groups/details/sync.h"), Rule::Exact);
+        assert_ne!(rule("/cuda/include/cooperative_groups/details/async.h"), Rule::Exact);
     }
 }

@@ -149,7 +149,8 @@ pub fn hunt(app: &App, options: &ExecArgs) -> Result<Exit> {
     }
     if let Some((gpu, findings)) = replayed.take_if(|_| options.mode == ExecMode::Replay) {
         let (seconds, interrupted) = (started.elapsed().as_secs_f64(), app.cancel.was_signalled());
-        let mut summary = Summary { seed, seconds, interrupted, ..Summary::default() };
+        let mut summary =
+            Summary { seed, seconds, interrupted, of_captures: true, ..Summary::default() };
         summary.add(gpu, findings);
         app.terminal.print(&summary, &summary)?;
         return Ok(summary.exit());

@@ -27,7 +27,12 @@ pub struct Summary {
     /// With `--cublaslt-log`.
     #[serde(flatten)]
     pub log: Option<LogSummary>,
+    /// It hunted in captured launches, which are only a part of their program.
+    #[serde(skip)]
+    pub of_captures: bool,
 }
+
+const NO_FINDING_IN_REPLAYS: &str = "no finding in the launches that were replayed";
 
 #[derive(Debug, Serialize)]
 pub struct GpuSummary {
@@ -194,7 +199,7 @@ impl GpuSummary {
         writeln!(f, "GPU {}, {} ({}): {verdict}", self.index, self.name, self.uuid)?;
         self.error.iter().try_for_each(|error| writeln!(f, "  {error}"))?;
         let width =
-            self.workloads.iter().map(|it| it.workload.len() + 1).fold(24, usize::max).min(80);
+            self.workloads.iter().map(|it| it.workload.len() + 1).fold(24, usize::max).min(96);
         if !self.workloads.is_empty() {
             writeln!(
                 f,
@@ -258,7 +263,8 @@ impl GpuSummary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.log.iter().try_for_each(|log| log.fmt(f))?;
-        self.gpus.iter().try_for_each(|gpu| gpu.write(f, "clean"))?;
+        let clean = if self.of_captures { NO_FINDING_IN_REPLAYS } else { "clean" };
+        self.gpus.iter().try_for_each(|gpu| gpu.write(f, clean))?;
         self.lost_gpus.iter().try_for_each(|lost| writeln!(f, "{lost}"))?;
         self.findings.iter().try_for_each(|found| write!(f, "\n{found}"))?;
         let Summary { seed, seconds, trials, launches, .. } = self;

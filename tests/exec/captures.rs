@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::common::{Ran, items, tool};
+use crate::common::{Ran, Signal, items, tool};
 use crate::machine::{Found, Machine};
 
 const CAPTURE: &str = "capture --json --out captures -- ./client k.ptx";
@@ -79,6 +79,8 @@ fn a_clean_hunt_says_how_it_judged_and_a_damaged_capture_is_not_clean() {
         covered["sites_stalled"] == 5 && covered["notes"].to_string().contains("bit for bit"),
         "{covered:#}"
     );
+    let said = machine.run(&RUN.replace("--json ", "")).exits(0);
+    said.prints("): no finding in the launches that were replayed");
     machine.set_bugs("deaf");
     machine.run(RUN).exits(3).prints("none of its stalls fired");
     machine.set_bugs("none");
@@ -134,6 +136,20 @@ fn a_finding_keeps_its_capture_and_runs_elsewhere_only_with_consent() {
     elsewhere.run(&format!("corpus merge {}", found.folder.display())).exits(0);
     elsewhere.run("replay healthy").exits(3).logs("--allow-command");
     elsewhere.run("replay healthy --allow-command").exits(0).prints("0 of");
+}
+
+#[test]
+fn the_daemon_soaks_the_captures_that_its_config_names() {
+    let machine = Machine::new();
+    machine.run(&format!("{CAPTURE} healthy")).exits(0);
+    machine.set_bugs("wrong");
+    machine.set("run.captures", json!(machine.path("captures")));
+    machine.set("daemon.listen", json!("127.0.0.1:0"));
+    machine.set("daemon.state", json!(machine.path("state")));
+    let mut daemon = machine.start("daemon", &[]);
+    daemon.wait_for_log("found: Wrong result in healthy captured from client");
+    daemon.stop(Signal::SIGTERM).exits(1);
+    machine.run("corpus list").exits(0).prints("healthy");
 }
 
 #[test]

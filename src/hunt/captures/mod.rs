@@ -160,7 +160,11 @@ impl CaptureHunt<'_> {
                 break;
             }
         }
-        self.ledger.flush_if_due().map(drop)
+        if self.ledger.flush_if_due()? {
+            let each = self.coverage.iter().map(|(family, coverage)| coverage.summary(family));
+            (self.session.events)(Event::Covered { workloads: &Vec::from_iter(each) });
+        }
+        Ok(())
     }
 
     fn on_failure(&mut self, subject: &mut Subject, trial: Trial) -> Result<()> {

@@ -72,7 +72,8 @@ impl Campaign {
     pub fn run(&self, session: &Session, gpus: &[Gpu]) -> Summary {
         let started = Instant::now();
         let investigated = Mutex::default();
-        let mut summary = Summary { seed: self.seed, ..Summary::default() };
+        let of_captures = session.config.run.captures.is_some();
+        let mut summary = Summary { seed: self.seed, of_captures, ..Summary::default() };
         thread::scope(|scope| {
             let investigated = &investigated;
             let threads: Vec<_> = gpus

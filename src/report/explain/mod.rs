@@ -351,8 +351,8 @@ fn file_name(path: &str) -> &str {
 pub(super) fn quoted_line(finding: &Finding, at: &SourceLine) -> String {
     let sources = Sources { edited: finding.edited_sources.clone() };
     // A user's file may have the name of a built-in one.
-    let file =
-        sources.files().find(|(name, _)| file_name(name) == at.file && finding.program.is_none());
+    let is_ours = finding.program.is_none() && finding.capture.is_none();
+    let file = sources.files().find(|(name, _)| is_ours && file_name(name) == at.file);
     let text = file.and_then(|(_, text)| text.lines().nth((at.line as usize).checked_sub(1)?));
     quoted(format!("{}:{}", at.file, at.line), text.unwrap_or_default())
 }

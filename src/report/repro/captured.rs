@@ -60,6 +60,7 @@ impl CaptureRepro<'_> {
                 FailureKind::Fault => "FAULT",
                 FailureKind::WrongResult => "WRONG_RESULT",
             },
+            "burst": finding.case().conditions.burst,
             "page_bytes": PAGE_BYTES,
             "tolerance_percent": self.tolerance_percent,
             "reserved": sized(reserved),
