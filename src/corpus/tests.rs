@@ -277,8 +277,8 @@ fn pruning_takes_old_dumps_first_and_never_a_case_or_a_file_of_the_users() {
     );
     assert!(!corpus.prune(0).unwrap().0.fits());
     for folder in &folders {
-        let kept =
-            "cublaslt.log finding.json notes plan.json report.md report.svg repro.cu repro.ptx";
+        let kept = "capture.tar cublaslt.log finding.json notes plan.json report.md report.svg \
+                    repro.cu repro.data repro.module repro.ptx";
         assert_eq!(names(folder).join(" "), kept);
     }
     assert_eq!(corpus.scan().unwrap().findings, before);
