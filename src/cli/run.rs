@@ -12,7 +12,7 @@ use super::arguments::RunArgs;
 use crate::device::Device;
 use crate::error::{BadInput, Cancelled, Exit};
 use crate::hunt::workloads::dry_run::DryRun;
-use crate::hunt::workloads::{Campaign, chosen_workloads};
+use crate::hunt::workloads::{HuntRequest, chosen_workloads};
 use crate::hunt::{LogSummary, Summary, fresh_seed};
 use crate::search::Material;
 use crate::workload::cublaslt;
@@ -35,9 +35,10 @@ pub fn run(app: &App, options: &RunArgs) -> Result<Exit> {
         None => (Material::Workloads(chosen_workloads(config)), None),
     };
     let seed = options.seed.unwrap_or_else(fresh_seed);
-    let campaign = Campaign { seed, material, all_required: !config.run.workloads.is_empty() };
+    let all_required = !config.run.workloads.is_empty();
+    let request = HuntRequest { seed, material, all_required, is_round: false };
     if options.dry_run {
-        return dry_run(app, options, &campaign, log);
+        return dry_run(app, options, &request, log);
     }
     let session = app.session(cancel)?;
     let gpus = session.machine.select(&options.hardware.gpu)?;
@@ -52,7 +53,7 @@ pub fn run(app: &App, options: &RunArgs) -> Result<Exit> {
         humantime::format_duration(config.run.length)
     );
     let lost_gpus = session.machine.lost(&options.hardware.gpu);
-    let summary = Summary { log, lost_gpus, ..campaign.run(&session, &gpus) };
+    let summary = Summary { log, lost_gpus, ..request.run(&session, &gpus) };
     app.terminal.print(&summary, &summary)?;
     Ok(summary.exit())
 }
@@ -60,7 +61,7 @@ pub fn run(app: &App, options: &RunArgs) -> Result<Exit> {
 fn dry_run(
     app: &App,
     options: &RunArgs,
-    campaign: &Campaign,
+    request: &HuntRequest,
     log: Option<LogSummary>,
 ) -> Result<Exit> {
     let device = options
@@ -68,12 +69,12 @@ fn dry_run(
         .clone()
         .or_else(|| Device::profile_for(DEFAULT_ARCH))
         .context("no such profile")?;
-    let generate = || campaign.dry_run(&device, options.variants, &app.config, &app.cancel);
+    let generate = || request.dry_run(&device, options.variants, &app.config, &app.cancel);
     let dry_run = log.is_none().then(generate).transpose()?;
     let generated =
-        dry_run.iter().map(|dry_run| format!("{dry_run}The seed was {}. ", campaign.seed));
+        dry_run.iter().map(|dry_run| format!("{dry_run}The seed was {}. ", request.seed));
     let text: String = log.iter().map(LogSummary::to_string).chain(generated).collect();
-    let summary = Summary { seed: campaign.seed, log, ..Summary::default() };
+    let summary = Summary { seed: request.seed, log, ..Summary::default() };
     app.terminal.print(
         &DrySummary { summary, dry_run },
         &(text + "This was a dry run: no GPU was tested."),

@@ -73,7 +73,7 @@ impl Terminal {
         }
     }
 
-    /// Shows a campaign's events as they come.
+    /// Shows a hunt's events as they come.
     pub fn follow(&self) -> Events {
         self.bar.set_draw_target(ProgressDrawTarget::stderr());
         if let Ok(style) = ProgressStyle::with_template("{spinner} {elapsed_precise} {wide_msg}") {

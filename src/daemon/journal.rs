@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::status::Crash;
 use crate::case::Case;
+use crate::config::Config;
 use crate::files;
-use crate::hunt::workloads::Campaign;
+use crate::hunt::workloads::HuntRequest;
 use crate::machine::Gpu;
 
 const VERSION: u32 = 1;
@@ -72,22 +73,27 @@ fn now() -> String {
 }
 
 impl Journal {
-    pub fn begin(state: &Path, gpu: &Gpu, campaign: &Campaign) -> Result<Journal> {
+    pub fn begin(config: &Config, gpu: &Gpu, request: &HuntRequest) -> Result<Journal> {
+        let state = &config.daemon.state;
         let folder = state.join(IN_FLIGHT_FOLDER);
         let path = folder.join(format!("{}.json", gpu.uuid));
         let created = fs::create_dir_all(&folder).and_then(|()| File::create(&path));
         let file = created
             .and_then(|file| File::open(&folder)?.sync_all().map(|()| file))
             .with_context(|| format!("cannot create {}", path.display()))?;
-        let names: Vec<_> = campaign.material.workloads().iter().map(|each| each.name()).collect();
-        let (index, seed, names) = (gpu.index, campaign.seed, names.join(","));
+        let names: Vec<_> = request.material.workloads().iter().map(|each| each.name()).collect();
+        let subject = match &config.run.captures {
+            Some(folder) => format!("--captures {}", shlex::try_quote(&folder.to_string_lossy())?),
+            None => format!("--workload {}", names.join(",")),
+        };
+        let (index, seed) = (gpu.index, request.seed);
         let (written, doing, workloads, episodes, cases) = Default::default();
         let record = Record {
             version: VERSION,
             boot: boot_id(),
             written,
             uuid: gpu.uuid.clone(),
-            command: format!("stressd run --gpu {index} --seed {seed} --workload {names}"),
+            command: format!("stressd run --gpu {index} --seed {seed} {subject}"),
             doing,
             workloads,
             episodes,

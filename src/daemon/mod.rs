@@ -1,4 +1,4 @@
-//! The daemon: campaigns without end. Each GPU has a [`Steward`], which runs them in rounds and
+//! The daemon: hunts without end. Each GPU has a [`Steward`], which runs them in rounds and
 //! writes to the [`Board`]. Whatever faces outward reads only the board, so it answers while a GPU,
 //! NVML or a worker does not.
 

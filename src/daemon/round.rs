@@ -1,5 +1,5 @@
 //! One round on one GPU: first the findings that were left unfinished, then a search with a fresh
-//! seed. It turns the campaign's events into entries on the board and in the journal.
+//! seed. It turns the hunt's events into entries on the board and in the journal.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -17,7 +17,7 @@ use crate::corpus::{Corpus, Stored};
 use crate::error::CannotRun;
 use crate::findings::workload::replay;
 use crate::hunt::GpuSummary;
-use crate::hunt::workloads::Campaign;
+use crate::hunt::workloads::HuntRequest;
 use crate::machine::{Event, Gpu, GpuLock, Session};
 use crate::sync::lock;
 use crate::target::worker::Executor;
@@ -159,7 +159,7 @@ pub struct Round<'a> {
     pub setup: &'a Setup,
     pub gpu: &'a Gpu,
     pub lock: GpuLock,
-    pub campaign: Campaign,
+    pub request: HuntRequest,
     /// The workloads whose stored findings may be taken up.
     pub resumable: Vec<&'static str>,
     /// The findings that were taken up and not interrupted. Those are not tried again.
@@ -179,7 +179,7 @@ impl Round<'_> {
         session.cancel = self.cancel.within(session.config.run.length);
         let Setup { gpus, investigated, .. } = self.setup;
         let (mut summary, findings) =
-            self.campaign.run_locked(&session, self.gpu, &self.lock, gpus.len(), investigated);
+            self.request.run_locked(&session, self.gpu, &self.lock, gpus.len(), investigated);
         // The stored finding may be a known or muted one, and would show nothing of this.
         let strayed = findings.iter().find(|found| found.stray_hits > 0);
         let suspicion = strayed.map(|found| {

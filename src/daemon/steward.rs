@@ -16,7 +16,7 @@ use super::status::State;
 use super::tenancy::Advice;
 use super::{Setup, TICK, disk};
 use crate::error::{CannotRun, Exit};
-use crate::hunt::workloads::{Campaign, chosen_workloads};
+use crate::hunt::workloads::{HuntRequest, chosen_workloads};
 use crate::hunt::{GpuSummary, fresh_seed};
 use crate::machine::{Gpu, GpuLock};
 use crate::search::Material;
@@ -170,8 +170,8 @@ impl<'a> Steward<'a> {
         disk::require_room(config)?;
         let seed = fresh_seed();
         let material = Material::Workloads(workloads);
-        let campaign = Campaign { seed, material, all_required: false };
-        let journal = Journal::begin(&config.daemon.state, gpu, &campaign)?;
+        let request = HuntRequest { seed, material, all_required: false, is_round: true };
+        let journal = Journal::begin(config, gpu, &request)?;
         tracing::info!(gpu = gpu.index, seed, "starting a round");
         let mut works = false;
         self.board.edit_gpu(gpu.index, |GpuEntry { status, .. }| {
@@ -186,7 +186,7 @@ impl<'a> Steward<'a> {
             setup,
             gpu,
             lock,
-            campaign,
+            request,
             resumable,
             resumed: self.resumed.clone(),
             observer: Observer::new(gpu, self.board, self.outbox, journal),

@@ -1,4 +1,4 @@
-//! Searches one workload, as a campaign would, until it first fails.
+//! Searches one workload, as `run` would, until it first fails.
 
 use std::time::{Duration, Instant};
 

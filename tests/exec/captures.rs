@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::common::{Ran, Signal, items, tool};
+use crate::common::{Ran, Running, Signal, items, tool, wait_until};
 use crate::machine::{Found, Machine};
 
 const CAPTURE: &str = "capture --json --out captures -- ./client k.ptx";
@@ -16,6 +16,13 @@ fn only_capture(machine: &Machine) -> (std::path::PathBuf, Value) {
     let files = fs::read_dir(machine.path("captures")).unwrap().flatten().map(|it| it.path());
     let [file] = &Vec::from_iter(files.filter(|it| it.is_file()))[..] else { panic!() };
     (file.clone(), serde_json::from_slice(&fs::read(file).unwrap()).unwrap())
+}
+
+fn start_daemon(machine: &Machine) -> Running {
+    machine.set("run.captures", json!(machine.path("captures")));
+    machine.set("daemon.listen", json!("127.0.0.1:0"));
+    machine.set("daemon.state", json!(machine.path("state")));
+    machine.start("daemon", &[])
 }
 
 #[test]
@@ -143,13 +150,31 @@ fn the_daemon_soaks_the_captures_that_its_config_names() {
     let machine = Machine::new();
     machine.run(&format!("{CAPTURE} healthy")).exits(0);
     machine.set_bugs("wrong");
-    machine.set("run.captures", json!(machine.path("captures")));
-    machine.set("daemon.listen", json!("127.0.0.1:0"));
-    machine.set("daemon.state", json!(machine.path("state")));
-    let mut daemon = machine.start("daemon", &[]);
+    let mut daemon = start_daemon(&machine);
     daemon.wait_for_log("found: Wrong result in healthy captured from client");
     daemon.stop(Signal::SIGTERM).exits(1);
     machine.run("corpus list").exits(0).prints("healthy");
+}
+
+#[test]
+fn a_run_must_reach_every_capture_and_a_daemons_round_need_not() {
+    let machine = Machine::new();
+    machine.run(&format!("{CAPTURE} healthy")).exits(0);
+    let (file, _) = only_capture(&machine);
+    for copy in 0..2000 {
+        fs::copy(&file, file.with_file_name(format!("{copy:016x}.json"))).unwrap();
+    }
+    machine.run(RUN).exits(3).prints("of the captures; give it more --minutes");
+
+    machine.set("run.minutes", 0.05);
+    let mut daemon = start_daemon(&machine);
+    daemon.wait_for("a second round", |it| it.stderr().matches("starting a round").count() > 1);
+    assert!(!daemon.stderr().contains("--minutes"), "{}", daemon.stderr());
+    let in_flight = machine.path(&format!("state/in-flight/{}.json", machine.gpu_uuids()[0]));
+    wait_until("the round's command is on record", || {
+        fs::read_to_string(&in_flight).is_ok_and(|record| record.contains(" --captures "))
+    });
+    daemon.stop(Signal::SIGTERM);
 }
 
 #[test]

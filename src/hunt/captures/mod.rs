@@ -39,6 +39,7 @@ pub struct CaptureSearch<'a> {
     pub seed: u64,
     /// It ends once each capture has been covered, and otherwise with the session.
     pub stops_when_covered: bool,
+    pub must_reach_all: bool,
 }
 
 struct CaptureHunt<'a> {
@@ -250,7 +251,7 @@ impl CaptureHunt<'_> {
                 summary.skipped.push(SkippedWorkload { workload: family, reason });
             }
         }
-        if self.not_reached > 0 {
+        if self.not_reached > 0 && self.search.must_reach_all {
             bail!(CannotRun(format!(
                 "the run ended before {} of the captures; give it more --minutes",
                 self.not_reached

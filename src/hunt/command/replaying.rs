@@ -47,7 +47,12 @@ pub fn capture_and_replay(
     }
     let (session, has_runs) = (runner.session, mode == ExecMode::Both);
     let cancel = session.cancel.within(session.cancel.left() / (1 + u32::from(has_runs)));
-    let search = CaptureSearch { store: &writer.store, seed, stops_when_covered: true };
+    let search = CaptureSearch {
+        store: &writer.store,
+        seed,
+        stops_when_covered: true,
+        must_reach_all: true,
+    };
     let (mut summary, findings) =
         search.run(&Session { cancel, ..session.clone() }, runner.gpu(&run.gpu));
     let left_out = kernels.into_iter().filter(|kernel| kernel.captures.is_empty());

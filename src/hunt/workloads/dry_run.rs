@@ -1,4 +1,4 @@
-//! `run --dry-run`: generates and compiles the first cases of a campaign, with no GPU.
+//! `run --dry-run`: generates and compiles the first cases of a run, with no GPU.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::Campaign;
+use super::HuntRequest;
 use super::feed::{self, Built, Feed};
 use crate::abi::table::Fuse;
 use crate::cancel::Cancel;
@@ -42,7 +42,7 @@ struct Generated {
     example: String,
 }
 
-impl Campaign {
+impl HuntRequest {
     /// `episodes` is for each workload, and each episode compiles one variant.
     pub fn dry_run(
         &self,

@@ -30,11 +30,14 @@ use crate::workload::{self, Workload};
 /// With this many stalls planned and none fired, the instrumentation does not work here.
 const STALLS_THAT_MUST_FIRE: u64 = 2000;
 
-pub struct Campaign {
+/// What a `run`, or a daemon's round, searches on each of its GPUs.
+pub struct HuntRequest {
     pub seed: u64,
     pub material: Material,
     /// The user named these workloads, so leaving one untested is not clean.
     pub all_required: bool,
+    /// It is a daemon's round, so the next one can reach the captures that this one does not.
+    pub is_round: bool,
 }
 
 /// Those that the settings name, or else the default ones.
@@ -67,7 +70,7 @@ impl Session {
     }
 }
 
-impl Campaign {
+impl HuntRequest {
     /// Runs on all `gpus` at once, until the session's deadline. One GPU's trouble stops no other.
     pub fn run(&self, session: &Session, gpus: &[Gpu]) -> Summary {
         let started = Instant::now();
@@ -154,7 +157,9 @@ impl Campaign {
         if let Some(folder) = &session.config.run.captures {
             let (store, seed) =
                 (&CaptureStore(folder.clone()), self.seed ^ (gpu.index as u64) << 56);
-            return CaptureSearch { store, seed, stops_when_covered: false }.run(session, gpu);
+            let must_reach_all = !self.is_round;
+            let search = CaptureSearch { store, seed, stops_when_covered: false, must_reach_all };
+            return search.run(session, gpu);
         }
         let (mut summary, mut findings) = (GpuSummary::untested(gpu), Vec::new());
         let ended = self
