@@ -48,7 +48,7 @@ impl KernelTraits {
             let is_plain = matches!(name, "ld" | "st" | "red") && !site.opcode.contains("shared");
             traits.cooperates |= !is_plain;
             traits.polls |= name == "ld" && fuse.is_some();
-            traits.reduces |= is_reduction(&site.opcode);
+            traits.reduces |= Rule::only_reorders(&site.opcode);
             traits.takes_tickets |= name == "atom";
         }
         traits
@@ -81,18 +81,13 @@ impl Rule {
         }
     }
 
-    /// Stalls before these instructions only change the order of a sum.
+    /// Stalls before these instructions only change the order of a sum. The opcode is of PTX or of machine code.
     pub fn only_reorders(opcode: &str) -> bool {
-        is_reduction(opcode)
+        opcode
+            .split('.')
+            .any(|part| matches!(part, "red" | "reduce" | "RED" | "REDAS" | "UTMAREDG" | "UBLKRED"))
+            && !opcode.starts_with("bar")
     }
-}
-
-/// By its opcode in PTX or in machine code.
-fn is_reduction(opcode: &str) -> bool {
-    opcode
-        .split('.')
-        .any(|part| matches!(part, "red" | "reduce" | "RED" | "REDAS" | "UTMAREDG" | "UBLKRED"))
-        && !opcode.starts_with("bar")
 }
 
 #[cfg(test)]

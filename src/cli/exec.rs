@@ -142,22 +142,26 @@ pub fn hunt(app: &App, options: &ExecArgs) -> Result<Exit> {
     runner.limit = options.control_seconds.map_or(Limit::within(length), Limit::exactly);
     runner.keeps_cublaslt_log = options.keep_cublaslt_log;
     let seed = options.seed.unwrap_or_else(fresh_seed);
-    let (started, mut replayed) = (Instant::now(), None);
-    if options.mode != ExecMode::Runs {
-        replayed =
-            Some(capture_and_replay(&mut runner, options.mode, options.kernel.as_ref(), seed)?);
-    }
-    if let Some((gpu, findings)) = replayed.take_if(|_| options.mode == ExecMode::Replay) {
-        let (seconds, interrupted) = (started.elapsed().as_secs_f64(), app.cancel.was_signalled());
-        let mut summary =
-            Summary { seed, seconds, interrupted, of_captures: true, ..Summary::default() };
-        summary.add(gpu, findings);
-        app.terminal.print(&summary, &summary)?;
-        return Ok(summary.exit());
-    }
-    let summary = CommandHunt::new(runner, seed, options.runs.unwrap_or(u64::MAX), false).run();
-    let summary =
-        replayed.into_iter().fold(summary, |summary, replayed| summary.after_replays(replayed));
+    let started = Instant::now();
+    let replayed = match options.mode {
+        ExecMode::Runs => None,
+        mode => Some(capture_and_replay(&mut runner, mode, options.kernel.as_ref(), seed)?),
+    };
+    let whole_runs =
+        || CommandHunt::new(runner, seed, options.runs.unwrap_or(u64::MAX), false).run();
+    let summary = match replayed {
+        None => whole_runs(),
+        Some(replayed) if options.mode == ExecMode::Both => whole_runs().after_replays(replayed),
+        Some((gpu, findings)) => {
+            let (seconds, interrupted) =
+                (started.elapsed().as_secs_f64(), app.cancel.was_signalled());
+            let mut summary =
+                Summary { seed, seconds, interrupted, of_captures: true, ..Summary::default() };
+            summary.add(gpu, findings);
+            app.terminal.print(&summary, &summary)?;
+            return Ok(summary.exit());
+        }
+    };
     app.terminal.print(&summary, &summary)?;
     Ok(summary.exit())
 }

@@ -71,11 +71,7 @@ pub fn add(
             Ok(why) => CannotRun(format!("its capture cannot be replayed: {why}")).into(),
             Err(error) => error,
         })?;
-    if ready.is_machine_code() {
-        executor
-            .prove_patching()
-            .map_err(|why| CannotRun(format!("the check of patched machine code failed: {why}")))?;
-    }
+    executor.prove_patching_for(&ready).map_err(CannotRun)?;
     Ok(ready)
 }
 

@@ -83,12 +83,8 @@ impl Subject {
             Err(error) => return Ok(Err(Unusable::because(error.downcast::<Invalid>()?))),
         };
         let (session, device) = (executor.session.clone(), executor.gpu.device.clone());
-        if ready.is_machine_code()
-            && let Err(why) = executor.prove_patching()
-        {
-            return Ok(Err(Unusable::because(format!(
-                "the check of patched machine code failed: {why}"
-            ))));
+        if let Err(why) = executor.prove_patching_for(&ready) {
+            return Ok(Err(Unusable::because(why)));
         }
         let (mut plain, mut rule) = (ready.capture.plain_case(id), ready.rule());
         let mut controls = Vec::new();

@@ -1,8 +1,8 @@
-//! Case in, outcome out: builds a case's kernels, runs it under the supervisor, and turns site
-//! numbers back into sites.
+//! Case in, trial out: builds a case's kernels, and runs it under the supervisor.
 
 mod captured;
 mod oracle;
+mod trial;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -13,25 +13,25 @@ use tempfile::TempDir;
 use tokio::runtime::Handle;
 
 pub use captured::ReadyCapture;
+pub use trial::{Mode, Trial, number_stalls};
 
-use super::{Outcome, Target, Tried};
-use crate::abi::SiteId;
+use super::{Outcome, Target};
 use crate::abi::slot::Fuses;
 use crate::cancel::Cancel;
 use crate::capture::Rule;
 use crate::capture_store::CaptureStore;
-use crate::case::{Case, Invalid, Site, Stall};
+use crate::case::{Case, Invalid};
 use crate::error::{Cancelled, CannotRun};
 use crate::finding::Environment;
 use crate::machine::{Event, Events, Gpu, Session, harness_source};
-use crate::protocol::{Heartbeat, Job, JobEnding, Refusal, Report, Spent};
+use crate::protocol::{Job, Refusal, Report, Spent};
 use crate::recipe::Recipe;
-use crate::search::{self, Lesson, Planner};
-use crate::supervisor::{Answer, Crew, Limits, Remains, Task, WorkerSettings, WorkerSetup};
+use crate::search;
+use crate::supervisor::{Answer, Crew, Limits, Task, WorkerSettings, WorkerSetup};
 use crate::telemetry::Monitor;
 use crate::toolkit::{Compiled, Compiler, Tool};
-use crate::verdict::{Failure, Hang, StuckWait};
-use crate::workload::{self, recipe_for};
+use crate::verdict::Failure;
+use crate::workload::recipe_for;
 
 const NVML_PERIOD: Duration = Duration::from_millis(50);
 /// Under a display's watchdog, a fuse's last resort must come before the driver's.
@@ -39,32 +39,6 @@ const WATCHDOG_LIMIT: Duration = Duration::from_millis(1500);
 
 /// Each process has its own memory at other addresses.
 const NEW_WORKERS_FOR_AN_ADDRESS: u32 = 3;
-
-/// What becomes of a fused wait that stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// It is watched, dumped and killed. Only this makes a finding.
-    InPlace,
-    /// It is forced through after a few milliseconds, and a fault need not be dumped: for repeats of
-    /// a confirmed failure.
-    Forcing,
-}
-
-pub struct Trial {
-    /// With the algorithm that a library chose written into it.
-    pub case: Case,
-    pub outcome: Outcome,
-    pub mode: Mode,
-    /// The indexes of the plan's stalls that some thread really slept at.
-    pub fired: Vec<usize>,
-    /// The waits that lasted a quarter of the time that blows a fuse.
-    pub close_waits: Vec<Arc<Site>>,
-    pub remains: Remains,
-    /// 0 if the burst did not come to its end.
-    pub burst_ns: u64,
-    /// It cost a device exception, or a hang that no fuse could end.
-    pub costly: bool,
-}
 
 struct Pending {
     case: Case,
@@ -173,11 +147,14 @@ impl Executor {
         Ok(ready)
     }
 
-    /// The check runs only the first time, and with no worker beside it.
-    pub fn prove_patching(&mut self) -> Result<(), String> {
+    /// If this capture is patched. The check runs only the first time, and with no worker beside it.
+    pub fn prove_patching_for(&mut self, ready: &ReadyCapture) -> Result<(), String> {
+        if !ready.is_machine_code() {
+            return Ok(());
+        }
         let proven = self.patching.take().unwrap_or_else(|| {
             let proven = self.stop().and_then(|()| self.session.prove_patching(&self.gpu));
-            proven.map_err(|why| format!("{why:#}"))
+            proven.map_err(|why| format!("the check of patched machine code failed: {why:#}"))
         });
         self.patching.insert(proven).clone()
     }
@@ -450,101 +427,5 @@ impl Target for Executor {
 
     fn announce(&self, doing: &str) {
         (self.events)(Event::Activity { gpu: self.gpu.index, doing });
-    }
-}
-
-impl Tried for Trial {
-    fn outcome(&self) -> Outcome {
-        self.outcome.clone()
-    }
-
-    fn is_costly(&self) -> bool {
-        self.costly
-    }
-}
-
-/// A stall whose site is gone would test nothing, so the case is not run.
-pub fn number_stalls(case: &Case, build: Option<&Compiled>) -> Result<Vec<Stall<SiteId>>, Invalid> {
-    let sites = build.map_or(&[][..], |build| &build.sites);
-    let mut numbers: HashMap<*const Site, Option<usize>> = HashMap::new();
-    let number = |stall: &Stall| {
-        let find = || {
-            stall
-                .site
-                .find_in(sites.iter().map(|info| &*info.site))
-                .filter(|&index| sites[index].copies > 0)
-        };
-        let index = *numbers.entry(Arc::as_ptr(&stall.site)).or_insert_with(find);
-        let index = index.ok_or_else(|| {
-            Invalid(format!("this build of the kernel has no site for {}", stall.site))
-        })?;
-        Ok(stall.at(index as SiteId + 1))
-    };
-    case.plan.stalls.iter().map(number).collect()
-}
-
-impl Trial {
-    /// Only a trial that passed is worth following up.
-    pub fn teach(&self, planner: &mut Planner, recipe: &Recipe) {
-        if let Trial { case, fired, close_waits, outcome: Outcome::Pass, .. } = self {
-            planner.learn(Lesson { case, geometry: recipe.geometry(), fired, close_waits });
-        }
-    }
-
-    fn interpret(&mut self, answer: Answer, build: Option<&Compiled>) -> Result<()> {
-        let hang = |waits: Vec<StuckWait<SiteId>>, launch, forced| {
-            let named = waits.into_iter().filter_map(|wait| {
-                let info = build?.sites.get(usize::from(wait.site).checked_sub(1)?)?;
-                Some(wait.at(info))
-            });
-            Outcome::Failed(Failure::Hang(Hang { waits: named.collect(), launch, forced }))
-        };
-        if let Answer::Hung(Heartbeat { algorithm: Some(chosen), .. })
-        | Answer::Reported(Report { algorithm: Some(chosen), .. }) = &answer
-        {
-            self.case.params = workload::named(&self.case.workload)?.pin(&self.case.params, chosen);
-        }
-        let report = match answer {
-            Answer::Interrupted => return Ok(()),
-            Answer::Hung(last) => {
-                self.costly = last.standing.is_empty();
-                self.outcome = hang(last.standing, last.launch, false);
-                return Ok(());
-            }
-            Answer::Reported(report) => report,
-        };
-
-        self.fired =
-            report.fired.into_iter().filter(|&index| index < self.case.plan.stalls.len()).collect();
-        let site =
-            |id: &SiteId| Some(build?.sites.get(usize::from(*id).checked_sub(1)?)?.site.clone());
-        self.close_waits = report.close_waits.iter().filter_map(site).collect();
-        self.burst_ns = report.burst_ns;
-        self.costly = matches!(
-            report.ending,
-            JobEnding::Fault(_) | JobEnding::Forced { context_lost: true, .. }
-        );
-        let missing = &mut self.remains.evidence.missing;
-        self.outcome = match report.ending {
-            JobEnding::Pass => Outcome::Pass,
-            JobEnding::Refused(reason) => Outcome::NotRun(reason),
-            JobEnding::Wrong(wrong) => Outcome::Failed(Failure::WrongResult(wrong)),
-            JobEnding::Forced { waits, .. } => {
-                if self.mode == Mode::InPlace {
-                    missing.push(
-                        "No coredump and no NVML trace: the wait's fuse (timeout) ended the \
-                         hang before they could be taken"
-                            .into(),
-                    );
-                }
-                hang(waits, None, true)
-            }
-            JobEnding::Fault(fault) if fault.error == "CUDA_ERROR_LAUNCH_TIMEOUT" => {
-                missing.push("The driver's watchdog ended the kernel, so the hang is suspected and was not watched".into());
-                hang(Vec::new(), fault.launch, false)
-            }
-            JobEnding::Fault(fault) => Outcome::Failed(Failure::Fault(fault)),
-        };
-        Ok(())
     }
 }
