@@ -102,6 +102,11 @@ impl Planner {
         }
     }
 
+    /// Some wait is still owed the trials that crowd around it.
+    pub fn has_leads(&self) -> bool {
+        self.learner.has_leads()
+    }
+
     /// A case that has run, under a plan that goes by all that has been learnt. `idle` says that the
     /// GPU has nothing else to do.
     pub fn follow_up(&mut self, idle: bool) -> Option<Case> {
@@ -249,6 +254,15 @@ mod tests {
         let crowds =
             [(); 5].map(|()| planner.follow_up(false).unwrap().plan.stalls.iter().all(is_near));
         assert_eq!(crowds, [true, true, true, true, false]);
+    }
+
+    #[test]
+    fn the_waiters_of_a_close_wait_are_as_late_as_they_can_be_at_several_visits() {
+        let stalls = swept(20..21).0.follow_up(false).unwrap().plan.stalls;
+        let is_late = |it: &&Stall| it.total_ns() == Stall::MAX_TOTAL_NS;
+        let late = stalls.iter().filter(is_late).filter(|it| it.site.frames[0].line == 20);
+        let counts = HashSet::<u16>::from_iter(late.map(|it| it.visits.count));
+        assert!(counts.is_superset(&[2, 4, 8].into()), "{counts:?}");
     }
 
     #[test]

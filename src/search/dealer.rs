@@ -30,7 +30,14 @@ enum Turn {
     Random,
     /// Long stalls around a wait that came close to its fuse.
     Near,
+    /// The warps of that wait come as late as they can to its first visits, in some of the CTAs.
+    LateWaiters,
 }
+
+/// The visits that late waiters take in turn. Each poll is one, but a waiter that is late at each
+/// needs no second poll, so the first few reach a later wait.
+const LATE_VISITS: [(u16, u16); 8] =
+    [(0, 4), (0, 1), (0, 2), (0, 8), (1, 1), (2, 2), (0, 6), (4, 4)];
 
 const TURNS: &[Turn] = &[Turn::Sweep, Turn::OneSite, Turn::Random, Turn::Lengths, Turn::Random];
 const TURNS_WITH_UNTRIED_PAIRS: &[Turn] = &[Turn::Sweep, Turn::OneSite, Turn::Sweep, Turn::Random];
@@ -58,7 +65,7 @@ impl Dealer {
     }
 
     fn deal_from(&self, launch: u32, bytes: &mut Unstructured) -> Hand {
-        let Targets { pairs, sites, lacking, near, .. } = &self.targets;
+        let Targets { pairs, sites, lacking, near, waiters, .. } = &self.targets;
         let (turn, round) = self.turn(launch);
         let lacking =
             Vec::from_iter(lacking.iter().zip(Stall::LENGTHS).filter(|it| !it.0.is_empty()));
@@ -83,12 +90,22 @@ impl Dealer {
                     (site, 1 << warp)
                 })
             }
+            Turn::LateWaiters => {
+                let (skip, count) = LATE_VISITS[round % LATE_VISITS.len()];
+                let ns = Stall::MAX_NS.min(Stall::MAX_TOTAL_NS as u32 / u32::from(count));
+                to_some_rows(self.rows, bytes, |bytes| {
+                    let &Pair { site, warp } = bytes.one_of(waiters);
+                    let stall = everywhere(site, 1 << warp, Visits { skip, count }, ns);
+                    Vec::from_iter((self.rows == 1 || bytes.one_in(2)).then_some(stall))
+                })
+            }
         }
     }
 
     /// With the number of earlier launches that had the same turn.
     fn turn(&self, launch: u32) -> (Turn, usize) {
-        let turns = match &self.targets {
+        let turns: &[Turn] = match &self.targets {
+            Targets { waiters, .. } if !waiters.is_empty() => &[Turn::Near, Turn::LateWaiters],
             Targets { near, .. } if !near.is_empty() => &[Turn::Near],
             Targets { has_untried: true, .. } => TURNS_WITH_UNTRIED_PAIRS,
             _ => TURNS,

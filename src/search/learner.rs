@@ -81,6 +81,8 @@ pub struct Targets {
     pub lacking: [Vec<Pair>; CLASSES],
     /// The reached pairs around a wait that came close to its fuse.
     pub near: Vec<Pair>,
+    /// Those at the wait itself. One warp may poll for a whole CTA, and would be lost among the others.
+    pub waiters: Vec<Pair>,
 }
 
 impl Learner {
@@ -117,6 +119,10 @@ impl Learner {
     /// The wait that the next trial should crowd around.
     pub fn take_lead(&mut self) -> Option<usize> {
         self.leads.pop()
+    }
+
+    pub fn has_leads(&self) -> bool {
+        !self.leads.is_empty()
     }
 
     pub fn stalled(&self) -> usize {
@@ -158,6 +164,7 @@ impl Learner {
                 reached(&|_, seen| seen.lengths >> length & 1 == 0)
             }),
             near: reached(&|pair, _| lead.is_some_and(|wait| pair.site.abs_diff(wait) <= NEAR)),
+            waiters: reached(&|pair, _| lead == Some(pair.site)),
             sites: masks.into_iter().collect(),
             pairs: pairs.into_iter().map(|(pair, _)| pair).collect(),
         }

@@ -46,6 +46,8 @@ pub struct Subject {
     /// The sites that get no more stalls.
     pub avoided: Vec<Arc<Site>>,
     pub stalled_replays: u64,
+    /// The sites that wait for a value in memory.
+    polls: Vec<Arc<Site>>,
     planner: Planner,
     geometry: (u32, u32),
     thinning: u32,
@@ -143,7 +145,10 @@ impl Subject {
         let thinning = geometry.0.div_ceil(STALLED_WAVES * device.sms).max(1);
         let (is_retired, trials, stalled, idle_trials) = Default::default();
         let (timing, overwrites, avoided, stalled_replays) = Default::default();
+        let waits = ready.instrumented.sites.iter().filter(|it| it.fuse.is_some());
+        let polls = waits.map(|it| it.site.clone()).filter(|it| !it.is_on_an_mbarrier()).collect();
         let mut subject = Subject {
+            polls,
             ready,
             plain,
             rule,
@@ -196,7 +201,7 @@ impl Subject {
     }
 
     pub fn is_covered(&self) -> bool {
-        self.idle_trials >= IDLE_TRIALS
+        self.idle_trials >= IDLE_TRIALS && !self.planner.has_leads()
     }
 
     pub fn note_finding(&mut self, finding: &Finding) {
@@ -233,6 +238,11 @@ impl Subject {
 
     pub fn learn(&mut self, trial @ Trial { case, fired, close_waits, .. }: &Trial) {
         self.stalled_replays += trial.stalled_launches();
+        // A capture has one shape and little time, so no poll is left to come close by chance.
+        let of_one_warp =
+            fired.iter().map(|&at| &case.plan.stalls[at]).filter(|it| it.lone_warp() != 0);
+        let polls = of_one_warp.filter(|it| it.visits.skip == 0 && self.polls.contains(&it.site));
+        let close_waits = &Vec::from_iter(polls.map(|it| &it.site).chain(close_waits).cloned());
         self.planner.learn(Lesson { case, geometry: self.geometry, fired, close_waits });
         let (before, stalls) = (self.stalled.len(), fired.iter().map(|&at| &case.plan.stalls[at]));
         self.stalled.extend(stalls.map(|stall| (Arc::as_ptr(&stall.site), stall.lone_warp())));
