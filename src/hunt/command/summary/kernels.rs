@@ -90,6 +90,11 @@ impl KernelTable {
         for row in &mut self.0 {
             let not_replayed = Some("the run that was captured did not launch it".into());
             let replay = replayed.remove(&row.symbol);
+            // Where no whole run was stalled, the reason that matters is the replays'.
+            let why = replay.as_ref().and_then(|it| it.not_replayed.as_ref());
+            if let Some(why) = why.filter(|_| row.not_stalled.as_deref() == Some(NOT_SEARCHED)) {
+                row.not_stalled = Some(format!("{NOT_SEARCHED}, and it was not replayed: {why}"));
+            }
             row.replay = replay.or(Some(ReplayedKernel { not_replayed, ..Default::default() }));
         }
     }
@@ -222,12 +227,13 @@ fn missed(
         ),
         Some(Obstacle::Driver(why)) => (&**why, Some("`stressd doctor` checks the driver")),
         None if known.launches.all == 0 => ("it was never launched", None),
-        None if !was_searched => ("no run under stalls launched it", Some(LONGER)),
+        None if !was_searched => (NOT_SEARCHED, Some(LONGER)),
         None => ("no stall fired in it", Some(LONGER)),
     };
     (why.into(), step)
 }
 
+const NOT_SEARCHED: &str = "no run under stalls launched it";
 const LONGER: &str = "Hunt for longer, with a command that launches it in every run";
 
 pub fn percent(share: f64) -> String {
@@ -250,12 +256,12 @@ impl fmt::Display for KernelTable {
             writeln!(f, "  {time:>8}  and {} more, which --json lists", rest.len())
         };
         let has_replays = self.replayed().next().is_some();
+        // They are of whole runs, and beside replays alone their zeros would say that nothing was tested.
+        let has_runs = !has_replays || stalled.iter().any(|row| row.stalled_launches > 0);
         if !stalled.is_empty() {
+            let runs = if has_runs { "   stalled        sites  (site, warp) pairs" } else { "" };
             let replays = if has_replays { REPLAY_COLUMNS } else { "" };
-            writeln!(
-                f,
-                "\n  GPU time  launches   stalled        sites  (site, warp) pairs{replays}  kernel"
-            )?;
+            writeln!(f, "\n  GPU time  launches{runs}{replays}  kernel")?;
         }
         for row in stalled.iter().take(NAMED) {
             let KernelSummary { launches, stalled_launches, distinct_name, .. } = row;
@@ -268,11 +274,9 @@ impl fmt::Display for KernelTable {
             };
             let replays = row.replay.as_ref().filter(|_| has_replays).map(replay_columns);
             let replays = replays.unwrap_or_default();
-            writeln!(
-                f,
-                "  {:>8}{launches:>10}{stalled_launches:>10}{sites:>13}{pairs:>20}{replays}  {distinct_name}{fewer}",
-                row.time()
-            )?;
+            let runs = has_runs.then(|| format!("{stalled_launches:>10}{sites:>13}{pairs:>20}"));
+            let (time, runs) = (row.time(), runs.unwrap_or_default());
+            writeln!(f, "  {time:>8}{launches:>10}{runs}{replays}  {distinct_name}{fewer}")?;
         }
         rest(f, &stalled)?;
         write_replay_notes(f, &stalled)?;
