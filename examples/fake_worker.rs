@@ -18,6 +18,7 @@
 //! |---|---|
 //! | `none` | passes everything |
 //! | `hang`, `wrong` | fails so when warp 3, and not warp 2, sleeps 400 ns or more at site 3 |
+//! | `wrong-in-2` | as `wrong` with those two warps exchanged, which is how the fake driver fails |
 //! | `overwrite` | as `wrong`, which holding all other warps back at site 4 cures; but nothing cures this. It takes 0.5 s while `FOLDER/slow-after-wrong` exists |
 //! | `specimen` | as `hang`, but not in a fixed twin |
 //! | `slow` | as `hang` if the fuse forces early, but given time the wait ends |
@@ -279,7 +280,8 @@ impl Gpu {
         let fired: Vec<usize> = (0..stalls.len()).filter(|&index| fires(&stalls[index])).collect();
         let race = fired.iter().map(|&index| &stalls[index]).find(|stall| {
             number(&stall["site"]) == GUILTY_SITE
-                && number(&stall["warps"]) & 0b1100 == 0b1000
+                && number(&stall["warps"]) & 0b1100
+                    == if bug == "wrong-in-2" { 0b100 } else { 0b1000 }
                 && number(&stall["ns"]) >= 400
         });
         let waits = race.map(|stall| {
@@ -295,7 +297,7 @@ impl Gpu {
             }
             ("hang", Some(waits)) => self.hang(&waits),
             ("freeze", _) => self.hang(&json!([])),
-            ("wrong", Some(_)) if !is_cured => wrong(problem, None),
+            ("wrong" | "wrong-in-2", Some(_)) if !is_cured => wrong(problem, None),
             ("overwrite", Some(_)) => {
                 let is_slow = self.folder.join("slow-after-wrong").exists();
                 thread::sleep(Duration::from_millis(if is_slow { 500 } else { 0 }));

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::capture::CaptureOrigin;
-use crate::case::{Build, Case, Need, Program, Site, Stall};
+use crate::case::{Build, Case, Frame, Need, Program, Site, Stall};
 use crate::device::Device;
 use crate::search::program::RunPlan;
 use crate::verdict::{Evidence, Failure, Rate, Signature, Sought};
@@ -84,6 +84,16 @@ pub struct Leads {
     pub without_stressd: Rate,
     /// The instructions around its stall, where that is in machine code with no source lines.
     pub instructions: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to_paste: Option<PastedLine>,
+}
+
+/// A line with which the user's own kernel was built, and seen to fail with no stall of stressd's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PastedLine {
+    pub code: String,
+    pub above: Frame,
+    pub rate: Rate,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

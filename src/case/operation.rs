@@ -18,6 +18,21 @@ pub enum Operation {
 }
 
 impl Site {
+    /// A plain load or store of shared memory, which no access to global memory can race with.
+    pub fn is_in_shared_memory(&self) -> bool {
+        matches!(self.opcode.as_str(), "ld.shared" | "st.shared" | "LDS" | "STS")
+    }
+
+    pub fn is_in_global_memory(&self) -> bool {
+        let is_an_access =
+            matches!(self.operation(), Operation::Read | Operation::Write | Operation::Signal);
+        is_an_access
+            && self
+                .opcode
+                .split('.')
+                .any(|part| ["global", "LDG", "STG", "ATOMG", "RED"].contains(&part))
+    }
+
     pub fn operation(&self) -> Operation {
         let has = |names: &[&str]| self.opcode.split('.').any(|part| names.contains(&part));
         match self.opcode.split('.').next().unwrap_or_default() {

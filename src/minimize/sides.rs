@@ -161,12 +161,14 @@ impl<'a> SideSearch<'a> {
 
     /// The cases that are cured at the last site of a stretch, `most` at most, in the order of the code.
     fn cures(&mut self, case: &Case, late: usize, most: usize) -> Result<Vec<Case>, Halt> {
+        let is_global = self.sites[late].is_in_global_memory();
         let (late, trials) = (self.sites[late].operation(), CONFIRMING_TIMES * self.trials);
         let is_an_access = matches!(late, Operation::Read | Operation::Write);
         let conflicts = |held: &Case| can_overtake(held.plan.stalls[1].site.operation(), late);
         let (mut cures, mut last_cure) = (Vec::new(), None);
         for at in 0..self.sites.len() {
-            let only_delays = is_an_access && self.sites[at].operation() == Operation::Barrier;
+            let only_delays = is_an_access && self.sites[at].operation() == Operation::Barrier
+                || is_global && self.sites[at].is_in_shared_memory();
             match self.held_at(case, at)? {
                 Some((held, false)) if !only_delays => last_cure = Some(held),
                 Some((held, true)) => {
@@ -350,6 +352,12 @@ mod tests {
     fn the_access_behind_a_barrier_is_found_in_a_function_that_is_called() {
         let kernel_and_function = "barrier.cluster.wait barrier.cluster.arrive st bar.sync ld";
         assert_eq!(sides(kernel_and_function, &[0, 2], &[4]), Some((2, Some(4))));
+    }
+
+    #[test]
+    fn no_access_to_shared_memory_overtakes_one_to_global_memory() {
+        let histogram = "atom.global ld.global st.shared st.global";
+        assert_eq!(sides(histogram, &[0], &[1, 2]), Some((0, Some(1))));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use super::explain::{
 use super::figures::{self, Figure, shortened};
 use super::render::{code, render};
 use super::trace::Moments;
-use crate::finding::{Finding, Reproducer, Variation};
+use crate::finding::{Finding, PastedLine, Reproducer, Variation};
 use crate::recipe::Recipe;
 use crate::verdict::{Failure, FailureKind, Rate, WarpGroup};
 use crate::workload;
@@ -171,8 +171,11 @@ fn headlines(finding: &Finding) -> Vec<(&'static str, String)> {
             format!("verified, {} of {} failed", rate.hits, rate.trials)
         }
         Some(Reproducer::NotVerified { .. }) => "not verified".into(),
-        None if !program::pastes(finding).is_empty() => "a line to paste".into(),
-        None => "none".into(),
+        None => {
+            program::pasted_line(finding).map_or("none".into(), |PastedLine { rate, .. }| {
+                format!("a line to paste, with which {} of {} failed", rate.hits, rate.trials)
+            })
+        }
     };
     // The summary has the interval.
     let failed = match minimal_rate(finding) {
@@ -192,7 +195,11 @@ fn two_sides(finding: &Finding) -> Vec<Option<Block>> {
     let rows = (1..)
         .zip(sides::order(finding))
         .map(|(step, [late, other])| [step.to_string(), late, other].map(Cell::from));
-    vec![excerpt.map(Block::Commands), table(["Order", "The late side", "The other side"], rows)]
+    vec![
+        excerpt.map(Block::Commands),
+        table(["Order", "The late side", "The other side"], rows),
+        sides::callers(finding).map(Block::Commands),
+    ]
 }
 
 fn steps(context: &Context) -> Vec<Option<Block>> {
@@ -258,18 +265,16 @@ fn program_data(finding: &Finding) -> String {
 fn program_steps(context: &Context) -> Vec<Option<Block>> {
     let finding = context.finding;
     let mut blocks = Vec::new();
-    for paste in program::pastes(finding) {
+    if let Some(pasted) = program::pasted_line(finding) {
+        let place = program::place(pasted);
+        blocks
+            .push(text(format!("To see it without stressd, put this line {place}, and rebuild.")));
+        blocks.push(Some(Block::Commands(pasted.code.clone())));
         blocks.push(text(format!(
-            "To see it without stressd, put this line {}, and rebuild.",
-            program::place(&paste)
+            "The kernel was built with that line and with nothing of stressd's. Failed runs: {}. A \
+             hang that it brings on does not end by itself.",
+            pasted.rate
         )));
-        blocks.push(Some(Block::Commands(paste.line)));
-    }
-    if !blocks.is_empty() {
-        blocks.push(text(
-            "stressd has not built the program with that line. The compiler may move the sleep: if \
-             the program passes, lengthen it. A hang that it brings on does not end by itself.",
-        ));
     }
     for leads in finding.leads.iter().filter(|leads| !leads.instructions.is_empty()) {
         blocks.push(text(

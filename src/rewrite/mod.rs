@@ -1,5 +1,6 @@
 //! The rewriters: a module in, and a module with sites out. Both make code for the one `abi`.
 
+pub mod preprocessed;
 pub mod ptx;
 pub mod sass;
 mod source;

@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::common::{Ran, Running, Signal, items, tool, wait_until};
-use crate::machine::{Found, Machine};
+use crate::machine::{Found, KERNELS, Machine};
 
 const CAPTURE: &str = "capture --json --out captures -- ./client k.ptx";
 const RUN: &str = "run --json --seed 1 --minutes 0.05 --captures captures";
@@ -198,6 +198,22 @@ fn a_late_store_is_a_finding_only_if_another_kind_of_access_has_overtaken_it() {
     let said =
         replay().exits(1).prints("The late side: warp 3 of every CTA writes at kernels.cu:44");
     said.prints("The other side: another warp of the same CTA reads at kernels.cu:46");
+}
+
+#[test]
+fn a_race_that_only_the_command_can_judge_gets_both_sides_from_its_capture() {
+    let machine = Machine::new();
+    let last_line = "BUG(corrupt);\n  values[threadIdx.x] = staged[127 - threadIdx.x];";
+    machine.rebuild(
+        &KERNELS.replace(last_line, &format!("{last_line} *values = atomicAdd(values, 1);")),
+    );
+    machine.set_bugs("wrong-in-2");
+    let report =
+        machine.find("", "corrupts").is_minimal("wrong-result", "corrupts").file("report.md");
+    assert!(report.contains("A trial is a whole run"), "{report}");
+    assert!(
+        report.contains("writes at kernels.cu:44") && report.contains("reads at kernels.cu:46")
+    );
 }
 
 #[test]

@@ -14,6 +14,16 @@ use crate::fake_nvml::{FakeNvml, recorded};
 
 pub const KERNELS: &str = include_str!("../fixtures/exec/kernels.cu");
 
+/// `./main` holds the kernels as `stressd nvcc` builds them, and writes down the fat binary that it
+/// registers. The fake driver cannot run that, so the script ends with STATUS in its place.
+const WITH_ITS_OWN_BUILD: &str = r#"./main
+for given in "$STRESSD_BUILDS_V1"/replaced/*; do
+    for registered in fatbin*; do
+        if cmp -s "$given" "$registered"; then cp "$given" tried; exit STATUS; fi
+    done
+done
+./client k.ptx corrupts"#;
+
 /// The folder of the driver, the client, and `k.ptx`.
 static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("exec");
@@ -77,6 +87,10 @@ impl Machine {
         Machine { sandbox, nvml, variables }
     }
 
+    pub fn with_all_tools(self) -> Machine {
+        Machine { sandbox: self.sandbox.with_all_tools(), ..self }
+    }
+
     /// As a user who has edited the kernels does.
     pub fn rebuild(&self, source: &str) {
         rewrite(source, &self.path(""));
@@ -105,6 +119,17 @@ impl Machine {
 
     pub fn start_script(&self, options: &str, script: &str) -> Running {
         self.start(&format!("exec --seed 1 {options} -- sh -c"), &[script])
+    }
+
+    /// It needs all the tools. A run with a line to paste leaves its fat binary in `tried`.
+    pub fn hunt_in_its_own_build(&self, status_with_a_line: u8) -> Ran {
+        self.rebuild(&format!("{KERNELS}int main() {{}}\n"));
+        let spy = repository("tests/fixtures/loading/registering_runtime.c");
+        Ran::of(self.program("cc").arg(spy).args(["-c", "-o", "spy.o"])).exits(0);
+        let spy = "spy.o -Xlinker --wrap=__cudaRegisterFatBinary";
+        self.run(&format!("nvcc -arch=sm_90a kernels.cu {spy} -o main")).exits(0);
+        let script = WITH_ITS_OWN_BUILD.replace("STATUS", &status_with_a_line.to_string());
+        self.start_script("--json --mode runs --runs 4", &script).finish()
     }
 
     #[track_caller]
@@ -152,7 +177,7 @@ impl Found {
         serde_json::from_str(&self.file("finding.json")).unwrap()
     }
 
-    /// It has the one stall that `device.c` fails under, and its report says where that goes.
+    /// It has the one stall that `device.c` fails under, and no line that was not seen to fail.
     #[track_caller]
     pub fn is_minimal(&self, kind: &str, kernel: &str) -> &Found {
         let (found, finding) = (&self.summary["findings"][0], self.finding());
@@ -162,9 +187,9 @@ impl Found {
         let [stall] = items(&minimal["case"]["plan"]["stalls"]) else { panic!("{report}") };
         assert!(stall["warps"] == 1 << 2 && stall["ns"].as_u64() >= Some(400), "{stall:#}");
         assert_eq!(minimal["rate"]["hits"], minimal["rate"]["trials"], "{report}");
-        let place = format!("kernels.cu:{}`", line_of(KERNELS, &format!("the stall of {kernel}")));
+        let place = format!("kernels.cu:{} (", line_of(KERNELS, &format!("the stall of {kernel}")));
         assert!(report.contains(&place), "no {place} in {report}");
-        assert!(report.contains("\nif (threadIdx.x / 32 == 2) __nanosleep("), "{report}");
+        assert!(!report.contains("__nanosleep("), "{report}");
         self
     }
 }

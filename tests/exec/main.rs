@@ -11,6 +11,7 @@ mod controls;
 mod cut_short;
 mod findings;
 mod machine;
+mod paste;
 mod processes;
 mod pytest;
 mod shim;

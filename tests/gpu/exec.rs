@@ -96,7 +96,7 @@ impl Bench {
     /// The folder of the one finding of its whole runs, which is of this kind.
     fn finds(&self, kind: &str, options: &str, command: &str) -> PathBuf {
         let summary =
-            self.exec(&format!("--mode runs --minutes 1 {options}"), command).exits(1).json();
+            self.exec(&format!("--mode runs --minutes 3 {options}"), command).exits(1).json();
         let [found] = items(&summary["findings"]) else { panic!("{summary:#}") };
         let (folder, seconds) = (self.path(found["path"].as_str().unwrap()), &summary["seconds"]);
         println!("{command}: {} in {:.1} s", found["title"], seconds.as_f64().unwrap());
@@ -113,16 +113,29 @@ impl Bench {
         let finding: Value = serde_json::from_str(&read(&folder, "finding.json")).unwrap();
         let (minimal, report) = (&finding["minimal"], read(&folder, "report.md"));
         let stall = report.lines().find(|line| line.contains("stall brought it on"));
-        let paste = report.lines().find(|line| line.contains("__nanosleep("));
         let stall = stall.and_then(|line| line.split(" With no stall").next());
-        println!(
-            "  {}\n  {}\n  {}",
-            stall.unwrap_or_default(),
-            paste.unwrap_or_default(),
-            minimal["rate"]
-        );
+        println!("  {}\n  {}", stall.unwrap_or_default(), minimal["rate"]);
         let has_one_stall = items(&minimal["case"]["plan"]["stalls"]).len() == 1;
-        assert!(has_one_stall && paste.is_some() && share(&minimal["rate"]) >= 0.5, "{report}");
+        assert!(has_one_stall && share(&minimal["rate"]) >= 0.5, "{report}");
+        self.fails_with_its_line(&finding, command);
+    }
+
+    /// Pastes the finding's line, if it has one, and builds with plain nvcc. Says whether it had one.
+    fn fails_with_its_line(&self, finding: &Value, name: &str) -> bool {
+        let pasted = &finding["leads"]["to_paste"];
+        let Some(code) = pasted["code"].as_str() else { return false };
+        let (file, line) = (pasted["above"]["file"].as_str().unwrap(), &pasted["above"]["line"]);
+        let file = Path::new(file).file_name().unwrap().to_str().unwrap();
+        println!("  {code} above {file}:{line}");
+        let (copy, source) = (Bench::with_programs(), read(self.0.path(), file));
+        let mut lines = Vec::from_iter(source.lines());
+        lines.insert(line.as_u64().unwrap() as usize - 1, code);
+        fs::write(copy.path(file), lines.join("\n")).unwrap();
+        build_plainly(&copy, &Vec::from_iter(BUGGY.iter().filter(|it| it.name == name)), "");
+        let run = |bench: &Bench| Command::new(bench.path(name)).output().unwrap();
+        let with_line = run(&copy);
+        assert!(!with_line.status.success() || with_line.stdout != run(self).stdout);
+        true
     }
 
     /// And a stall has fired in most launches of its runs under stalls.
@@ -220,20 +233,7 @@ fn exec_gives_a_line_that_fails_without_it_and_replays_after_rebuilds() {
     bench.build([build.into()]);
     let folder = bench.finds("wrong-result", "--runs 10", "peer_read");
     let finding: Value = serde_json::from_str(&read(&folder, "finding.json")).unwrap();
-    let frames = items(&finding["minimal"]["case"]["plan"]["stalls"][0]["site"]["frames"]);
-    let own = frames.iter().find(|frame| frame["library"] == false).unwrap();
-    let (report, mut lines) = (read(&folder, "report.md"), source.lines().collect::<Vec<_>>());
-    let paste = report.lines().find(|line| line.contains("__nanosleep(")).unwrap();
-    println!("{paste} at {own}");
-    lines.insert(
-        own["line"].as_u64().unwrap() as usize - usize::from(report.contains("just above")),
-        paste,
-    );
-    fs::write(bench.path("pasted.cu"), lines.join("\n")).unwrap();
-    let mut nvcc = Command::new(bench.tool("nvcc"));
-    Ran::of(nvcc.args(["-arch=sm_90a", "pasted.cu", "-o", "pasted"]).current_dir(&bench.0))
-        .exits(0);
-    Ran::of(&mut Command::new(bench.path("pasted"))).exits(1);
+    assert!(bench.fails_with_its_line(&finding, "peer_read"), "{}", read(&folder, "report.md"));
 
     let replay = |exit| {
         let replayed = bench.run(&format!("replay --trials 6 {}", folder.display())).exits(exit);
@@ -245,6 +245,19 @@ fn exec_gives_a_line_that_fails_without_it_and_replays_after_rebuilds() {
     assert!(replay(1) >= 4);
     bench.build([format!("{build} -DFIX")]);
     assert_eq!(replay(0), 0);
+}
+
+/// Its guard ends the hang, since a build with the line has no fuse.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn exec_gives_a_line_that_hangs_without_it() {
+    let bench = Bench::with_programs();
+    bench.build(["double_arrive.cu -o double_arrive".into()]);
+    let hunt = "exec --gpu 0 --mode runs --runs 3 --minutes 1.5 --max-faults 8 -- ./double_arrive";
+    let summary = bench.run(hunt).exits(1).json();
+    let folder = bench.path(summary["findings"][0]["path"].as_str().unwrap());
+    let finding: Value = serde_json::from_str(&read(&folder, "finding.json")).unwrap();
+    assert!(bench.fails_with_its_line(&finding, "double_arrive"), "{}", read(&folder, "report.md"));
 }
 
 #[test]

@@ -39,5 +39,5 @@ fn a_new_finding_names_the_call_of_the_wait_and_the_start_of_the_asm() {
     let found = machine.find("", "hangs");
     let title = &found.summary["findings"][0]["title"];
     assert_eq!(title, "Hang in hangs of client at while (!has_ended(barrier)) {}");
-    assert!(found.file("report.md").contains("kernels.cu:14`"), "{}", found.file("report.md"));
+    assert!(found.file("report.md").contains("kernels.cu:14 ("), "{}", found.file("report.md"));
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::met::{Findings, Met};
 use super::repeats::Repeats;
-use super::store;
+use super::{paste, store};
 use crate::case::{ProgramKernel, Site};
 use crate::coredump::instructions_around;
 use crate::error::CannotRun;
@@ -161,7 +161,6 @@ impl<'s> Steps<Runner<'s>> for CommandSteps<'_> {
         Ok(self.instead.is_none())
     }
 
-    /// A line to paste stands for the reproducer, and the reports make that.
     fn substantiate(&mut self, work: &mut Work<'_, '_, 's>) -> Result<()> {
         work.prober.target.limit = self.limit;
         let is_minimised = self.shrunk.as_ref().is_some_and(|(it, rate)| is_minimised(it, *rate));
@@ -200,9 +199,22 @@ impl<'s> Steps<Runner<'s>> for CommandSteps<'_> {
         if !self.is_published {
             store::publish(&mut work.draft, runner, self.repeats.first)?;
         }
+        add_line_to_paste(work, self.repeats.first)?;
         let is_whole = is_minimised(shrunk, *rate) && shrunk.complete && rate.trials > 0;
         Ok(!is_whole && work.session.cancel.is_due())
     }
+}
+
+/// It stands for the reproducer.
+fn add_line_to_paste(work: &mut Work, first: &Run) -> Result<()> {
+    let finding = work.draft.finding();
+    let stalls = finding.minimal.iter().flat_map(|it| it.case.plan.stalls.clone());
+    let kernel = finding.program.as_ref().and_then(|program| program.kernel.clone());
+    if let ([stall], Some(kernel)) = (&*Vec::from_iter(stalls), kernel) {
+        let line = paste::find_line(work.prober, first, stall, &kernel)?;
+        work.draft.save(|finding| finding.leads.get_or_insert_default().to_paste = line)?;
+    }
+    Ok(())
 }
 
 /// With no stall to show for it, a failure that never came again was not shrunk at all.

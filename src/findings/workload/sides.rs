@@ -33,9 +33,18 @@ pub fn search<T>(
 /// It takes hundreds of hits, so those must be cheap.
 pub fn of(finding: &Finding, sites: &[Arc<Site>], prober: &mut Prober<Executor>) -> Option<Sides> {
     let minimal = finding.minimal.as_ref().filter(|_| !prober.budget.every_hit)?;
-    let (_, warps) = prober.target.recipe(&minimal.case).ok()?.geometry();
-    let sides = search(prober, minimal.rate, sites, |search| search.sides(&minimal.case, warps))?;
-    let source = |file: &str| match finding.capture {
+    of_case(&minimal.case, minimal.rate, sites, prober)
+}
+
+pub fn of_case(
+    case: &Case,
+    rate: Rate,
+    sites: &[Arc<Site>],
+    prober: &mut Prober<Executor>,
+) -> Option<Sides> {
+    let (_, warps) = prober.target.recipe(case).ok()?.geometry();
+    let sides = search(prober, rate, sites, |search| search.sides(case, warps))?;
+    let source = |file: &str| match case.capture_id() {
         Some(_) => user_source(Path::new(""), file).text,
         None => prober.target.compiler.sources.get(file).map(str::to_owned),
     };

@@ -103,7 +103,7 @@ impl CaptureHunt<'_> {
         Ok(())
     }
 
-    fn prober(&mut self, failure: &Failure, time: Duration) -> Prober<'_, Executor> {
+    pub(super) fn prober(&mut self, failure: &Failure, time: Duration) -> Prober<'_, Executor> {
         let budget = Budget::for_failure(failure, &self.session.config.minimize);
         let sought = Sought { failure: failure.clone(), signature: None };
         Prober::new(&mut self.executor, sought, budget, self.session.cancel.within(time))

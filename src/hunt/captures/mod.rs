@@ -2,6 +2,7 @@
 //! warp still to stall get the longer ones.
 
 mod failures;
+mod sides;
 mod subject;
 
 use std::collections::BTreeMap;

@@ -17,6 +17,7 @@ use crate::case::{Build, Site, short_name};
 use crate::error::CannotRun;
 use crate::findings::command::investigate::{Investigated, investigate};
 use crate::findings::command::met::Findings;
+use crate::findings::command::sides::add_sides;
 use crate::findings::command::unstalled;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
@@ -351,6 +352,13 @@ impl<'a> CommandHunt<'a> {
         let next = match investigated {
             Investigated::New(met, site) => {
                 let at = findings.add(*met);
+                if let Some(replays) = self.replays.as_mut().filter(|_| runs_ended.is_ok()) {
+                    let found = &mut findings.all[at].found;
+                    add_sides(&mut self.runner, found, &mut |kernel, it| {
+                        replays.sides_of(kernel, it)
+                    })?;
+                    replays.take_error(&mut self.progress.notes)?;
+                }
                 self.steer_around(at, site)
             }
             Investigated::Repeat(at, site) => self.steer_around(at, site),

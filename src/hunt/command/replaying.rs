@@ -13,6 +13,7 @@ use crate::capture::Rule;
 use crate::capture_store::{CaptureStore, CaptureWriter, DEFAULT_MIB};
 use crate::case::{Case, Pick, Plan, Stall};
 use crate::files;
+use crate::finding::Sides;
 use crate::findings::Found;
 use crate::hunt::GpuSummary;
 use crate::hunt::captures::{CaptureHunt, CaptureSearch, Subject};
@@ -170,6 +171,12 @@ impl Replays<'_> {
         };
         let tried = self.hunt.try_cases(Signature::of("", &hit.failure).kind, &case_of, REPEATING);
         tried.map_err(|error| self.searched = Err(error)).unwrap_or(false)
+    }
+
+    /// See [`CaptureHunt::sides_of`].
+    pub fn sides_of(&mut self, symbol: &str, stall: &Stall) -> Option<Sides> {
+        let found = if self.has_ended { Ok(None) } else { self.hunt.sides_of(symbol, stall) };
+        found.map_err(|error| self.searched = Err(error)).ok()?
     }
 
     pub fn finish(self) -> ReplayResults {

@@ -1,10 +1,9 @@
 //! What is said of a failure in a user's own program, where a workload's finding has its problem.
 
-use super::super::paste::{Paste, paste};
 use super::super::render::code;
 use super::quoted;
 use crate::case::{Build, Program, short_name};
-use crate::finding::Finding;
+use crate::finding::{Finding, PastedLine};
 use crate::verdict::CommandFailure;
 
 pub fn opening(finding: &Finding, program: &Program) -> String {
@@ -35,22 +34,18 @@ pub fn evidence(CommandFailure { symptom, .. }: &CommandFailure) -> String {
     format!("No kernel hung or faulted, but the command went wrong: {symptom}.")
 }
 
-pub fn pastes(finding: &Finding) -> Vec<Paste<'_>> {
-    let kernel = finding.program.as_ref().and_then(|program| program.kernel.as_ref());
-    finding.case().plan.stalls.iter().filter_map(|stall| paste(stall, kernel?)).collect()
+pub fn pasted_line(finding: &Finding) -> Option<&PastedLine> {
+    finding.leads.as_ref()?.to_paste.as_ref()
 }
 
 /// Where a line goes.
-pub fn place(Paste { at, side, counter, .. }: &Paste) -> String {
-    let counter =
-        counter.map(|counter| format!(", with {} at the start of that function", code(counter)));
-    let at = quoted(code(format!("{}:{}", at.file, at.line)), &at.text);
-    format!("just {side} {at}{}", counter.unwrap_or_default())
+pub fn place(PastedLine { above, .. }: &PastedLine) -> String {
+    format!("just above {}", quoted(code(format!("{}:{}", above.file, above.line)), &above.text))
 }
 
 pub fn to_paste(finding: &Finding) -> Vec<String> {
-    let sentence = |paste: Paste| {
-        format!("To see it without stressd, put {} {}.", code(&paste.line), place(&paste))
+    let sentence = |line: &PastedLine| {
+        format!("To see it without stressd, put {} {}.", code(&line.code), place(line))
     };
-    pastes(finding).into_iter().map(sentence).collect()
+    pasted_line(finding).into_iter().map(sentence).collect()
 }

@@ -15,6 +15,18 @@ fn deed(site: &Site) -> String {
     format!("{verb} at {}", quoted_site(site))
 }
 
+/// The last site at which a stall fails is not the late access if it cannot meet the other side.
+fn late_deed(Sides { late, overtaker, .. }: &Sides) -> String {
+    let meets_global_memory = overtaker.as_ref().is_some_and(|it| it.site.is_in_global_memory());
+    match late.site.is_in_shared_memory() && meets_global_memory {
+        true => format!(
+            "makes an access that has no site, such as a load of read-only data, soon after {}",
+            quoted_site(&late.site)
+        ),
+        false => deed(&late.site),
+    }
+}
+
 fn is_in_the_next_kernel(finding: &Finding, late: &Site, other: &Site) -> bool {
     let launches = finding.capture.iter().flat_map(|origin| &origin.launches);
     let kernels = Vec::from_iter(launches.map(|launch| &launch.kernel));
@@ -34,8 +46,8 @@ fn who(finding: &Finding, late: &Site, other: &Overtaker) -> String {
 }
 
 pub fn account(finding: &Finding) -> Vec<String> {
-    let Some(Sides { late, overtaker, .. }) = &finding.sides else { return Vec::new() };
-    let first = format!("The late side: {} {}.", late.who(), deed(&late.site));
+    let Some(sides @ Sides { late, overtaker, .. }) = &finding.sides else { return Vec::new() };
+    let first = format!("The late side: {} {}.", late.who(), late_deed(sides));
     let Some(other) = overtaker else {
         let launches = finding.capture.as_ref().map_or(&[][..], |origin| &origin.launches);
         // A warp of one number has one stall in both kernels, so its namesake cannot be held back.
@@ -93,14 +105,27 @@ fn advice(finding: &Finding, late: &Site, other: &Overtaker) -> Option<&'static 
 
 /// Two columns, for the late warp and for the other, in the order of a trial that fails.
 pub fn order(finding: &Finding) -> Vec<[String; 2]> {
-    let Some(Sides { late, overtaker: Some(other), .. }) = &finding.sides else {
+    let Some(sides @ Sides { late, overtaker: Some(other), .. }) = &finding.sides else {
         return Vec::new();
     };
     vec![
         [format!("{} is stalled", late.who()), String::new()],
         [String::new(), format!("{} {}", who(finding, &late.site, other), deed(&other.site))],
-        [format!("it {}", deed(&late.site)), String::new()],
+        [format!("it {}", late_deed(sides)), String::new()],
     ]
+}
+
+/// The inline chains that a sentence cannot hold. In a library of templates, the line that matters
+/// is often neither the first nor the last.
+pub fn callers(finding: &Finding) -> Option<String> {
+    let Sides { late, overtaker, .. } = finding.sides.as_ref()?;
+    let other = overtaker.iter().map(|other| ("other", &other.site));
+    let chain = |(side, site): (&str, &Site)| {
+        let lines = site.frames.iter().map(|frame| format!("\n  {frame}  {}", frame.text));
+        format!("The {side} side and its callers:{}", String::from_iter(lines))
+    };
+    let deep = [("late", &*late.site)].into_iter().chain(other).filter(|it| it.1.frames.len() > 2);
+    deep.map(chain).reduce(|late, other| format!("{late}\n{other}"))
 }
 
 #[cfg(test)]
@@ -146,6 +171,24 @@ mod tests {
             next_kernel.contains("warp 0 in `next`")
                 && next_kernel.contains("cudaGridDependencySynchronize")
         );
+    }
+
+    #[test]
+    fn a_site_in_other_memory_is_not_called_the_late_access() {
+        let text = said("ld.shared", "st.global", |_| ());
+        assert!(text.contains("has no site") && text.contains("soon after kernel.cu:55"), "{text}");
+        assert!(!said("ld", "st.global", |_| ()).contains("has no site"));
+    }
+
+    #[test]
+    fn a_deep_inline_chain_is_given_whole() {
+        let mut finding = examples::wrong_result();
+        finding.sides = Some(examples::sides(("LDS", 55), ("STS", 48)));
+        assert_eq!(callers(&finding), None);
+        let caller = |line| Site::example("", line, "call();").frames.remove(0);
+        other_side(&mut finding).site.frames.extend([7, 8].map(caller));
+        let text = callers(&finding).unwrap();
+        assert!(text.starts_with("The other side") && text.contains("\n  kernel.cu:7  call();\n"));
     }
 
     #[test]

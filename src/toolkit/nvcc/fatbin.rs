@@ -93,7 +93,7 @@ fn is_linked_later(arguments: &[Argument]) -> bool {
 }
 
 /// The module's key and its listing, if this build gave it sites.
-fn listed(arguments: &[Argument]) -> Result<Option<(String, ModuleListing)>> {
+pub fn listed(arguments: &[Argument]) -> Result<Option<(String, ModuleListing)>> {
     let (mut key, mut all) = (Sha256::new(), ModuleListing::default());
     for argument in arguments {
         if let Argument::Image { extension, kept, listing, .. } = argument {

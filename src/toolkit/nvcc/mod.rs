@@ -7,6 +7,7 @@ mod dry_run;
 mod fatbin;
 mod kept;
 mod native;
+mod source;
 mod steps;
 
 use std::ffi::OsString;
@@ -19,6 +20,7 @@ use std::{env, fs, iter};
 use anyhow::Result;
 
 use dry_run::NvccDryRun;
+pub use source::{ModuleSource, Rebuild};
 pub use steps::run_as_wrapper;
 
 use crate::error::CannotRun;
@@ -61,11 +63,12 @@ pub fn command(
     let takes_ptx =
         dry_run.runs("fatbinary") || dry_run.steps_of("ptxas").any(|step| step.contains(" -o "));
     if printed.status.success() && (takes_ptx || dry_run.runs("cicc")) {
-        let wrapped: &[&str] = if takes_ptx { &["ptxas", "fatbinary"] } else { &["cicc"] };
-        let bin = install(wrapped, &dry_run, folder)?;
+        let mut wrapped = if takes_ptx { vec!["ptxas", "fatbinary"] } else { Vec::new() };
+        wrapped.extend(dry_run.runs("cicc").then_some("cicc"));
+        let bin = install(&wrapped, &dry_run, folder)?;
         let path = env::join_paths(iter::once(bin.clone()).chain(dry_run.folders("PATH")))?;
         build.envs(&dry_run.variables).env("PATH", path).env(FOLDER, folder);
-        if !takes_ptx {
+        if wrapped.contains(&"cicc") {
             build.env("CICC_PATH", bin);
         }
         build.arg("--dont-use-profile");
@@ -98,7 +101,7 @@ fn install(wrapped: &[&str], dry_run: &NvccDryRun, folder: &Path) -> Result<Path
     fs::create_dir(&bin)?;
     fs::create_dir(&real)?;
     let searched = [dry_run.folders("CICC_PATH"), dry_run.folders("PATH")].concat();
-    for &tool in wrapped.iter().chain(wrapped.contains(&"cicc").then_some(&"ptxas")) {
+    for &tool in wrapped.iter().chain((!wrapped.contains(&"ptxas")).then_some(&"ptxas")) {
         let found = searched.iter().map(|folder| folder.join(tool)).find(|path| path.is_file());
         let found = found.ok_or_else(|| CannotRun(format!("this nvcc has no {tool}")))?;
         symlink(std::path::absolute(found)?, real.join(tool))?;

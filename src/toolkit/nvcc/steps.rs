@@ -9,7 +9,9 @@ use anyhow::Result;
 
 use super::fatbin::{self, Argument};
 use super::kept::KeptBuilds;
+use super::source::{Image, ModuleSource, Translation};
 use super::{FOLDER, STOOD_IN, native, warn};
+use crate::case::Build;
 use crate::toolkit::ptxas::{
     Gives, InstrumentedModule, Ptxas, is_rewritten, read_ptx, trace_asked_for, tracing_for,
 };
@@ -23,6 +25,7 @@ pub fn run_as_wrapper(tool: &str, arguments: &[OsString]) -> Option<Result<ExitS
     let play = match tool {
         "ptxas" => Step::assemble,
         "fatbinary" => Step::embed,
+        "cicc" if step.real("fatbinary").is_ok() => return Some(step.translate(arguments)),
         "cicc" => Step::emit,
         _ => return None,
     };
@@ -78,7 +81,26 @@ impl Step {
             options.flat_map(str::split_whitespace).map(Into::into).collect();
         let arguments: Result<Vec<_>> =
             arguments.iter().map(|argument| self.with_builds(argument, &options)).collect();
-        fatbin::make(&self.real("fatbinary")?, &arguments?, &self.folder)
+        let arguments = arguments?;
+        // Without it a finding only lacks its line to paste.
+        let _ = self.keep_source(&arguments, &options);
+        fatbin::make(&self.real("fatbinary")?, &arguments, &self.folder)
+    }
+
+    fn keep_source(&self, arguments: &[Argument], options: &[OsString]) -> Result<()> {
+        let listed = fatbin::listed(arguments)?;
+        let Some((key, _)) = listed.filter(|it| it.1.builds.contains(&Build::Untouched)) else {
+            return Ok(());
+        };
+        let image = |argument: &Argument| match argument {
+            Argument::Image { kind, kept, .. } => {
+                Image::new(kind, &fs::read_to_string(kept.file(Build::Untouched, "ptx")).ok()?)
+            }
+            _ => None,
+        };
+        let images = arguments.iter().filter_map(image).collect();
+        let tools = [self.real("ptxas")?, self.real("fatbinary")?];
+        ModuleSource::new(images, tools, options).keep(&self.folder, &key)
     }
 
     /// Finds the builds of the image that this argument of fatbinary names, if it names one.
@@ -111,10 +133,23 @@ impl Step {
         })
     }
 
+    /// cicc in a build whose later steps rewrite its PTX.
+    fn translate(&self, arguments: &[OsString]) -> Result<ExitStatus> {
+        let cicc = self.real("cicc")?;
+        let status = Command::new(&cicc).args(arguments).status()?;
+        let output = value_of("-o", arguments).filter(|_| status.success());
+        if let Some(ptx) = output.and_then(|it| read_ptx(it.as_ref(), &|_| ())) {
+            // Without it a finding only lacks its line to paste.
+            let _ = Translation::keep(&self.folder, cicc, arguments, &ptx);
+        }
+        Ok(status)
+    }
+
+    /// cicc in a build whose result is PTX.
     fn emit(&self, arguments: &[OsString]) -> Result<ExitStatus> {
         let status = Command::new(self.real("cicc")?).args(arguments).status()?;
         let passes = |option: &str| arguments.iter().any(|word| word == option);
-        let value = |option: &str| arguments.iter().skip_while(|word| *word != option).nth(1);
+        let value = |option: &str| value_of(option, arguments);
         let output = value("-o").map(Path::new);
         if passes("--emit-optix-ir") {
             warn("OptiX IR is not rewritten, and its kernels cannot be stalled");
@@ -137,4 +172,8 @@ impl Step {
         }
         Ok(status)
     }
+}
+
+fn value_of<'a>(option: &str, arguments: &'a [OsString]) -> Option<&'a OsString> {
+    arguments.iter().skip_while(|word| *word != option).nth(1)
 }

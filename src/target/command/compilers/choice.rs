@@ -4,9 +4,11 @@
 //! [`VARIABLE`] names a folder, which has:
 //!
 //! - `wanted/usual` and `wanted/KEY`, each with the letter of a build;
+//! - `replaced/KEY`, a fat binary that a program of `stressd nvcc` loads in place of any build;
 //! - `loaded/KEY`, where the command leaves the [`ModuleListing`] of each module that it loads.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -45,6 +47,13 @@ pub fn choosing(builds: &Builds, run_folder: &Path) -> Result<Variables> {
     };
     write().with_context(|| format!("cannot write to {}", folder.display()))?;
     Ok(vec![(VARIABLE, folder.into())])
+}
+
+/// After [`choosing`], for the same run.
+pub fn replace_module(key: &str, fatbin: &Path, run_folder: &Path) -> Result<()> {
+    let folder = run_folder.join(FOLDER).join("replaced");
+    let linked = fs::create_dir(&folder).and_then(|()| symlink(fatbin, folder.join(key)));
+    linked.with_context(|| format!("cannot write to {}", folder.display()))
 }
 
 /// Each once, by its key.

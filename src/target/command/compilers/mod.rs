@@ -24,7 +24,7 @@ use anyhow::{Context, Result};
 use regex::Regex;
 
 use caches::Caches;
-pub use choice::{LoadedModule, choosing, modules_loaded};
+pub use choice::{LoadedModule, choosing, modules_loaded, replace_module};
 use stash::RewriteTools;
 pub use stash::run_as_wrapper;
 

@@ -84,6 +84,8 @@ pub struct Runner<'a> {
     /// Why no machine code is patched.
     pub patching_is_off: Option<String>,
     pub pytest: Option<Pytest>,
+    /// The key of a module, and the fat binary that runs load in its place.
+    pub replaced_module: Option<(String, PathBuf)>,
     watchdog_has_fired: bool,
     shim_variables: Variables,
     monitors: HashMap<String, Monitor>,
@@ -159,6 +161,7 @@ impl<'a> Runner<'a> {
             folder,
             compilers,
             patching_is_off,
+            replaced_module: None,
             watchdog_has_fired: false,
             shim_variables,
             locks: Vec::new(),
@@ -209,6 +212,9 @@ impl<'a> Runner<'a> {
         // Kernels that are kept to a build with sites are stressd's too.
         let builds = if manner.is_bare { plan.builds.clone() } else { self.builds_of(plan) };
         let mut variables = compilers::choosing(&builds, folder)?;
+        if let Some((key, fatbin)) = &self.replaced_module {
+            compilers::replace_module(key, fatbin, folder)?;
+        }
         if self.gpus.len() < self.session.machine.gpus.len() {
             let uuids: Vec<&str> = self.gpus.iter().map(|gpu| gpu.uuid.as_str()).collect();
             variables.push(("CUDA_VISIBLE_DEVICES", uuids.join(",").into()));
