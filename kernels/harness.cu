@@ -1,15 +1,16 @@
 // What the worker runs around a burst: it fills inputs, predicts and compares outputs, and loads the
 // GPU from the side. None of it is shared with a kernel under test, and none of it is rewritten.
-// The structs are mirrored in src/worker/harness.rs, exact.rs and captured.rs.
+// The structs are mirrored in src/worker/harness.rs, exact.rs, controlled.rs and captured.rs.
 #include "inputs.cuh"
 #include "rounding.cuh"
 
 constexpr unsigned POISON = 0x7f7f7f7f;
 constexpr int GUARD_BYTES = 1024, SAMPLES = 32;
 
+// A complex element has two `parts`, each of `element_bytes`. Doubles go as F32, with 8 of those.
 struct Matrix {
   char* base;
-  unsigned dtype, element_bytes, row_major, ld, batch_stride, offset, rows, columns, batches;
+  unsigned dtype, element_bytes, row_major, ld, batch_stride, offset, rows, columns, batches, parts;
 };
 
 struct Place {
@@ -57,29 +58,50 @@ __device__ float decode(unsigned dtype, unsigned bits) {
   }
 }
 
+// A double as the bits of a float. Poison stays poison, and what is no float becomes no whole number.
+__device__ unsigned narrow(unsigned long long bits) {
+  if (bits == 0x100000001ull * POISON) return POISON;
+  const double wide = __longlong_as_double(bits);
+  const float value = wide;
+  return __float_as_uint(value) | (value != wide);
+}
+
+__device__ unsigned poison_of(const Matrix& matrix) { return POISON >> (32 - 8 * min(matrix.element_bytes, 4u)); }
+
 __device__ unsigned load(const Matrix& matrix, long long index) {
   if (matrix.element_bytes == 4) return reinterpret_cast<const unsigned*>(matrix.base)[index];
   if (matrix.element_bytes == 2) return reinterpret_cast<const unsigned short*>(matrix.base)[index];
+  if (matrix.element_bytes == 8) return narrow(reinterpret_cast<const unsigned long long*>(matrix.base)[index]);
   return reinterpret_cast<const unsigned char*>(matrix.base)[index];
 }
 
-__device__ void store(const Matrix& matrix, long long index, unsigned bits) {
+__device__ void store(const Matrix& matrix, long long index, int value) {
+  const unsigned bits = encode(matrix.dtype, value);
   if (matrix.element_bytes == 4) reinterpret_cast<unsigned*>(matrix.base)[index] = bits;
   else if (matrix.element_bytes == 2) reinterpret_cast<unsigned short*>(matrix.base)[index] = bits;
+  else if (matrix.element_bytes == 8) reinterpret_cast<double*>(matrix.base)[index] = value;
   else matrix.base[index] = bits;
 }
 
-enum Operand { OPERAND_A, OPERAND_B, OPERAND_C, OPERAND_BIAS };
+enum Operand { OPERAND_A, OPERAND_B, OPERAND_C, OPERAND_BIAS, OPERAND_A_SCALES, OPERAND_B_SCALES, OPERAND_AUX };
+
+// A scale factor of one byte is an exponent with a bias of 127, and auxiliary bytes are a mask.
+__device__ int element(const Inputs& inputs, unsigned operand, bool is_byte, Place at) {
+  if (operand == OPERAND_A) return inputs.a_sign(at.batch, at.row) * inputs.a_term(at.row, at.column);
+  if (operand == OPERAND_B) return inputs.b_sign(at.batch, at.column) * inputs.b_term(at.row, at.column);
+  if (operand <= OPERAND_BIAS) return addend(inputs.seed, at.batch, at.row, operand == OPERAND_C ? at.column : ~0u);
+  if (operand == OPERAND_AUX) return aux_element(inputs.seed, is_byte, at.batch, at.row, at.column);
+  return scale_factor(inputs.seed, operand - OPERAND_A_SCALES, at.row) + (is_byte ? 126 : 0);
+}
 
 // Padding is left as it is, which is poison.
 extern "C" __global__ void fill(Matrix matrix, unsigned elements, Inputs inputs, unsigned operand) {
   for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < elements; i += gridDim.x * blockDim.x) {
     Place at;
     if (!locate(matrix, i, at)) continue;
-    const int value = operand == OPERAND_A   ? inputs.a_sign(at.batch, at.row) * inputs.a_term(at.row, at.column)
-                      : operand == OPERAND_B ? inputs.b_sign(at.batch, at.column) * inputs.b_term(at.row, at.column)
-                                             : addend(inputs.seed, at.batch, at.row, operand == OPERAND_C ? at.column : ~0u);
-    store(matrix, i, encode(matrix.dtype, value));
+    const int value = element(inputs, operand, matrix.dtype == I8, at);
+    store(matrix, i * matrix.parts, value);
+    if (matrix.parts == 2) store(matrix, 2 * i + 1, imaginary(value, at.row, at.column));
   }
 }
 
@@ -98,7 +120,8 @@ struct Expected {
   int alpha, beta;
   // Whether each operand differs from one matrix of the batch to the next.
   unsigned a_batched, b_batched, c_batched;
-  unsigned bias, relu, in_place;
+  unsigned bias, relu, in_place, row_scales;
+  float slack;
 };
 
 struct Sample {
@@ -157,7 +180,7 @@ struct Counter {
 // and the guard zone before it.
 extern "C" __global__ void compare(Matrix d, unsigned long long launch_bytes, unsigned elements, Expected expected, Summary* summary,
                                    Tally* tallies) {
-  const unsigned launch = blockIdx.y, set = launch % 2, poison = POISON >> (32 - 8 * d.element_bytes);
+  const unsigned launch = blockIdx.y, set = launch % 2, poison = poison_of(d);
   const Inputs inputs = set ? expected.inputs[1] : expected.inputs[0];
   const int* dots = expected.dots + set * ROW_CLASSES * COLUMN_CLASSES;
   Counter counter{tallies[launch], d.rows, d.columns};
@@ -171,15 +194,53 @@ extern "C" __global__ void compare(Matrix d, unsigned long long launch_bytes, un
       continue;
     }
     counter.compared++;
-    const int sign = inputs.a_sign(at.batch * expected.a_batched, at.row) * inputs.b_sign(at.batch * expected.b_batched, at.column);
+    int factor = inputs.a_sign(at.batch * expected.a_batched, at.row) * inputs.b_sign(at.batch * expected.b_batched, at.column);
+    if (expected.row_scales) factor *= scale_factor(inputs.seed, 0, at.row) * scale_factor(inputs.seed, 1, at.column);
     const int c = expected.beta || expected.in_place ? addend(inputs.seed, at.batch * expected.c_batched, at.row, at.column) : 0;
-    int want = expected.alpha * sign * dots[at.row % ROW_CLASSES * COLUMN_CLASSES + at.column % COLUMN_CLASSES] + expected.beta * c;
+    int want = expected.alpha * factor * dots[at.row % ROW_CLASSES * COLUMN_CLASSES + at.column % COLUMN_CLASSES] + expected.beta * c;
     if (expected.bias) want += addend(inputs.seed, 0, at.row, -1);
     if (expected.relu) want = max(want, 0);
     const float got = decode(d.dtype, bits);
-    if (got == want) continue;
+    if (got == want || fabsf(got - want) <= expected.slack * (1 + abs(want) / 256.0f)) continue;
     const bool untouched = expected.in_place ? got == c : bits == poison;
     counter.count_wrong({at, want, got, untouched});
+  }
+  counter.add_to(summary, launch);
+}
+
+// As `Likeness` in src/recipe/extras.rs. With neither field set, it is equality.
+struct Likeness {
+  unsigned mask_bits;
+  float typical;
+
+  __device__ bool holds(unsigned dtype, unsigned row, unsigned bits, unsigned control_bits) const {
+    if (mask_bits) return 8ull * row >= mask_bits || !((bits ^ control_bits) & ((1u << min(mask_bits - 8 * row, 8u)) - 1));
+    const float got = decode(dtype, bits), control = decode(dtype, control_bits);
+    if (typical) return got == control || fabsf(got - control) <= (fminf(fabsf(got), fabsf(control)) + typical) / 32;
+    return got == control && fabsf(got) <= 1 << 24;
+  }
+};
+
+// Likewise for an output with no exact reference, of `numbers` from the base. `controls` has one such area for each input set.
+extern "C" __global__ void compare_output(Matrix output, char* controls, unsigned long long launch_bytes, long long numbers,
+                                          Likeness likeness, Summary* summary, Tally* tallies) {
+  const unsigned launch = blockIdx.y, poison = poison_of(output);
+  Counter counter{tallies[launch], output.rows, output.columns};
+  Matrix control = output;
+  control.base = controls + launch % 2 * launch_bytes;
+  output.base += launch * launch_bytes;
+  const long long first = static_cast<long long>(blockIdx.x * blockDim.x + threadIdx.x) - GUARD_BYTES / output.element_bytes;
+  for (long long i = first; i < numbers; i += gridDim.x * blockDim.x) {
+    const unsigned bits = load(output, i);
+    Place at;
+    if (!locate(output, i >> (output.parts - 1), at)) {
+      counter.out_of_bounds += bits != poison;
+      continue;
+    }
+    counter.compared++;
+    const unsigned control_bits = load(control, i);
+    if (likeness.holds(output.dtype, at.row, bits, control_bits)) continue;
+    counter.count_wrong({at, __float_as_int(decode(output.dtype, control_bits)), decode(output.dtype, bits), bits == poison});
   }
   counter.add_to(summary, launch);
 }

@@ -33,3 +33,15 @@ struct Inputs {
 __host__ __device__ inline int addend(unsigned seed, int batch, int row, int column) {
   return nonzero(mix(mix(mix(seed + 66, batch), row), column), 2);
 }
+
+// Factor `index` of A's scales or, with `matrix` 1, of B's. As a power of two, it keeps sums exact.
+__host__ __device__ inline int scale_factor(unsigned seed, int matrix, int index) { return 1 + (mix(seed + 68 + matrix, index) & 1); }
+
+// An element of what the gradient of an activation reads: any byte of a mask, or else a small number.
+__host__ __device__ inline int aux_element(unsigned seed, bool is_mask, int batch, int row, int column) {
+  const unsigned bits = mix(mix(mix(seed + 67, batch), row), column);
+  return is_mask ? static_cast<signed char>(bits) : nonzero(bits, 2);
+}
+
+// The imaginary part that goes with a real one.
+__host__ __device__ inline int imaginary(int real, int row, int column) { return real * nonzero(mix(row, column), 1); }

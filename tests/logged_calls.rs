@@ -58,6 +58,7 @@ fn calls_that_pass_with_their_algorithms_are_the_first_line() {
     assert_eq!([&summary["calls"], &summary["gpus"][0]["replayed"]["as_logged"]], [14, 7]);
     let answer = json!({
         "verdict": "passed", "passed": 14, "passed_with_another_algorithm": 0, "failed": 0,
+        "passed_against_a_control": 0,
         "not_run": 0, "skipped": 0, "exceptions": [], "other_failures": [],
     });
     assert_eq!(summary["your_calls"], answer);
@@ -102,12 +103,19 @@ fn failures_of_nearby_calls_and_claimed_sm_counts_stand_apart_and_logged_only_ha
 
 #[test]
 fn a_skipped_call_has_not_passed() {
-    let sandbox = with_log("none", &sample().replace("EPILOGUE_BIAS", "EPILOGUE_GELU"));
+    let sandbox = with_log("none", &sample().replace("EPILOGUE_BIAS", "EPILOGUE_SWISH"));
     let summary = replay(&sandbox, "--json").exits(0).json();
     let skipped = summary["skipped"].as_u64().unwrap();
     assert!(skipped > 0 && summary["your_calls"]["verdict"] == "incomplete", "{summary:#}");
     let headline = format!("Your 7 calls: {skipped} SKIPPED, {} passed", 7 - skipped);
-    begins(replay(&sandbox, ""), &headline).prints("EPILOGUE_GELU");
+    begins(replay(&sandbox, ""), &headline).prints("EPILOGUE_SWISH");
+}
+
+#[test]
+fn the_answer_says_how_many_calls_had_no_exact_reference() {
+    let sandbox = with_log("none", &sample().replace("EPILOGUE_BIAS", "EPILOGUE_GELU_BIAS"));
+    begins(replay(&sandbox, "--logged-only").exits(0), "Your 7 calls: passed")
+        .prints("In 2 of those that passed, an output has no exact reference");
 }
 
 #[test]

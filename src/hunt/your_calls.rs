@@ -9,7 +9,7 @@ use super::GpuSummary;
 use crate::case::{Case, Conditions, Params};
 use crate::report;
 use crate::workload::Workload;
-use crate::workload::cublaslt::{CublasLt, LoggedCall};
+use crate::workload::cublaslt::{CublasLt, LoggedCall, needs_control};
 
 /// The text lists so many calls, and the JSON all.
 const LISTED: usize = 20;
@@ -48,6 +48,8 @@ pub struct YourCalls {
     verdict: CallsVerdict,
     passed: u64,
     passed_with_another_algorithm: u64,
+    /// Those of both kinds with an output that has no exact reference. It is no part of the sum.
+    passed_against_a_control: u64,
     failed: u64,
     not_run: u64,
     skipped: u64,
@@ -173,6 +175,9 @@ impl YourCalls {
             CallStatus::Passed,
         ]
         .map(count);
+        let has_passed = |result: &&CallResult| result.status > CallStatus::NotRun;
+        let controlled = results.iter().filter(has_passed).filter(|it| needs_control(&it.params));
+        let passed_against_a_control = controlled.map(|result| result.times).sum();
         results.retain(|result| result.status != CallStatus::Passed);
         results.sort_by_key(|result| result.status);
         YourCalls {
@@ -183,6 +188,7 @@ impl YourCalls {
             },
             passed,
             passed_with_another_algorithm,
+            passed_against_a_control,
             failed,
             not_run,
             skipped,
@@ -236,6 +242,13 @@ impl fmt::Display for CallResult {
 impl fmt::Display for YourCalls {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_headline(f)?;
+        if let count @ 1.. = self.passed_against_a_control {
+            writeln!(
+                f,
+                "  In {count} of those that passed, an output has no exact reference. It was compared \
+                 with a control,\n  which can miss an error that is the same in every call."
+            )?;
+        }
         self.exceptions.iter().take(LISTED).try_for_each(|result| result.fmt(f))?;
         if let unlisted @ 1.. = self.exceptions.len().saturating_sub(LISTED) {
             writeln!(f, "  --json lists {unlisted} more.")?;

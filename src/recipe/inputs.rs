@@ -66,6 +66,11 @@ impl Inputs {
         nonzero(mix(mix(self.stream(66, batch), row), column), 2)
     }
 
+    /// Factor `index` of A's scales or, with `matrix` 1, of B's.
+    fn scale_factor(&self, matrix: u32, index: u32) -> i64 {
+        1 + i64::from(self.stream(68 + matrix, index) & 1)
+    }
+
     /// The part of the dot product of `row` and `column` over `ks`, before their signs.
     pub fn dot(&self, row: u32, column: u32, ks: Range<u32>) -> i64 {
         ks.map(|i| self.term(row, column, i)).sum()
@@ -82,9 +87,12 @@ impl Inputs {
             Addend::InPlace => self.addend(batch, row, column),
         };
         let bias = problem.bias.map_or(0, |_| self.addend(0, row, u32::MAX));
-        let sum =
-            i64::from(problem.alpha) * a_sign * b_sign * dot + i64::from(problem.beta) * c + bias;
-        if problem.relu { sum.max(0) } else { sum }
+        let mut factor = i64::from(problem.alpha) * a_sign * b_sign;
+        if problem.has_row_scales() {
+            factor *= self.scale_factor(0, row) * self.scale_factor(1, column);
+        }
+        let sum = factor * dot + i64::from(problem.beta) * c + bias;
+        if problem.is_clamped() { sum.max(0) } else { sum }
     }
 }
 

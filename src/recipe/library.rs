@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Addend, Dtype, Layout, Matrix, Order, Problem};
+use super::{Activation, Addend, Buffer, Dtype, Layout, Matrix, Order, Problem, Scaling, Summed};
 
 /// One `cublasLtMatmul` that computes the recipe's problem. Its workspace, if it has one, is the
 /// recipe's first scratch buffer. C is D itself unless the problem has [`Addend::Separate`].
@@ -14,6 +14,10 @@ pub struct LtMatmul {
     pub fast_accumulation: bool,
     /// The orders that the descriptors of A and B state. One that lies the other way is transposed.
     pub stated_orders: [Order; 2],
+    /// Whether A and B, where they are transposed, are conjugated too.
+    pub conjugated: [bool; 2],
+    /// Whether each matrix is passed as an array with an address for each of the batch.
+    pub pointer_arrays: bool,
     /// The SM count that the library should plan for; 0 for the device's.
     pub sm_count_target: u32,
     /// Whether the heuristics may offer algorithms that split K.
@@ -59,6 +63,8 @@ pub enum Compute {
     F16Pedantic,
     I32,
     I32Pedantic,
+    F64,
+    F64Pedantic,
 }
 
 /// An enumerator of the CUDA headers.
@@ -123,8 +129,92 @@ impl Dtype {
             Dtype::E5m2 => constant("CUDA_R_8F_E5M2", 29),
             Dtype::I8 => constant("CUDA_R_8I", 3),
             Dtype::I32 => constant("CUDA_R_32I", 10),
+            Dtype::F64 => constant("CUDA_R_64F", 1),
+            Dtype::C32 => constant("CUDA_C_32F", 4),
+            Dtype::C64 => constant("CUDA_C_64F", 5),
         }
     }
+}
+
+impl Scaling {
+    /// Its `cublasLtMatmulMatrixScale_t`.
+    pub fn cuda(self) -> Constant {
+        match self {
+            Scaling::Vector32 => constant("CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0", 2),
+            Scaling::Row => constant("CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F", 3),
+            Scaling::Vector128 => constant("CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F", 4),
+            Scaling::Block128x128 => constant("CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F", 5),
+        }
+    }
+}
+
+const POINTER_ARRAY: Constant = constant("CUBLASLT_BATCH_MODE_POINTER_ARRAY", 1);
+
+/// Each value is a sum of the flags in [`epilogue`].
+const EPILOGUES: [Constant; 15] = [
+    constant("CUBLASLT_EPILOGUE_RELU", 2),
+    constant("CUBLASLT_EPILOGUE_BIAS", 4),
+    constant("CUBLASLT_EPILOGUE_RELU_BIAS", 6),
+    constant("CUBLASLT_EPILOGUE_GELU", 32),
+    constant("CUBLASLT_EPILOGUE_GELU_BIAS", 36),
+    constant("CUBLASLT_EPILOGUE_RELU_AUX", 130),
+    constant("CUBLASLT_EPILOGUE_RELU_AUX_BIAS", 134),
+    constant("CUBLASLT_EPILOGUE_DRELU", 136),
+    constant("CUBLASLT_EPILOGUE_DRELU_BGRAD", 152),
+    constant("CUBLASLT_EPILOGUE_GELU_AUX", 160),
+    constant("CUBLASLT_EPILOGUE_GELU_AUX_BIAS", 164),
+    constant("CUBLASLT_EPILOGUE_DGELU", 192),
+    constant("CUBLASLT_EPILOGUE_DGELU_BGRAD", 208),
+    constant("CUBLASLT_EPILOGUE_BGRADA", 256),
+    constant("CUBLASLT_EPILOGUE_BGRADB", 512),
+];
+
+/// `None` for the default.
+fn epilogue(problem: &Problem) -> Option<Constant> {
+    let Problem { relu, bias, extras, .. } = problem;
+    let summed = extras.bias_gradient.map(|(summed, _)| summed);
+    let flags = [
+        (*relu, 2),
+        (bias.is_some(), 4),
+        (extras.activation == Some(Activation::ReluGradient), 8),
+        (summed == Some(Summed::D), 16),
+        (extras.activation == Some(Activation::Gelu), 32),
+        (extras.activation == Some(Activation::GeluGradient), 64),
+        (extras.aux.is_some(), 128),
+        (summed == Some(Summed::A), 256),
+        (summed == Some(Summed::B), 512),
+    ];
+    let value: i32 = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum();
+    EPILOGUES.into_iter().find(|epilogue| epilogue.value == value)
+}
+
+/// The attributes that describe the buffers of the problem's extras.
+fn extra_attributes(problem: &Problem) -> Vec<Attribute> {
+    let mut attributes = Vec::new();
+    if let Some(aux) = problem.extras.aux {
+        let is_mask = aux.dtype == Dtype::I8;
+        let [ld, stride] =
+            [aux.ld, aux.batch_stride].map(|it| i64::from(it) * if is_mask { 8 } else { 1 });
+        attributes.push(number("CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD", 12, I64, ld));
+        if stride > 0 {
+            let key = "CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE";
+            attributes.push(number(key, 13, I64, stride));
+        }
+        // With fp8 inputs, its default is not always D's type.
+        if !is_mask && problem.a.dtype.is_fp8() {
+            let key = "CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_DATA_TYPE";
+            attributes.push(symbol(key, 22, I32, aux.dtype.cuda()));
+        }
+    }
+    if let Some(gradient) = problem.matrix(Buffer::BiasGradient).filter(|it| it.batches > 1) {
+        let stride = gradient.layout.batch_stride;
+        attributes.push(number("CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE", 10, I64, stride));
+    }
+    if let Some([a, b]) = problem.extras.scales {
+        attributes.push(symbol("CUBLASLT_MATMUL_DESC_A_SCALE_MODE", 31, I32, a.cuda()));
+        attributes.push(symbol("CUBLASLT_MATMUL_DESC_B_SCALE_MODE", 32, I32, b.cuda()));
+    }
+    attributes
 }
 
 impl Compute {
@@ -140,14 +230,17 @@ impl Compute {
             Compute::F16Pedantic => constant("CUBLAS_COMPUTE_16F_PEDANTIC", 65),
             Compute::I32 => constant("CUBLAS_COMPUTE_32I", 72),
             Compute::I32Pedantic => constant("CUBLAS_COMPUTE_32I_PEDANTIC", 73),
+            Compute::F64 => constant("CUBLAS_COMPUTE_64F", 70),
+            Compute::F64Pedantic => constant("CUBLAS_COMPUTE_64F_PEDANTIC", 71),
         }
     }
 
-    /// The type of alpha and beta for an output of this type: `F32`, `F16` or `I32`.
+    /// The type of alpha and beta for an output of this type.
     pub fn scale_type(self, output: Dtype) -> Dtype {
         match (self, output) {
             (Compute::F16 | Compute::F16Pedantic, _) => Dtype::F16,
             (Compute::I32 | Compute::I32Pedantic, Dtype::I32) => Dtype::I32,
+            (_, Dtype::F64 | Dtype::C32 | Dtype::C64) => output,
             _ => Dtype::F32,
         }
     }
@@ -180,8 +273,22 @@ impl AlgoConfig {
 }
 
 impl LtMatmul {
-    /// Set to the bias's address if the problem has one.
-    pub const BIAS_POINTER: Constant = constant("CUBLASLT_MATMUL_DESC_BIAS_POINTER", 8);
+    /// The problem's buffers that the operation's descriptor points to, each with its attribute.
+    pub fn pointed_to(problem: &Problem) -> impl Iterator<Item = (Buffer, Constant)> {
+        const BIAS: Constant = constant("CUBLASLT_MATMUL_DESC_BIAS_POINTER", 8);
+        const AUX: Constant = constant("CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER", 11);
+        const POINTERS: &[(Buffer, Constant)] = &[
+            (Buffer::Bias, BIAS),
+            (Buffer::BiasGradient, BIAS),
+            (Buffer::AuxInput, AUX),
+            (Buffer::AuxOutput, AUX),
+            (Buffer::AScales, constant("CUBLASLT_MATMUL_DESC_A_SCALE_POINTER", 17)),
+            (Buffer::BScales, constant("CUBLASLT_MATMUL_DESC_B_SCALE_POINTER", 18)),
+            (Buffer::Amax, constant("CUBLASLT_MATMUL_DESC_AMAX_D_POINTER", 21)),
+            (Buffer::AuxAmax, constant("CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_AMAX_POINTER", 24)),
+        ];
+        POINTERS.iter().copied().filter(|(buffer, _)| problem.matrix(*buffer).is_some())
+    }
 
     /// A call with column-major descriptors and every option at its default.
     #[cfg(test)]
@@ -190,32 +297,32 @@ impl LtMatmul {
             compute,
             fast_accumulation: false,
             stated_orders: [Order::ColumnMajor; 2],
+            conjugated: [false; 2],
+            pointer_arrays: false,
             sm_count_target: 0,
             allow_split_k: true,
             algorithm,
         }
     }
 
-    /// The type of alpha and beta: `F32`, `F16` or `I32`.
+    /// The type of alpha and beta.
     pub fn scale_type(&self, problem: &Problem) -> Dtype {
         self.compute.scale_type(problem.d.dtype)
     }
 
-    /// For `cublasLtMatmulDescSetAttribute`: all that is not at its default, but the bias's address.
+    /// For `cublasLtMatmulDescSetAttribute`: all that is not at its default, but addresses.
     pub fn operation(&self, problem: &Problem) -> Vec<Attribute> {
-        let transpose = constant("CUBLAS_OP_T", 1);
-        let epilogue = match (problem.relu, problem.bias.is_some()) {
-            (false, false) => None,
-            (true, false) => Some(constant("CUBLASLT_EPILOGUE_RELU", 2)),
-            (false, true) => Some(constant("CUBLASLT_EPILOGUE_BIAS", 4)),
-            (true, true) => Some(constant("CUBLASLT_EPILOGUE_RELU_BIAS", 6)),
-        };
-        let own_bias_type = problem.bias.filter(|&dtype| dtype != problem.d.dtype);
+        let [transpose_a, transpose_b] = self.conjugated.map(|conjugated| {
+            if conjugated { constant("CUBLAS_OP_C", 2) } else { constant("CUBLAS_OP_T", 1) }
+        });
+        let epilogue = epilogue(problem);
+        let bias_type = problem.bias.or(problem.extras.bias_gradient.map(|(_, dtype)| dtype));
+        let own_bias_type = bias_type.filter(|&dtype| dtype != problem.d.dtype);
         [
             (problem.a.order != self.stated_orders[0])
-                .then(|| symbol("CUBLASLT_MATMUL_DESC_TRANSA", 3, I32, transpose)),
+                .then(|| symbol("CUBLASLT_MATMUL_DESC_TRANSA", 3, I32, transpose_a)),
             (problem.b.order != self.stated_orders[1])
-                .then(|| symbol("CUBLASLT_MATMUL_DESC_TRANSB", 4, I32, transpose)),
+                .then(|| symbol("CUBLASLT_MATMUL_DESC_TRANSB", 4, I32, transpose_b)),
             epilogue.map(|epilogue| symbol("CUBLASLT_MATMUL_DESC_EPILOGUE", 7, U32, epilogue)),
             own_bias_type
                 .map(|dtype| symbol("CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE", 26, I32, dtype.cuda())),
@@ -226,7 +333,16 @@ impl LtMatmul {
         ]
         .into_iter()
         .flatten()
+        .chain(extra_attributes(problem))
         .collect()
+    }
+
+    /// The enumerators of what a formula does not show: its other outputs, its scales and its arrays.
+    pub fn options(&self, problem: &Problem) -> impl Iterator<Item = &'static str> {
+        let epilogue = epilogue(problem).filter(|_| !problem.extras.is_none());
+        let scales = problem.extras.scales.into_iter().flatten().map(Scaling::cuda);
+        let arrays = self.pointer_arrays.then_some(POINTER_ARRAY);
+        epilogue.into_iter().chain(scales).chain(arrays).map(|constant| constant.name)
     }
 
     /// The descriptors of A, B, C and D.
@@ -236,7 +352,8 @@ impl LtMatmul {
         let [stated_a, stated_b] = self.stated_orders;
         [(a, m, k, stated_a), (b, k, n, stated_b), (c, m, n, c.order), (d, m, n, d.order)].map(
             |(layout, rows, columns, stated)| {
-                LtLayout::new(Matrix { layout, rows, columns, batches: batch }, stated)
+                let matrix = Matrix { layout, rows, columns, batches: batch };
+                LtLayout::new(matrix, stated, self.pointer_arrays)
             },
         )
     }
@@ -260,7 +377,7 @@ impl LtMatmul {
 }
 
 impl LtLayout {
-    fn new(matrix: Matrix, stated: Order) -> LtLayout {
+    fn new(matrix: Matrix, stated: Order, is_pointer_array: bool) -> LtLayout {
         let Matrix { layout, rows, columns, batches } = matrix;
         let Layout { dtype, order, ld, batch_stride, offset } = layout;
         let (rows, cols) = if order == stated { (rows, columns) } else { (columns, rows) };
@@ -274,7 +391,11 @@ impl LtLayout {
             steps |= batch_stride;
             attributes.extend([
                 number("CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT", 5, I32, batches),
-                number("CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET", 6, I64, batch_stride),
+                if is_pointer_array {
+                    symbol("CUBLASLT_MATRIX_LAYOUT_BATCH_MODE", 8, U32, POINTER_ARRAY)
+                } else {
+                    number("CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET", 6, I64, batch_stride)
+                },
             ]);
         }
         let alignment = (dtype.bytes() << steps.trailing_zeros().min(8)).min(256);

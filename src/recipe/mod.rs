@@ -1,6 +1,7 @@
 //! A recipe: a case spelled out as data. The worker runs recipes and the reproducer prints them, so
 //! the two cannot drift apart.
 
+mod extras;
 mod inputs;
 mod library;
 mod problem;
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use extras::{Activation, Extras, Likeness, Scaling, Summed};
 pub use inputs::{COLUMN_CLASSES, INPUT_SETS, Inputs, ROW_CLASSES};
 pub use library::{AlgoConfig, Algorithm, Attribute, Compute, LtLayout, LtMatmul};
 pub use problem::{Addend, Dtype, Layout, Matrix, Order, Problem};
@@ -19,6 +21,10 @@ use crate::case::{Conditions, Invalid};
 /// Every byte of a fresh output, of a dirty workspace, of padding and of a guard zone. In each
 /// type it makes a NaN or a number that no exact result reaches.
 pub const POISON: u8 = 0x7f;
+
+/// Every byte of a control's fresh output. It differs from poison in every bit, so that what neither
+/// the control nor a launch writes is found too.
+pub const CONTROL_POISON: u8 = !POISON;
 
 /// The poisoned bytes before and after each output and scratch buffer.
 pub const GUARD_BYTES: u64 = 1024;
@@ -41,6 +47,7 @@ pub struct Recipe {
 #[serde(rename_all = "kebab-case")]
 pub enum ResultCheck {
     /// Inputs are generated so that the result is exact, and every output is compared with it.
+    /// What [`Extras`] or a complex type leave with no exact reference is compared with a control.
     Exact(Problem),
     /// Each launch gets its own copy of these, and must leave in it what one with no stalls does.
     SameAsControl(Vec<Snapshot>),
@@ -103,10 +110,52 @@ pub enum Buffer {
     Bias,
     /// This launch's own output.
     D,
+    AScales,
+    BScales,
+    AuxInput,
+    /// This launch's own, as are the three that follow.
+    AuxOutput,
+    BiasGradient,
+    Amax,
+    AuxAmax,
     /// An index into [`Recipe::scratch`].
     Scratch(usize),
     /// This launch's own copy of one of [`Recipe::snapshots`].
     Snapshot(usize),
+}
+
+impl Buffer {
+    /// The order is that of `Operand` in `kernels/harness.cu`.
+    pub const INPUTS: [Buffer; 7] = [
+        Buffer::A,
+        Buffer::B,
+        Buffer::C,
+        Buffer::Bias,
+        Buffer::AScales,
+        Buffer::BScales,
+        Buffer::AuxInput,
+    ];
+    pub const OUTPUTS: [Buffer; 5] =
+        [Buffer::D, Buffer::AuxOutput, Buffer::BiasGradient, Buffer::Amax, Buffer::AuxAmax];
+
+    /// What reports and reproducers call it: a C identifier.
+    pub fn name(self) -> &'static str {
+        match self {
+            Buffer::A => "a",
+            Buffer::B => "b",
+            Buffer::C => "c",
+            Buffer::Bias => "bias",
+            Buffer::D => "d",
+            Buffer::AScales => "a_scales",
+            Buffer::BScales => "b_scales",
+            Buffer::AuxInput | Buffer::AuxOutput => "aux",
+            Buffer::BiasGradient => "bias_gradient",
+            Buffer::Amax => "d_amax",
+            Buffer::AuxAmax => "aux_amax",
+            Buffer::Scratch(_) => "scratch",
+            Buffer::Snapshot(_) => "snapshot",
+        }
+    }
 }
 
 /// A tiled tensor map with unit element strides and no interleave, filled with zeros out of bounds.
@@ -223,7 +272,17 @@ impl Recipe {
     /// What each launch of a burst has its own copy of.
     pub fn output_bytes(&self) -> u64 {
         let snapshots: u64 = self.snapshots().iter().map(|it| u64::from(it.bytes)).sum();
-        snapshots + self.matrix(Buffer::D).map_or(0, |matrix| matrix.bytes())
+        let outputs = Buffer::OUTPUTS.into_iter().filter_map(|buffer| self.matrix(buffer));
+        let outputs: u64 = outputs.map(|matrix| matrix.bytes()).sum();
+        snapshots + outputs + self.pointer_array_bytes().unwrap_or(0)
+    }
+
+    /// Of one launch, if its library call takes A, B, C and D as arrays of addresses.
+    pub fn pointer_array_bytes(&self) -> Option<u64> {
+        let takes_arrays =
+            |step: &Step| matches!(step, Step::LtMatmul(call) if call.pointer_arrays);
+        let problem = self.steps.iter().any(takes_arrays).then(|| self.problem().ok())??;
+        Some(4 * u64::from(problem.batch) * size_of::<u64>() as u64)
     }
 
     pub fn calls_a_library(&self) -> bool {
@@ -257,12 +316,17 @@ impl Recipe {
         // Each buffer also has guard zones and is rounded up for alignment.
         let padded = |bytes: u64| bytes + 3 * GUARD_BYTES;
         let bytes = |buffer| self.matrix(buffer).map_or(0, |matrix| padded(matrix.bytes()));
-        let inputs: u64 = [Buffer::A, Buffer::B, Buffer::C, Buffer::Bias].map(bytes).iter().sum();
+        let inputs: u64 = Buffer::INPUTS.map(bytes).iter().sum();
+        let outputs: u64 = Buffer::OUTPUTS.map(bytes).iter().sum();
+        let controls =
+            if self.problem().is_ok_and(Problem::needs_control) { INPUT_SETS } else { 0 };
         let scratch: u64 = self.scratch.iter().map(|scratch| padded(scratch.bytes)).sum();
         let snapshots: u64 = self.snapshots().iter().map(|it| padded(it.bytes.into())).sum();
         snapshots * u64::from(2 + conditions.burst)
             + inputs * u64::from(INPUT_SETS.min(conditions.burst))
-            + bytes(Buffer::D) * u64::from(conditions.burst)
+            + outputs * u64::from(conditions.burst + controls)
+            + self.pointer_array_bytes().map_or(0, padded)
+                * u64::from(conditions.burst + INPUT_SETS)
             + scratch * u64::from(conditions.streams)
     }
 }

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Buffer;
+use super::{Buffer, Extras};
 use crate::case::Invalid;
 
-/// The order is that of `Dtype` in `kernels/inputs.cuh`.
+/// Up to `I32`, the order is that of `Dtype` in `kernels/inputs.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dtype {
@@ -16,22 +16,38 @@ pub enum Dtype {
     E5m2,
     I8,
     I32,
+    F64,
+    /// Two `F32`.
+    C32,
+    /// Two `F64`.
+    C64,
 }
 
 impl Dtype {
     pub fn bytes(self) -> u32 {
         match self {
+            Dtype::C64 => 16,
+            Dtype::F64 | Dtype::C32 => 8,
             Dtype::F32 | Dtype::I32 => 4,
             Dtype::F16 | Dtype::Bf16 => 2,
             Dtype::E4m3 | Dtype::E5m2 | Dtype::I8 => 1,
         }
     }
 
+    pub fn is_fp8(self) -> bool {
+        matches!(self, Dtype::E4m3 | Dtype::E5m2)
+    }
+
+    /// The numbers in one element.
+    pub fn parts(self) -> u32 {
+        if matches!(self, Dtype::C32 | Dtype::C64) { 2 } else { 1 }
+    }
+
     /// The type holds every integer up to this magnitude, and poison is not among them. For
     /// `F32` it keeps two bits spare, since tensor cores truncate when they align addends.
     pub fn exact_limit(self) -> u32 {
         match self {
-            Dtype::F32 | Dtype::I32 => 1 << 22,
+            Dtype::F32 | Dtype::I32 | Dtype::F64 | Dtype::C32 | Dtype::C64 => 1 << 22,
             Dtype::F16 => 2048,
             Dtype::Bf16 => 256,
             Dtype::I8 => 126,
@@ -93,6 +109,8 @@ pub struct Problem {
     /// The [`Dtype::exact_limit`] of the narrowest type that a partial sum may pass through. Inputs
     /// are thinned until no output's sum of absolute terms exceeds it.
     pub exact_limit: u32,
+    #[serde(default, skip_serializing_if = "Extras::is_none")]
+    pub extras: Extras,
 }
 
 /// One of a problem's matrices, with its size.
@@ -119,6 +137,12 @@ impl Matrix {
         let Layout { ld, batch_stride, offset, .. } = self.layout;
         let one = u64::from(ld) * u64::from(self.inner_and_outer().1);
         u64::from(offset) + u64::from(batch_stride) * u64::from(self.batches - 1) + one
+    }
+
+    /// Without padding, and with both parts of a complex element.
+    pub fn numbers(&self) -> u64 {
+        let sides = [self.rows, self.columns, self.batches, self.layout.dtype.parts()];
+        sides.into_iter().map(u64::from).product()
     }
 
     pub fn bytes(&self) -> u64 {
@@ -159,6 +183,7 @@ impl Problem {
             beta: 0,
             relu: false,
             exact_limit,
+            extras: Extras::default(),
         }
     }
 
@@ -170,7 +195,7 @@ impl Problem {
             (Buffer::C, Addend::Separate(layout)) => (layout, self.m, self.n),
             (Buffer::Bias, _) => (Layout::new(self.bias?, Order::ColumnMajor, self.m), self.m, 1),
             (Buffer::D, _) => return Some(self.output()),
-            (Buffer::C | Buffer::Scratch(_) | Buffer::Snapshot(_), _) => return None,
+            _ => return self.extra_matrix(buffer),
         };
         let shared = layout.batch_stride == 0;
         Some(Matrix { layout, rows, columns, batches: if shared { 1 } else { self.batch } })
@@ -192,8 +217,9 @@ impl Problem {
             self.term_budget() > 0,
             "alpha and beta are too large for an exact result",
         )?;
-        [Buffer::A, Buffer::B, Buffer::C, Buffer::Bias, Buffer::D]
+        Buffer::INPUTS
             .into_iter()
+            .chain(Buffer::OUTPUTS)
             .filter_map(|buffer| self.matrix(buffer))
             .try_for_each(|matrix| matrix.validate())
     }
@@ -203,6 +229,8 @@ impl Problem {
     pub(super) fn term_budget(&self) -> u32 {
         let addends =
             self.beta.unsigned_abs().saturating_add(self.bias.is_some().into()).saturating_mul(2);
-        self.exact_limit.saturating_sub(addends) / self.alpha.unsigned_abs().max(1)
+        // Two scale factors make a term up to 4 times as large, and so does Gauss's complex product.
+        let growth = if self.extras.scales.is_some() || self.a.dtype.parts() > 1 { 4 } else { 1 };
+        self.exact_limit.saturating_sub(addends) / self.alpha.unsigned_abs().max(1) / growth
     }
 }

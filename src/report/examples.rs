@@ -158,6 +158,7 @@ pub fn wrong_result() -> Finding {
         row: 256,
         column,
         expected: -12,
+        control: None,
         got: None,
         unwritten: true,
     };
@@ -175,6 +176,7 @@ pub fn wrong_result() -> Finding {
         map: (0..32).map(|row| if row < 8 { 0 } else { 0x5555_5555 }).collect(),
         missing_tail: None,
         buffer: None,
+        controlled_output: None,
     });
     let mut finding = finding(case, failure, Evidence::default(), Some(rate(20, 20)));
     finding.needs.insert(Need::ClaimedSms);

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::trace::Timeline;
 use crate::case::Site;
 use crate::finding::SweepCell;
-use crate::recipe::Recipe;
+use crate::recipe::{Buffer, Recipe};
 use crate::verdict::{NvmlSample, NvmlTrace, WrongResult};
 
 #[derive(Serialize)]
@@ -158,7 +158,8 @@ pub fn nvml(trace: &NvmlTrace) -> Option<Figure> {
 }
 
 pub fn wrong_elements(wrong: &WrongResult, recipe: Option<&Recipe>) -> Option<Figure> {
-    let (m, n) = recipe.and_then(|it| it.problem().ok()).map(|it| (it.m, it.n)).unzip();
+    let output = recipe.and_then(|it| it.matrix(wrong.controlled_output.unwrap_or(Buffer::D)));
+    let (m, n) = output.map(|it| (it.rows, it.columns)).unzip();
     // A side shorter than the map uses only some of its bits, and gets one cell for each element.
     let [rows, columns] = [m, n].map(|side| side.unwrap_or(MAP_SIDE).clamp(1, MAP_SIDE));
     let mut runs = Vec::new();

@@ -26,6 +26,7 @@ pub const TEMPLATES: &[(&str, &str)] = templates!(
     "repro/data.cu",
     "repro/launch.cu",
     "repro/cublaslt.cu",
+    "repro/control.cu",
     "repro/captured.cu",
     "repro/claim.cu",
     "repro/trials.cu"

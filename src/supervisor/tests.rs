@@ -28,6 +28,7 @@ fn prelude() -> String {
         map: Vec::new(),
         missing_tail: None,
         buffer: None,
+        controlled_output: None,
     };
     let standing =
         vec![StuckWait { site: 3, launch: 1, cta: 5, warp: 2, address: 8, parity: Some(0) }];

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::capture::WrongBuffer;
-use crate::recipe::{COLUMN_CLASSES, Inputs, Problem, ROW_CLASSES};
+use crate::recipe::{Buffer, COLUMN_CLASSES, Inputs, Problem, ROW_CLASSES};
 
 /// Counts and places are those of `launch`, the first launch of the burst that was wrong.
 ///
@@ -34,6 +34,10 @@ pub struct WrongResult {
     /// Of a capture, whose regions are its batches and rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub buffer: Option<Box<WrongBuffer>>,
+    /// The output of a problem that all this is about, if that has no exact reference and was
+    /// compared with a control.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub controlled_output: Option<Buffer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +46,9 @@ pub struct WrongElement {
     pub row: u32,
     pub column: u32,
     pub expected: i64,
+    /// In a [`WrongResult::controlled_output`]: what `expected` was rounded from, if that is finite.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub control: Option<f64>,
     /// `None` for a NaN or an infinity.
     pub got: Option<f64>,
     pub unwritten: bool,
@@ -90,13 +97,15 @@ impl WrongResult {
     /// were counted. The count keeps one flipped bit from passing for a library's bug.
     fn explaining_tail(&self, problem: &Problem, inputs: &Inputs) -> Option<u32> {
         let k = problem.k;
-        let linear = Problem { relu: false, ..problem.clone() };
+        let slack = f64::from(problem.slack()?);
+        let mut linear = problem.clone();
+        (linear.relu, linear.extras.activation) = (false, None);
         // A deep sum takes milliseconds here, and the expected output gives it away unless it was clamped.
         let dot = |&WrongElement { batch, row, column, expected, .. }: &WrongElement| {
             let [zero, one] = [0, 1].map(|dot| inputs.output(&linear, [batch, row, column], dot));
             let undone = (expected - zero).checked_div(one - zero);
             undone
-                .filter(|_| !problem.relu || expected > 0)
+                .filter(|_| !problem.is_clamped() || expected > 0)
                 .unwrap_or_else(|| inputs.dot(row, column, 0..k))
         };
         let mut dots: Vec<i64> = self.elements.iter().map(dot).collect();
@@ -105,7 +114,8 @@ impl WrongResult {
             for (element, dot) in self.elements.iter().zip(&mut dots) {
                 let WrongElement { batch, row, column, got, .. } = *element;
                 *dot -= inputs.dot(row, column, k - tail..k - tail + 1);
-                all_match &= got == Some(inputs.output(problem, [batch, row, column], *dot) as f64);
+                let without = inputs.output(problem, [batch, row, column], *dot) as f64;
+                all_match &= got.is_some_and(|got| (got - without).abs() <= slack);
             }
             all_match && self.wrong >= fewest_wrong_without_tail(problem, inputs, tail)
         })
@@ -125,7 +135,7 @@ fn fewest_wrong_without_tail(problem: &Problem, inputs: &Inputs, tail: u32) -> u
         }
     }
     // A ReLU hides about half of the changes.
-    changed * u64::from(problem.batch) / if problem.relu { 4 } else { 1 }
+    changed * u64::from(problem.batch) / if problem.is_clamped() { 4 } else { 1 }
 }
 
 #[cfg(test)]
@@ -153,6 +163,7 @@ mod tests {
                     row,
                     column,
                     expected,
+                    control: None,
                     got: Some(got as f64),
                     unwritten: false,
                 };
@@ -173,6 +184,7 @@ mod tests {
             map: vec![],
             missing_tail: None,
             buffer: None,
+            controlled_output: None,
         };
         result.classify(Some((&problem, inputs)));
         result

@@ -1,8 +1,10 @@
 //! Where a trial's buffers lie in the worker's one allocation.
 
+use std::ops::Range;
+
 use crate::case::Conditions;
 use crate::protocol::Job;
-use crate::recipe::{Buffer, GUARD_BYTES, INPUT_SETS, Recipe};
+use crate::recipe::{Buffer, GUARD_BYTES, INPUT_SETS, Problem, Recipe};
 
 /// Equal buffers one after another, each with a guard zone before and after it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,6 +29,16 @@ impl Area {
 /// The number of the launch that the others are compared with, which is not one of the burst.
 pub const CONTROL: u32 = u32::MAX;
 
+/// The same for a problem, which has a control for each input set.
+pub fn control_of(set: u32) -> u32 {
+    CONTROL - (INPUT_SETS - 1) + set
+}
+
+/// The inverse of [`control_of`].
+fn set_of_control(launch: u32) -> Option<u32> {
+    launch.checked_sub(control_of(0))
+}
+
 /// A trial's buffers: `areas` from the address `base`.
 pub struct Buffers<'a> {
     pub job: &'a Job,
@@ -36,17 +48,25 @@ pub struct Buffers<'a> {
 
 /// The inputs come first, so that they stay in place while bursts of other lengths follow.
 pub struct Areas {
-    /// A, B, C and the bias, with a copy for each input set. One that the problem lacks is empty.
-    pub inputs: [(Buffer, Area); 4],
+    /// With a copy for each input set. One that the problem lacks is empty.
+    pub inputs: [(Buffer, Area); Buffer::INPUTS.len()],
     /// Each snapshot as it is, and as the control left it.
     pub kept: Vec<Area>,
-    /// A copy for each launch.
-    pub outputs: Area,
+    /// D first, with a copy for each launch.
+    pub outputs: [(Buffer, Area); Buffer::OUTPUTS.len()],
     /// Likewise.
     pub snapshots: Vec<Area>,
     /// A copy for each stream.
     pub scratch: Vec<Area>,
+    /// The outputs again, with a copy for each input set, if the problem needs controls.
+    pub controls: [(Buffer, Area); Buffer::OUTPUTS.len()],
+    /// A copy for each input set's control, and then for each launch.
+    pub pointer_arrays: Area,
     pub bytes: u64,
+}
+
+pub fn area_of(areas: &[(Buffer, Area)], buffer: Buffer) -> Option<Area> {
+    areas.iter().find(|(held, _)| *held == buffer).map(|(_, area)| *area)
 }
 
 impl Areas {
@@ -61,33 +81,56 @@ impl Areas {
         };
         let size = |buffer| recipe.matrix(buffer).map(|matrix| matrix.bytes());
         let sets = INPUT_SETS.min(conditions.burst);
-        let inputs = [Buffer::A, Buffer::B, Buffer::C, Buffer::Bias]
-            .map(|buffer| (buffer, next(size(buffer), sets)));
+        let inputs = Buffer::INPUTS.map(|buffer| (buffer, next(size(buffer), sets)));
         let snapshots = || recipe.snapshots().iter().map(|snapshot| Some(snapshot.bytes.into()));
         let kept = snapshots().map(|bytes| next(bytes, 2)).collect();
-        let outputs = next(size(Buffer::D), conditions.burst);
+        let outputs = Buffer::OUTPUTS.map(|buffer| (buffer, next(size(buffer), conditions.burst)));
         let snapshots = snapshots().map(|bytes| next(bytes, conditions.burst)).collect();
         let scratch = recipe
             .scratch
             .iter()
             .map(|scratch| next(Some(scratch.bytes), conditions.streams))
             .collect();
-        Areas { inputs, kept, outputs, snapshots, scratch, bytes: end }
+        let is_controlled = recipe.problem().is_ok_and(Problem::needs_control);
+        let controls = Buffer::OUTPUTS
+            .map(|buffer| (buffer, next(size(buffer).filter(|_| is_controlled), sets)));
+        let pointer_arrays = next(recipe.pointer_array_bytes(), INPUT_SETS + conditions.burst);
+        Areas { inputs, kept, outputs, snapshots, scratch, controls, pointer_arrays, bytes: end }
+    }
+
+    pub fn d(&self) -> Area {
+        self.outputs[0].1
+    }
+
+    /// The offsets of all that a burst may write.
+    pub fn written(&self) -> Range<u64> {
+        self.d().start..self.controls[0].1.start
+    }
+
+    /// The offsets of the controls' outputs.
+    pub fn written_by_controls(&self) -> Range<u64> {
+        self.written().end..self.pointer_arrays.start
+    }
+
+    /// The offset of a launch's four arrays of addresses, which lie one after another.
+    pub fn pointer_arrays_of(&self, launch: u32) -> u64 {
+        self.pointer_arrays.buffer(set_of_control(launch).unwrap_or_else(|| INPUT_SETS + launch))
     }
 
     /// The offset of the first element that launch `launch` finds in `buffer`, if there is one.
     pub fn first_element(&self, recipe: &Recipe, buffer: Buffer, launch: u32) -> Option<u64> {
-        let (buffer, area) = match buffer {
+        let buffer = match buffer {
             Buffer::Scratch(index) => return Some(self.scratch.get(index)?.buffer(launch)),
             Buffer::Snapshot(index) if launch == CONTROL => {
                 return Some(self.kept.get(index)?.buffer(1));
             }
             Buffer::Snapshot(index) => return Some(self.snapshots.get(index)?.buffer(launch)),
-            Buffer::C if recipe.matrix(buffer).is_some() => self.inputs[2],
-            Buffer::C | Buffer::D => (Buffer::D, self.outputs),
-            input => *self.inputs.iter().find(|(held, _)| *held == input)?,
+            Buffer::C if recipe.matrix(buffer).is_none() => Buffer::D,
+            matrix => matrix,
         };
         let layout = recipe.matrix(buffer)?.layout;
+        let outputs = if set_of_control(launch).is_some() { &self.controls } else { &self.outputs };
+        let area = area_of(&self.inputs, buffer).or_else(|| area_of(outputs, buffer))?;
         Some(area.buffer(launch) + u64::from(layout.offset) * u64::from(layout.dtype.bytes()))
     }
 }

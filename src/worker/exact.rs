@@ -2,18 +2,19 @@
 
 use anyhow::Result;
 
-use super::areas::Buffers;
+use super::areas::{Area, Buffers};
 use super::driver::argument;
 use super::harness::{DOTS_BYTES, Harness, THREADS};
 use crate::recipe::{
-    self, Addend, Buffer, COLUMN_CLASSES, GUARD_BYTES, Inputs, Launch, Order, Problem, ROW_CLASSES,
+    self, Addend, Buffer, COLUMN_CLASSES, Dtype, GUARD_BYTES, Inputs, Launch, Order, Problem,
+    ROW_CLASSES,
 };
 
 #[repr(C)]
-struct Matrix {
+pub(super) struct Matrix {
     base: u64,
-    /// dtype, element_bytes, row_major, ld, batch_stride, offset, rows, columns, batches.
-    fields: [u32; 9],
+    /// dtype, element_bytes, row_major, ld, batch_stride, offset, rows, columns, batches, parts.
+    fields: [u32; 10],
 }
 
 #[repr(C)]
@@ -22,20 +23,22 @@ struct Expected {
     inputs: [Inputs; 2],
     alpha: i32,
     beta: i32,
-    /// a_batched, b_batched, c_batched, bias, relu, in_place.
-    flags: [u32; 6],
+    /// a_batched, b_batched, c_batched, bias, relu, in_place, row_scales.
+    flags: [u32; 7],
+    slack: f32,
 }
 
 impl Matrix {
-    fn at(base: u64, matrix: recipe::Matrix) -> Matrix {
+    pub(super) fn at(base: u64, matrix: recipe::Matrix) -> Matrix {
         let recipe::Matrix { layout, rows, columns, batches } = matrix;
         let recipe::Layout { dtype, order, ld, batch_stride, offset } = layout;
         let row_major = (order == Order::RowMajor).into();
+        let is_wide = matches!(dtype, Dtype::F64 | Dtype::C32 | Dtype::C64);
         Matrix {
             base,
             fields: [
-                dtype as u32,
-                dtype.bytes(),
+                if is_wide { Dtype::F32 } else { dtype } as u32,
+                dtype.bytes() / dtype.parts(),
                 row_major,
                 ld,
                 batch_stride,
@@ -43,13 +46,14 @@ impl Matrix {
                 rows,
                 columns,
                 batches,
+                dtype.parts(),
             ],
         }
     }
 }
 
 impl Harness {
-    /// `operand` is 0 to 3 for A, B, C and the bias.
+    /// `operand` is an index into [`Buffer::INPUTS`].
     fn fill(
         &mut self,
         base: u64,
@@ -78,6 +82,9 @@ impl Harness {
                     self.fill(base + area.buffer(set), matrix, inputs, operand)?;
                 }
             }
+            if problem.slack().is_none() {
+                continue;
+            }
             let grid = [problem.m.min(ROW_CLASSES), problem.n.min(COLUMN_CLASSES), 1];
             let dots = self.dots() + u64::from(set) * DOTS_BYTES;
             let shape = Launch::new("reference", grid, THREADS, Vec::new());
@@ -87,17 +94,17 @@ impl Harness {
         Ok(())
     }
 
-    /// Where the outputs start as C.
+    /// Where the copies of D in `area` start as C.
     pub(super) fn fill_outputs(
         &mut self,
-        Buffers { job, areas, base }: &Buffers,
+        Buffers { job, base, .. }: &Buffers,
         problem: &Problem,
+        area: Area,
     ) -> Result<()> {
-        let conditions = &job.conditions;
         if problem.c == Addend::InPlace {
-            for launch in 0..conditions.burst {
+            for launch in 0..area.copies {
                 let inputs = Inputs::for_launch(problem, job.data_seed, launch);
-                self.fill(base + areas.outputs.buffer(launch), problem.output(), inputs, 2)?;
+                self.fill(base + area.buffer(launch), problem.output(), inputs, 2)?;
             }
         }
         Ok(())
@@ -108,6 +115,7 @@ impl Harness {
         Buffers { job, areas, base }: &Buffers,
         problem: &Problem,
     ) -> Result<()> {
+        let Some(slack) = problem.slack() else { return Ok(()) };
         let burst = job.conditions.burst;
         let batched = |buffer| problem.matrix(buffer).is_none_or(|matrix| matrix.batches > 1);
         let in_place = problem.c == Addend::InPlace;
@@ -116,8 +124,9 @@ impl Harness {
             batched(Buffer::B),
             batched(Buffer::C),
             problem.bias.is_some(),
-            problem.relu,
+            problem.is_clamped(),
             in_place,
+            problem.has_row_scales(),
         ];
         let expected = Expected {
             dots: self.dots(),
@@ -125,9 +134,10 @@ impl Harness {
             alpha: problem.alpha,
             beta: problem.beta,
             flags: flags.map(u32::from),
+            slack,
         };
-        let d = Matrix::at(base + areas.outputs.buffer(0), problem.output());
-        let stride = areas.outputs.stride;
+        let d = Matrix::at(base + areas.d().buffer(0), problem.output());
+        let stride = areas.d().stride;
         let elements = ((stride - GUARD_BYTES) / u64::from(problem.d.dtype.bytes())) as u32;
         let (summary, tallies) = (self.summary(), self.tallies());
         let mut arguments = [

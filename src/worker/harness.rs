@@ -1,9 +1,10 @@
 //! The host side of `kernels/harness.cu`: inputs and poison before a burst, comparison after it.
 
 use std::ffi::c_void;
+use std::iter::once;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::areas::Buffers;
 use super::captured::MappedCapture;
@@ -12,8 +13,8 @@ use crate::case::{CoRunner, Conditions};
 use crate::device::Device;
 use crate::protocol::Job;
 use crate::recipe::{
-    Addend, COLUMN_CLASSES, GUARD_BYTES, Inputs, Launch, POISON, ROW_CLASSES, Recipe, ResultCheck,
-    ScratchKind,
+    Addend, Buffer, COLUMN_CLASSES, GUARD_BYTES, Inputs, Launch, Likeness, Matrix, POISON, Problem,
+    ROW_CLASSES, Recipe, ResultCheck, ScratchKind,
 };
 use crate::verdict::{ErrorClass, WrongElement, WrongResult};
 
@@ -24,6 +25,8 @@ const SUMMARY_BYTES: usize = 24 + Conditions::MAX_BURST as usize;
 const SAMPLES: usize = 32;
 const TALLY_WORDS: usize = 8 + 32 + 6 * SAMPLES;
 const TALLY_BYTES: u64 = 4 * TALLY_WORDS as u64;
+/// The recipe's own check, and one for each output that is compared with a control.
+const MAX_COMPARISONS: u64 = 1 + Buffer::OUTPUTS.len() as u64;
 /// Well over the L2 cache of any GPU, so that the co-runner reaches device memory.
 const CO_RUNNER_BYTES: u64 = 256 << 20;
 const CO_RUNNER_NS_A_LAUNCH: u32 = 250_000;
@@ -32,7 +35,7 @@ pub struct Harness {
     module: DriverModule,
     device: Device,
     pub(super) stream: Stream,
-    /// The reference's dot products, then the summary, then a tally for each launch.
+    /// The reference's dot products, then the summary, then a tally for each comparison and launch.
     results: DeviceMemory,
     downloaded: HostMemory,
     co_runner_buffer: DeviceMemory,
@@ -44,13 +47,12 @@ pub struct Harness {
 impl Harness {
     pub fn load(cubin: &Path, device: &Device, stream: Stream) -> Result<Harness> {
         let mut results = DeviceMemory::default();
-        results.reserve(
-            2 * DOTS_BYTES + SUMMARY_BYTES as u64 + TALLY_BYTES * u64::from(Conditions::MAX_BURST),
-        )?;
+        let tallies = MAX_COMPARISONS * u64::from(Conditions::MAX_BURST);
+        results.reserve(2 * DOTS_BYTES + SUMMARY_BYTES as u64 + TALLY_BYTES * tallies)?;
         let mut module = DriverModule::load(cubin)?;
         // Loading a kernel waits for the GPU, which must not happen while a burst is on it.
-        let comparisons = ["compare", "compare_with_control", "compare_pages", "check_guards"];
-        for kernel in comparisons.into_iter().chain(["stamp", "co_run"]) {
+        let comparisons = ["compare", "compare_output", "compare_with_control", "compare_pages"];
+        for kernel in comparisons.into_iter().chain(["check_guards", "stamp", "co_run"]) {
             module.kernel(kernel, device.shared_per_cta)?;
         }
         let (downloaded, co_runner_buffer) =
@@ -82,6 +84,11 @@ impl Harness {
 
     pub(super) fn tallies(&self) -> u64 {
         self.summary() + SUMMARY_BYTES as u64
+    }
+
+    /// Comparison 0 is the recipe's own check, and the rest are those of [`Problem::controlled`].
+    pub(super) fn tally(&self, comparison: u32, burst: u32, launch: u32) -> u64 {
+        self.tallies() + TALLY_BYTES * u64::from(comparison * burst + launch)
     }
 
     /// # Safety
@@ -122,7 +129,7 @@ impl Harness {
             return Ok(false);
         }
         self.filled = None;
-        self.stream.set(*base, POISON, areas.outputs.start)?;
+        self.stream.set(*base, POISON, areas.written().start)?;
         match &job.recipe.check {
             ResultCheck::Exact(problem) => self.fill_inputs(buffers, problem)?,
             _ => self.load_snapshots(buffers)?,
@@ -139,12 +146,11 @@ impl Harness {
         if conditions.co_runner == CoRunner::Bandwidth {
             self.co_runner_buffer.reserve(CO_RUNNER_BYTES)?;
         }
-        self.stream.set(
-            self.summary(),
-            0,
-            SUMMARY_BYTES as u64 + TALLY_BYTES * u64::from(conditions.burst),
-        )?;
-        self.stream.set(base + areas.outputs.start, POISON, areas.bytes - areas.outputs.start)?;
+        let comparisons = 1 + controlled(&job.recipe).count() as u32;
+        let end = self.tally(comparisons, conditions.burst, 0);
+        self.stream.set(self.summary(), 0, end - self.summary())?;
+        let written = areas.written();
+        self.stream.set(base + written.start, POISON, written.end - written.start)?;
         for (scratch, area) in job.recipe.scratch.iter().zip(&areas.scratch) {
             if scratch.kind == ScratchKind::Zeroed || !conditions.dirty_workspace {
                 (0..area.copies).try_for_each(|copy| {
@@ -153,7 +159,7 @@ impl Harness {
             }
         }
         match &job.recipe.check {
-            ResultCheck::Exact(problem) => self.fill_outputs(buffers, problem),
+            ResultCheck::Exact(problem) => self.fill_outputs(buffers, problem, areas.d()),
             ResultCheck::SameAsControl(_) => self.restore_snapshots(buffers),
             ResultCheck::SameAsCapture(_) => Ok(()),
         }
@@ -204,7 +210,10 @@ impl Harness {
         let Buffers { job, areas, base } = buffers;
         self.stamp(self.summary() + 16)?;
         match &job.recipe.check {
-            ResultCheck::Exact(problem) => self.compare_exactly(buffers, problem)?,
+            ResultCheck::Exact(problem) => {
+                self.compare_exactly(buffers, problem)?;
+                self.compare_controlled(buffers, problem)?
+            }
             ResultCheck::SameAsControl(_) => self.compare_with_control(buffers)?,
             ResultCheck::SameAsCapture(memory) => {
                 self.compare_pages(memory, job.conditions.burst - 1, false)?
@@ -236,25 +245,36 @@ impl Harness {
             let [low, high] = self.downloaded.read(word);
             u64::from(high) << 32 | u64::from(low)
         });
-        let outputs = outputs_of(recipe) * u64::from(burst);
+        let in_controls: u64 = controlled(recipe).map(|(_, matrix, _)| matrix.numbers()).sum();
+        let is_predicted = recipe.problem().map_or(true, |problem| problem.slack().is_some());
+        let outputs = if is_predicted { outputs_of(recipe) + in_controls } else { in_controls };
+        let outputs = outputs * u64::from(burst);
         ensure!(compared == outputs, "the comparison saw {compared} of {outputs} outputs");
         let failed =
             self.downloaded.read::<{ Conditions::MAX_BURST as usize / 4 }>(6).map(u32::to_le_bytes);
         let mut failed = (0..burst).filter(|&launch| failed.as_flattened()[launch as usize] != 0);
         let burst_ns = ended.saturating_sub(started);
         let Some(launch) = failed.next() else { return Ok((burst_ns, None)) };
-        self.stream.copy(
-            self.downloaded.address,
-            self.tallies() + u64::from(launch) * TALLY_BYTES,
-            4 * TALLY_WORDS,
-        )?;
-        self.stream.synchronize()?;
-        let mut wrong =
-            read_tally(&self.downloaded.read(0), recipe, launch, 1 + failed.count() as u32);
-        let inputs = |problem| (problem, Inputs::for_launch(problem, job.data_seed, launch));
-        wrong.classify(recipe.problem().ok().map(inputs));
-        Ok((burst_ns, Some(wrong)))
+        let wrong_launches = 1 + failed.count() as u32;
+        for (comparison, output) in (0..).zip(once(None).chain(controlled(recipe).map(Some))) {
+            let tally = self.tally(comparison, burst, launch);
+            self.stream.copy(self.downloaded.address, tally, 4 * TALLY_WORDS)?;
+            self.stream.synchronize()?;
+            let mut wrong =
+                read_tally(&self.downloaded.read(0), recipe, output, launch, wrong_launches);
+            if wrong.wrong + wrong.out_of_bounds > 0 {
+                let inputs =
+                    |problem| (problem, Inputs::for_launch(problem, job.data_seed, launch));
+                wrong.classify(recipe.problem().ok().filter(|_| output.is_none()).map(inputs));
+                return Ok((burst_ns, Some(wrong)));
+            }
+        }
+        bail!("launch {launch} is marked as wrong, but no comparison counted anything")
     }
+}
+
+fn controlled(recipe: &Recipe) -> impl Iterator<Item = (Buffer, Matrix, Likeness)> {
+    recipe.problem().into_iter().flat_map(Problem::controlled)
 }
 
 /// Those of one launch: the elements of D, or the words of all snapshots or written pages.
@@ -267,6 +287,7 @@ fn outputs_of(recipe: &Recipe) -> u64 {
 fn read_tally(
     words: &[u32; TALLY_WORDS],
     recipe: &Recipe,
+    controlled: Option<(Buffer, Matrix, Likeness)>,
     launch: u32,
     wrong_launches: u32,
 ) -> WrongResult {
@@ -282,8 +303,10 @@ fn read_tally(
         ..,
     ] = *words;
     // An output that does not start as poison can be miscomputed to its old value by chance.
+    // So can a byte of a mask, to poison.
     let starts_as_poison = recipe.problem().is_ok_and(|problem| problem.c != Addend::InPlace);
-    let by_chance = !starts_as_poison && unwritten <= wrong / 2;
+    let is_mask = matches!(controlled, Some((.., Likeness::Mask { .. })));
+    let by_chance = (is_mask || !starts_as_poison) && unwritten <= wrong / 2;
     let value = |bits: u32| match &recipe.check {
         ResultCheck::Exact(_) => f64::from(f32::from_bits(bits)),
         _ => f64::from(bits.cast_signed()),
@@ -294,7 +317,11 @@ fn read_tally(
             batch,
             row,
             column,
-            expected: expected.cast_signed().into(),
+            expected: match controlled {
+                Some(_) => value(expected).round() as i64,
+                None => expected.cast_signed().into(),
+            },
+            control: controlled.map(|_| value(expected)).filter(|value| value.is_finite()),
             got: Some(value(got)).filter(|got| got.is_finite()),
             unwritten: unwritten != 0 && !by_chance,
         })
@@ -304,7 +331,7 @@ fn read_tally(
         class: ErrorClass::WrongValues,
         launch,
         wrong_launches,
-        outputs: outputs_of(recipe),
+        outputs: controlled.map_or_else(|| outputs_of(recipe), |(_, matrix, _)| matrix.numbers()),
         wrong: wrong.into(),
         unwritten: if by_chance { 0 } else { unwritten.into() },
         out_of_bounds: out_of_bounds.into(),
@@ -314,5 +341,6 @@ fn read_tally(
         map: words[8..40].to_vec(),
         missing_tail: None,
         buffer: None,
+        controlled_output: controlled.map(|(buffer, ..)| buffer),
     }
 }

@@ -3,6 +3,7 @@
 mod areas;
 mod calibrate;
 mod captured;
+mod controlled;
 mod cublaslt;
 mod driver;
 mod entry_points;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::areas::{Areas, Buffers, CONTROL};
+use super::areas::{Areas, Buffers, CONTROL, control_of};
 use super::cublaslt::Library;
 use super::driver::{self, DeviceMemory, DriverModule, Stream};
 use super::entry_points::DriverError;
@@ -134,6 +134,7 @@ impl JobRunner {
             main.warm_up(first_call)?;
             return Ok(JobEnding::Refused(Refusal::Unsupported("it was only a warm-up".into())));
         }
+        buffers.upload_pointer_arrays(main)?;
         if job.recipe.calls_a_library() && job.conditions.co_runner != CoRunner::None {
             // A library loads a kernel at its first call, which would wait for the co-runner to end.
             self.progress.step(Phase::Launching);
@@ -152,6 +153,15 @@ impl JobRunner {
             steps.iter().try_for_each(|step| step.enqueue(&buffers, &control, main))?;
             self.progress.step(Phase::Waiting);
             main.synchronize()?;
+        }
+        if let Some(problem) = job.recipe.problem().ok().filter(|it| it.needs_control()) {
+            harness.prepare_controls(&buffers, problem)?;
+            self.progress.step(Phase::Launching);
+            for launch in (0..buffers.areas.inputs[0].1.copies).map(control_of) {
+                let control = buffers.bind(launch)?;
+                harness.clean_scratch(&buffers, launch)?;
+                steps.iter().try_for_each(|step| step.enqueue(&buffers, &control, main))?;
+            }
         }
         upload(&job.stalls)?;
         harness.prepare(&buffers)?;

@@ -3,12 +3,15 @@
 use anyhow::{Context, Result};
 use cudarc::driver::sys;
 
-use super::areas::Buffers;
-use super::cublaslt::{Library, LtError, Pointers, Prepared};
+use super::areas::{Buffers, control_of};
+use super::cublaslt::{Library, LtError, Prepared};
 use super::driver::{DriverKernel, Stream, argument};
 use super::entry_points as cu;
 use crate::protocol::Refusal;
 use crate::recipe::{Arg, Buffer, Launch, TensorMap};
+
+/// What a library call can take as arrays of addresses, in the order in which those lie.
+const ARRAYS: [Buffer; 4] = [Buffer::A, Buffer::B, Buffer::C, Buffer::D];
 
 /// A step with its code loaded.
 pub enum Ready<'a> {
@@ -31,6 +34,53 @@ impl Buffers<'_> {
         self.address(buffer, launch).with_context(|| format!("the recipe has no buffer {buffer:?}"))
     }
 
+    /// What a library call is given for `buffer`: its address, or that of its array of addresses.
+    fn library_argument(&self, buffer: Buffer, launch: u32) -> Option<u64> {
+        let Some(bytes) = self.job.recipe.pointer_array_bytes() else {
+            return self.address(buffer, launch);
+        };
+        // The library tells a call that works in place by C and D being one pointer.
+        let is_d = buffer == Buffer::C && self.job.recipe.matrix(buffer).is_none();
+        match ARRAYS.iter().position(|it| *it == if is_d { Buffer::D } else { buffer }) {
+            Some(array) => {
+                let offset = bytes / ARRAYS.len() as u64 * array as u64;
+                Some(self.base + self.areas.pointer_arrays_of(launch) + offset)
+            }
+            None => self.address(buffer, launch),
+        }
+    }
+
+    /// They list the batch backwards, which a kernel that goes by strides would get wrong.
+    fn pointer_arrays(&self, launch: u32) -> Result<Vec<u64>> {
+        let problem = self.job.recipe.problem()?;
+        let mut addresses = Vec::new();
+        for buffer in ARRAYS {
+            let layout = problem.matrix(buffer).unwrap_or(problem.output()).layout;
+            let step = u64::from(layout.batch_stride) * u64::from(layout.dtype.bytes());
+            let first = self.required(buffer, launch)?;
+            addresses.extend((0..u64::from(problem.batch)).rev().map(|index| first + step * index));
+        }
+        Ok(addresses)
+    }
+
+    /// Those of the controls and of every launch, if the recipe has any.
+    pub fn upload_pointer_arrays(&self, stream: Stream) -> Result<()> {
+        let area = self.areas.pointer_arrays;
+        if area.bytes() == 0 {
+            return Ok(());
+        }
+        let mut bytes = vec![0; area.bytes() as usize];
+        let controls = (0..self.areas.inputs[0].1.copies).map(control_of);
+        for launch in controls.chain(0..self.job.conditions.burst) {
+            let start = (self.areas.pointer_arrays_of(launch) - area.start) as usize;
+            let places = bytes[start..].as_chunks_mut().0.iter_mut();
+            for (place, address) in places.zip(self.pointer_arrays(launch)?) {
+                *place = address.to_le_bytes();
+            }
+        }
+        Ok(stream.upload(self.base + area.start, &bytes)?)
+    }
+
     pub fn bind(&self, launch: u32) -> Result<Bindings> {
         let maps = self
             .job
@@ -49,17 +99,9 @@ impl Ready<'_> {
                 enqueue_kernel(*kernel, launch, buffers, bindings, stream)
             }
             Ready::Library(library, prepared) => {
-                let [a, b, c, d, bias, workspace] =
-                    [Buffer::A, Buffer::B, Buffer::C, Buffer::D, Buffer::Bias, Buffer::Scratch(0)]
-                        .map(|buffer| buffers.address(buffer, bindings.launch).unwrap_or(0));
+                let address = |it| buffers.library_argument(it, bindings.launch).unwrap_or(0);
                 // SAFETY: the buffers were laid out for the problem that the call was prepared for.
-                let queued = unsafe {
-                    library.enqueue(
-                        prepared,
-                        &Pointers { a, b, c, d, bias, workspace },
-                        stream.handle,
-                    )
-                };
+                let queued = unsafe { library.enqueue(prepared, address, stream.handle) };
                 // A call that returns an error has not failed silently. If a device exception is
                 // behind it, the context's own error says so afterwards.
                 Ok(queued.map_err(|error| match error {

@@ -5,6 +5,7 @@
 
 mod calibration;
 mod capture;
+mod cublaslt;
 mod exec;
 mod module;
 #[allow(dead_code, reason = "the other tests use the rest")]

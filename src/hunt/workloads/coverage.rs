@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use crate::case::{Site, Stall};
+use crate::case::{Case, Site, Stall};
 use crate::machine::{Event, Session};
 use crate::protocol::Refusal;
 use crate::recipe::Problem;
@@ -76,6 +76,10 @@ impl Coverage {
             Outcome::NotRun(refusal) => {
                 let reason = refusal.to_string();
                 let is_an_error = matches!(refusal, Refusal::LibraryError(_));
+                if is_an_error {
+                    let Case { params, conditions, .. } = &trial.case;
+                    tracing::debug!("{reason}: {params}; {conditions}");
+                }
                 self.library_errors.extend(is_an_error.then(|| reason.clone()));
                 let listed = summary.not_run.len() < MAX_REASONS
                     || summary.not_run.contains_key(&reason)

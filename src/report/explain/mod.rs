@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::render::{code, one_line};
 use crate::case::{Case, Site, Stall, Value};
 use crate::finding::{Finding, Variation};
-use crate::recipe::{Addend, Algorithm, Layout, Order, Problem, Recipe, Step};
+use crate::recipe::{Activation, Addend, Algorithm, Layout, Order, Problem, Recipe, Step};
 use crate::verdict::{Failure, Fault, HardwareError, SourceLine};
 use crate::workload::{self, Sources};
 
@@ -112,8 +112,9 @@ fn library_call(finding: &Finding, recipe: &Recipe) -> Option<String> {
         }
         _ => "an algorithm that was not recorded".into(),
     };
+    let options: String = call.options(recipe.problem().ok()?).map(|it| code(it) + ", ").collect();
     Some(format!(
-        " The call is {} of cuBLASLt {version}, with {}, a workspace of {} bytes and {algorithm}.",
+        " The call is {} of cuBLASLt {version}, with {}, {options}a workspace of {} bytes and {algorithm}.",
         code("cublasLtMatmul"),
         code(call.compute.cuda().name),
         recipe.scratch.first().map_or(0, |scratch| scratch.bytes)
@@ -152,14 +153,21 @@ pub(super) fn seen_once(finding: &Finding) -> bool {
 
 pub(super) fn formula(problem: &Problem) -> String {
     let times = |factor: i32| if factor == 1 { String::new() } else { format!("{factor} * ") };
-    let mut sum = format!("{}A * B", times(problem.alpha));
+    let product = if problem.extras.scales.is_some() { "scaled(A) * scaled(B)" } else { "A * B" };
+    let mut sum = format!("{}{product}", times(problem.alpha));
     if problem.c != Addend::None && problem.beta != 0 {
         sum += &format!(" + {}C", times(problem.beta));
     }
     if problem.bias.is_some() {
         sum += " + bias";
     }
-    if problem.relu { format!("D = relu({sum})") } else { format!("D = {sum}") }
+    match problem.extras.activation {
+        Some(Activation::Gelu) => format!("D = gelu({sum})"),
+        Some(Activation::ReluGradient) => format!("D = drelu({sum}, aux)"),
+        Some(Activation::GeluGradient) => format!("D = dgelu({sum}, aux)"),
+        None if problem.relu => format!("D = relu({sum})"),
+        None => format!("D = {sum}"),
+    }
 }
 
 fn problem(problem: &Problem) -> String {

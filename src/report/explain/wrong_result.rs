@@ -1,10 +1,18 @@
 //! A wrong result: how many outputs, where, and what they hold.
 
-use crate::recipe::Recipe;
+use crate::recipe::{Buffer, Recipe};
 use crate::verdict::{WrongElement, WrongResult};
 
 pub fn evidence(wrong: &WrongResult, recipe: Option<&Recipe>) -> Vec<String> {
     let mut sentences = Vec::new();
+    let output = wrong.controlled_output;
+    sentences.extend(output.map(|output| {
+        format!(
+            "The output `{}` has no exact reference, and was compared with that of a control: the \
+             same call with the same algorithm, run alone on a clean workspace. Either may be at fault.",
+            output.name()
+        )
+    }));
     if wrong.wrong > 0 {
         let verb = if wrong.wrong == 1 { "is" } else { "are" };
         sentences.push(format!(
@@ -26,7 +34,8 @@ pub fn evidence(wrong: &WrongResult, recipe: Option<&Recipe>) -> Vec<String> {
         ));
     }
     if !wrong.elements.is_empty() {
-        let first: Vec<String> = wrong.elements.iter().take(2).map(element).collect();
+        let first: Vec<String> =
+            wrong.elements.iter().take(2).map(|it| element(it, output)).collect();
         sentences.push(format!("{}.", first.join("; ")));
     }
     if let Some(tail) = wrong.missing_tail {
@@ -48,7 +57,22 @@ pub fn evidence(wrong: &WrongResult, recipe: Option<&Recipe>) -> Vec<String> {
     }
     let exact = "This is no rounding difference. The inputs are small integers, chosen so that \
                  every order of summation gives the same bits.";
-    vec![sentences.join(" "), exact.into()]
+    let slack = recipe.and_then(|it| it.problem().ok()?.slack());
+    let basis = match output {
+        Some(Buffer::BiasGradient) => {
+            "This is far beyond rounding: a bias gradient may differ from its control by 1/32 of \
+             its size, and of the size of such a sum."
+                .into()
+        }
+        Some(_) => format!("{exact} They give no NaN and nothing huge."),
+        None if slack > Some(0.0) => {
+            format!(
+                "{exact} The values that are expected are ReLU's, from which GELU is at most 0.16 away."
+            )
+        }
+        None => exact.into(),
+    };
+    vec![sentences.join(" "), basis]
 }
 
 fn region(wrong: &WrongResult, recipe: Option<&Recipe>) -> String {
@@ -67,14 +91,15 @@ fn region(wrong: &WrongResult, recipe: Option<&Recipe>) -> String {
     let is_part = |recipe: &Recipe| {
         recipe.problem().is_ok_and(|it| height < it.m.into() || width < it.n.into())
     };
-    if wrong.wrong > 1 && height.max(width) <= 256 && recipe.is_some_and(is_part) {
+    let is_d = wrong.controlled_output.is_none_or(|output| output == Buffer::D);
+    if is_d && wrong.wrong > 1 && height.max(width) <= 256 && recipe.is_some_and(is_part) {
         text += &format!(", within one aligned tile of {height} x {width}");
     }
     text + "."
 }
 
-fn element(element: &WrongElement) -> String {
-    let WrongElement { batch, row, column, expected, got, unwritten } = *element;
+fn element(element: &WrongElement, controlled: Option<Buffer>) -> String {
+    let WrongElement { batch, row, column, expected, control, got, unwritten } = *element;
     let batch = if batch > 0 { format!(" of batch {batch}") } else { String::new() };
     let got = match got {
         _ if unwritten => "was never written".into(),
@@ -82,5 +107,9 @@ fn element(element: &WrongElement) -> String {
         Some(value) => format!("is {value:e}"),
         None => "is NaN or infinite".into(),
     };
-    format!("D[{row}, {column}]{batch} should be {expected} and {got}")
+    let Some(name) = controlled.map(Buffer::name) else {
+        return format!("D[{row}, {column}]{batch} should be {expected} and {got}");
+    };
+    let control = control.map_or("NaN or infinite".into(), |value| format!("{:?}", value as f32));
+    format!("`{name}[{row}, {column}]`{batch} {got}, and is {control} in the control")
 }

@@ -4,7 +4,7 @@ use anyhow::bail;
 use serde_json::{Value, json};
 
 use super::c_type;
-use crate::recipe::{Algorithm, Attribute, LtMatmul, Recipe};
+use crate::recipe::{Algorithm, Attribute, Buffer, LtMatmul, Recipe};
 
 fn attributes(attributes: &[Attribute]) -> Vec<Value> {
     let spelled = |set: &Attribute| {
@@ -32,6 +32,13 @@ pub fn call(call: &LtMatmul, recipe: &Recipe) -> anyhow::Result<Value> {
                 "attributes": attributes(&layout.attributes),
             })
         });
+    // The bias is an argument of every call.
+    let pointers = LtMatmul::pointed_to(problem).filter(|(buffer, _)| *buffer != Buffer::Bias).map(
+        |(buffer, key)| {
+            let is_output = Buffer::OUTPUTS.contains(&buffer);
+            json!({ "name": buffer.name(), "key": key.name, "is_output": is_output })
+        },
+    );
     let workspace = recipe.scratch.first().map_or(0, |scratch| scratch.bytes);
     let scale = call.scale_type(problem);
     Ok(json!({
@@ -39,6 +46,8 @@ pub fn call(call: &LtMatmul, recipe: &Recipe) -> anyhow::Result<Value> {
         "scale": scale.cuda().name,
         "scale_type": c_type(scale),
         "operation": attributes(&call.operation(problem)),
+        "pointers": pointers.collect::<Vec<_>>(),
+        "pointer_arrays": call.pointer_arrays,
         "layouts": layouts.collect::<Vec<_>>(),
         "preferences": attributes(&call.preferences(problem, workspace)),
         "workspace": workspace,

@@ -30,8 +30,8 @@ use crate::abi::table::NumberedFunction;
 use crate::case::Case;
 use crate::device::Device;
 use crate::recipe::{
-    Addend, Arg, Buffer, COLUMN_CLASSES, Dtype, GUARD_BYTES, INPUT_SETS, Inputs, Launch, LtMatmul,
-    Order, POISON, Problem, ROW_CLASSES, Recipe, Step,
+    Addend, Arg, Buffer, COLUMN_CLASSES, CONTROL_POISON, Dtype, GUARD_BYTES, INPUT_SETS, Inputs,
+    Launch, Likeness, LtMatmul, Order, POISON, Problem, ROW_CLASSES, Recipe, Step,
 };
 use crate::verdict::{ErrorClass, Failure, FailureKind, Rate};
 use crate::workload::Sources;
@@ -137,6 +137,12 @@ pub fn reproducer(repro: &Repro) -> anyhow::Result<String> {
         "formula": formula(problem),
         "in_place": problem.c == Addend::InPlace,
         "matrices": matrices(problem),
+        "controlled": controlled(problem),
+        "slack": problem.slack(),
+        "clamped": problem.is_clamped(),
+        "row_scales": problem.has_row_scales(),
+        "complex": problem.d.dtype.parts() > 1,
+        "control_poison": format!("{CONTROL_POISON:#x}"),
         "guard": GUARD_BYTES,
         "poison": format!("{POISON:#x}"),
         "formulas": input_formulas(problem, &inputs[0])?,
@@ -182,43 +188,75 @@ fn c_type(dtype: Dtype) -> &'static str {
         Dtype::E5m2 => "__nv_fp8_e5m2",
         Dtype::I8 => "int8_t",
         Dtype::I32 => "int32_t",
+        Dtype::F64 => "double",
+        Dtype::C32 => "Complex32",
+        Dtype::C64 => "Complex64",
     }
 }
 
 /// The problem's matrices, D last.
 fn matrices(problem: &Problem) -> Vec<Value> {
     let buffers = [
-        ("a", Buffer::A, ["M", "K"]),
-        ("b", Buffer::B, ["K", "N"]),
-        ("c", Buffer::C, ["M", "N"]),
-        ("bias", Buffer::Bias, ["M", "1"]),
-        ("d", Buffer::D, ["M", "N"]),
+        Buffer::A,
+        Buffer::B,
+        Buffer::C,
+        Buffer::AScales,
+        Buffer::BScales,
+        Buffer::AuxInput,
+        Buffer::Bias,
+        Buffer::D,
     ];
-    let describe = |(name, buffer, [rows, columns]): (&str, Buffer, [&str; 2])| {
-        let matrix = problem.matrix(buffer)?;
-        let layout = matrix.layout;
-        let (down, across) =
-            if layout.order == Order::RowMajor { (layout.ld, 1) } else { (1, layout.ld) };
-        let batch_step = if matrix.batches > 1 { layout.batch_stride } else { 0 };
-        Some(json!({
-            "name": name,
-            "type": c_type(layout.dtype),
-            "shape": [rows, columns, down, across],
-            "batches": matrix.batches,
-            "batch_step": batch_step,
-            "offset": layout.offset,
-        }))
+    buffers.into_iter().filter_map(|buffer| matrix(problem, buffer)).collect()
+}
+
+/// The outputs that are compared with a control, each with the function of `control.cu.j2` for that.
+fn controlled(problem: &Problem) -> Vec<Value> {
+    let describe = |(buffer, _, likeness)| {
+        let mut output = matrix(problem, buffer)?;
+        (output["likeness"], output["typical"]) = match likeness {
+            Likeness::Equal => (json!("equal"), Value::Null),
+            Likeness::Mask { .. } => (json!("same_bits"), Value::Null),
+            Likeness::Rounded { typical } => (json!("close_to"), json!(typical)),
+        };
+        Some(output)
     };
-    buffers.into_iter().filter_map(describe).collect()
+    problem.controlled().filter_map(describe).collect()
+}
+
+fn matrix(problem: &Problem, buffer: Buffer) -> Option<Value> {
+    let matrix = problem.matrix(buffer)?;
+    let [rows, columns] = match buffer {
+        Buffer::A => ["M", "K"].map(Value::from),
+        Buffer::B => ["K", "N"].map(Value::from),
+        Buffer::C | Buffer::D => ["M", "N"].map(Value::from),
+        Buffer::Bias => ["M", "1"].map(Value::from),
+        _ => [matrix.rows, matrix.columns].map(Value::from),
+    };
+    let layout = matrix.layout;
+    let (down, across) =
+        if layout.order == Order::RowMajor { (layout.ld, 1) } else { (1, layout.ld) };
+    let batch_step = if matrix.batches > 1 { layout.batch_stride } else { 0 };
+    Some(json!({
+        "name": buffer.name(),
+        "type": c_type(layout.dtype),
+        "shape": [rows, columns, down, across],
+        "batches": matrix.batches,
+        "batch_step": batch_step,
+        "offset": layout.offset,
+    }))
 }
 
 /// The formulas that the worker fills its inputs with, as host code: never an edited copy.
 fn input_formulas(problem: &Problem, inputs: &Inputs) -> anyhow::Result<String> {
     let (lines, _) = source::read(&Sources::default(), "inputs.cuh", &[].into())?;
     let mut wanted = BTreeSet::from(["Inputs".to_owned()]);
-    if problem.c != Addend::None || problem.bias.is_some() {
-        wanted.insert("addend".into());
-    }
+    let formulas = [
+        ("addend", problem.c != Addend::None || problem.bias.is_some()),
+        ("scale_factor", problem.extras.scales.is_some()),
+        ("aux_element", problem.extras.reads_aux()),
+        ("imaginary", problem.d.dtype.parts() > 1),
+    ];
+    wanted.extend(formulas.iter().filter(|it| it.1).map(|it| it.0.to_owned()));
     let mut text = source::used(&source::items(&lines), wanted).replace("__host__ __device__ ", "");
     if (inputs.a_step, inputs.b_step) == (1, 1) {
         // Inputs that are not thinned keep every term, so the test for that can go.

@@ -229,6 +229,52 @@ fn a_library_call_is_checked_exactly_and_again_in_fp64() {
     }
 }
 
+fn library_call(params: &str, failure: Failure, burst: u32) -> Example {
+    example("cublaslt", params, failure).pinned().under(|it| it.burst = burst)
+}
+
+#[test]
+fn an_output_with_no_exact_reference_is_compared_with_a_control() {
+    let call = |more: &str, burst| {
+        let params = format!("input=fp16 output=fp16 m=35 n=3 k=40 workspace=64 {more}");
+        library_call(&params, wrong(), burst).build_on_fake()
+    };
+    let gelu = call("epilogue=gelu-aux-bias aux_pad=1", 1);
+    gelu.check("none", 0, [0, 5], 0);
+    assert!(gelu.check("race", 4, [3, 5], 1).contains("aux[0, 0, 0] is"));
+    assert!(gelu.check("wrong", 0, [5, 5], 1).contains("before GELU"));
+    let mask = call("epilogue=relu-aux c=in-place beta=1", 3);
+    mask.check("none", 0, [0, 5], 0);
+    for program in [gelu, mask] {
+        assert!(program.check("no-aux", 0, [5, 5], 1).contains("in the control"));
+        assert!(program.check("outside", 0, [5, 5], 1).contains("a write went outside aux"));
+    }
+}
+
+#[test]
+fn arrays_of_pointers_lead_to_each_matrix() {
+    let params = "input=fp16 output=fp32 m=9 n=5 k=7 batch=3 pointer_arrays=1 b_shared=1";
+    let program = library_call(params, wrong(), 2).build_on_fake();
+    program.check("none", 0, [0, 5], 0);
+    program.check("wrong", 0, [5, 5], 1);
+}
+
+#[test]
+fn scales_gradients_and_wide_types_build() {
+    let fp8 = "input=e4m3 a_transposed=1 output";
+    for (params, failure, burst) in [
+        (format!("{fp8}=bf16 scales=outer-vectors epilogue=gelu-bias"), wrong(), 2),
+        (format!("{fp8}=fp32 scales=vec32"), wrong(), 1),
+        (format!("{fp8}=e4m3 c=separate epilogue=gelu-aux amax=both"), fault(), 2),
+        ("input=bf16 output=bf16 epilogue=drelu-bgrad batch=2".into(), wrong(), 2),
+        ("input=fp64 output=fp64 compute=64f epilogue=gelu".into(), wrong(), 1),
+        ("input=complex-fp64 output=complex-fp64 compute=64f c=in-place beta=2".into(), wrong(), 1),
+        ("input=complex-fp32 output=complex-fp32".into(), fault(), 1),
+    ] {
+        library_call(&format!("m=32 n=16 k=256 {params}"), failure, burst).build();
+    }
+}
+
 #[test]
 fn the_algorithm_is_chosen_as_the_worker_chooses_it() {
     let call = |more: &str| {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::api::{Algo, Api, Capability, Descriptor, Handle, HeuristicResult, LtError};
-use crate::recipe::{AlgoConfig, Algorithm, LtMatmul, Problem};
+use crate::recipe::{AlgoConfig, Algorithm, Buffer, LtMatmul, Problem};
 
 /// Most changes name a kernel that does not exist, and a check takes microseconds.
 const ATTEMPTS: usize = 24;
@@ -62,10 +62,8 @@ impl Described {
             layouts: [a?, b?, c?, d?],
             offers: Vec::new(),
         };
-        if problem.bias.is_some() {
-            // The heuristics read only its alignment.
-            described.point_at_bias(1024)?;
-        }
+        // The heuristics read only their alignment.
+        described.point_at(|_| 1024)?;
         described.offers = match described.heuristics() {
             Err(LtError::Refused(_)) => Vec::new(),
             offers => offers?,
@@ -79,9 +77,10 @@ impl Described {
         (&self.problem, &self.call, self.workspace_bytes) == (problem, &call, workspace_bytes)
     }
 
-    pub fn point_at_bias(&self, address: u64) -> Result<(), LtError> {
-        let key = LtMatmul::BIAS_POINTER;
-        self.operation.set(key.name, key.value, address as i64, size_of::<u64>())
+    pub fn point_at(&self, address: impl Fn(Buffer) -> u64) -> Result<(), LtError> {
+        LtMatmul::pointed_to(&self.problem).try_for_each(|(buffer, key)| {
+            self.operation.set(key.name, key.value, address(buffer) as i64, size_of::<u64>())
+        })
     }
 
     fn heuristics(&self) -> Result<Vec<Choice>, LtError> {
@@ -170,6 +169,9 @@ impl Described {
         if result.workspace_bytes as u64 > self.workspace_bytes {
             return Err(refused("the algorithm needs a larger workspace"));
         }
+        if call.pointer_arrays && api.capability(&algo, Capability::PointerArrays)? == 0 {
+            return Err(refused("the algorithm takes no arrays of pointers"));
+        }
         // The check sees strides, but no addresses.
         use Capability::{AlignmentA, AlignmentB, AlignmentC, AlignmentD};
         for (layout, needed) in layouts.iter().zip([AlignmentA, AlignmentB, AlignmentC, AlignmentD])
@@ -208,7 +210,9 @@ impl Range {
     fn of(described: &Described, base: &Choice) -> Result<Range, LtError> {
         let Described { api, problem, call, .. } = described;
         let capability = |capability| api.capability(&base.algo, capability);
-        let splits = call.allow_split_k && capability(Capability::SplitK)? != 0;
+        // Nothing says which schemes of reduction go with an auxiliary output, a gradient or scales.
+        let may_split = call.allow_split_k && problem.extras.is_none();
+        let splits = may_split && capability(Capability::SplitK)? != 0;
         let mut schemes = if splits { capability(Capability::Reductions)? } else { 0 };
         if problem.relu {
             // Nothing says that sums kept in the output are left unclamped until the last.

@@ -103,6 +103,7 @@ pub enum Capability {
     AlignmentB = 17,
     AlignmentC = 18,
     AlignmentD = 19,
+    PointerArrays = 21,
 }
 
 /// A descriptor of an operation, a layout or preferences.

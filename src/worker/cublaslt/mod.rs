@@ -13,7 +13,7 @@ pub use api::LtError;
 
 use crate::case::Invalid;
 use crate::error::CannotRun;
-use crate::recipe::{Addend, AlgoConfig, Dtype, LtMatmul, Problem};
+use crate::recipe::{Addend, AlgoConfig, Buffer, Dtype, LtMatmul, Problem};
 use algorithms::{Choice, Described};
 use api::{Api, Handle};
 
@@ -29,17 +29,6 @@ pub struct Library {
 pub struct Prepared {
     described: Rc<Described>,
     choice: Choice,
-}
-
-/// Device addresses of first elements. Those that the problem has no buffer for are not read.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pointers {
-    pub a: u64,
-    pub b: u64,
-    pub c: u64,
-    pub d: u64,
-    pub bias: u64,
-    pub workspace: u64,
 }
 
 impl Prepared {
@@ -92,24 +81,24 @@ impl Library {
     /// stem from a fault of an earlier call: look at the stream before believing it.
     ///
     /// # Safety
+    /// `address` gives each buffer's first element, or its array of those if the call takes arrays.
     /// The buffers are as large as the problem and the workspace say, lie `Layout::offset` past a
     /// 256-byte boundary, and stay allocated until the call has run. `stream` is live.
     pub unsafe fn enqueue(
         &self,
         prepared: &Prepared,
-        pointers: &Pointers,
+        address: impl Fn(Buffer) -> u64,
         stream: CUstream,
     ) -> Result<(), LtError> {
         let Described { problem, call, workspace_bytes, operation, layouts, .. } =
             &*prepared.described;
-        if problem.bias.is_some() {
-            prepared.described.point_at_bias(pointers.bias)?;
-        }
+        prepared.described.point_at(&address)?;
         let [alpha, beta] =
             [problem.alpha, problem.beta].map(|it| scalar(it, call.scale_type(problem)));
         let [a_layout, b_layout, c_layout, d_layout] = layouts.each_ref().map(|layout| layout.raw);
-        let c = if matches!(problem.c, Addend::Separate(_)) { pointers.c } else { pointers.d };
-        let workspace = if *workspace_bytes == 0 { 0 } else { pointers.workspace };
+        let c = if matches!(problem.c, Addend::Separate(_)) { Buffer::C } else { Buffer::D };
+        let [a, b, c, d] = [Buffer::A, Buffer::B, c, Buffer::D].map(&address);
+        let workspace = if *workspace_bytes == 0 { 0 } else { address(Buffer::Scratch(0)) };
         // SAFETY: the descriptors are live, the scalars are read before it returns, and the caller
         // answers for the device memory and the stream.
         let status = unsafe {
@@ -117,14 +106,14 @@ impl Library {
                 self.handle,
                 operation.raw,
                 (&raw const alpha).cast(),
-                pointers.a,
+                a,
                 a_layout,
-                pointers.b,
+                b,
                 b_layout,
                 (&raw const beta).cast(),
                 c,
                 c_layout,
-                pointers.d,
+                d,
                 d_layout,
                 &prepared.choice.algo,
                 workspace,
@@ -142,15 +131,16 @@ impl Library {
     }
 }
 
-/// A small whole number in the scale type, in the low bytes.
-fn scalar(value: i32, dtype: Dtype) -> u32 {
+/// A small whole number in the scale type, in the low bytes. An imaginary part is 0.
+fn scalar(value: i32, dtype: Dtype) -> u128 {
     let single = (value as f32).to_bits();
-    match dtype {
+    u128::from(match dtype {
+        Dtype::F64 | Dtype::C64 => return f64::from(value).to_bits().into(),
         Dtype::I32 => value as u32,
         // The sign stays, the exponent's bias goes from 127 to 15, and 13 zero bits drop.
         Dtype::F16 if value != 0 => single >> 31 << 15 | (((single << 1) >> 14) - (112 << 10)),
         _ => single,
-    }
+    })
 }
 
 #[cfg(test)]

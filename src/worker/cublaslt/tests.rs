@@ -33,15 +33,16 @@ fn prepare(
 /// Alpha, beta, C, the bias, the algorithm's hidden setting and the count of heuristic queries.
 fn run(library: &Library, prepared: &Prepared) -> Result<[u64; 6], LtError> {
     let mut record = [0; 6];
-    let pointers = Pointers {
-        c: 3,
-        d: 4,
-        bias: 5,
-        workspace: record.as_mut_ptr() as u64,
-        ..Pointers::default()
+    let workspace = record.as_mut_ptr() as u64;
+    let address = |buffer| match buffer {
+        Buffer::C => 3,
+        Buffer::D => 4,
+        Buffer::Bias => 5,
+        Buffer::Scratch(0) => workspace,
+        _ => 0,
     };
     // SAFETY: the fake touches only the workspace, in which it writes six words.
-    unsafe { library.enqueue(prepared, &pointers, ptr::null_mut()) }.map(|()| record)
+    unsafe { library.enqueue(prepared, address, ptr::null_mut()) }.map(|()| record)
 }
 
 #[test]
@@ -64,6 +65,7 @@ fn a_call_gets_its_scalars_and_addresses() {
     assert_eq!(run(&library, &prepared).unwrap()[..4], [0x4200, 0xbc00, 4, 5]);
     assert_eq!([Dtype::F16, Dtype::F32, Dtype::I32].map(|dtype| scalar(0, dtype)), [0; 3]);
     assert_eq!([Dtype::F32, Dtype::I32].map(|dtype| scalar(1, dtype)), [0x3f80_0000, 1]);
+    assert_eq!([Dtype::C32, Dtype::C64].map(|dtype| scalar(2, dtype)), [1 << 30, 1 << 62]);
 }
 
 #[test]

@@ -109,6 +109,7 @@ pub fn workarounds(params: &Params) -> Vec<Remedy> {
         ("no split-K", true, choose_again(splits_k).with("no_split_k", 1_u32)),
         ("CUBLAS_COMPUTE_32F_PEDANTIC", !is_pedantic, pedantic("32f-pedantic")),
         ("CUBLAS_COMPUTE_32I_PEDANTIC", !is_pedantic, pedantic("32i-pedantic")),
+        ("CUBLAS_COMPUTE_64F_PEDANTIC", !is_pedantic, pedantic("64f-pedantic")),
         ("NVIDIA_TF32_OVERRIDE=0", true, choose_again(types.may_use_tf32()).with("no_tf32", 1_u32)),
         (
             "no workspace",

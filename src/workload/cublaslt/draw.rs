@@ -2,10 +2,12 @@
 //!
 //! Half of the blind calls are plain: fp16, bf16 or TF32, packed and aligned, with a 32 MiB workspace. The
 //! other half vary everything. Sides are log-uniform, and are then cut down until the call is cheap.
+//! One call in ten also has a [`Specialty`].
 
 use arbitrary::Unstructured;
 use fastrand::Rng;
 
+use super::specialty::Specialty;
 use super::types::Types;
 use super::{checked, problem, unpinned};
 use crate::case::{Invalid, Params};
@@ -52,11 +54,11 @@ pub fn rng(bytes: &mut Unstructured) -> Rng {
     Rng::with_seed(bytes.arbitrary().unwrap_or_default())
 }
 
-fn one_in(rng: &mut Rng, chances: u32) -> bool {
+pub(super) fn one_in(rng: &mut Rng, chances: u32) -> bool {
     rng.u32(..chances) == 0
 }
 
-fn weighted<T: Copy>(rng: &mut Rng, choices: &[(u32, T)]) -> T {
+pub(super) fn weighted<T: Copy>(rng: &mut Rng, choices: &[(u32, T)]) -> T {
     let mut left = rng.u32(..choices.iter().map(|choice| choice.0).sum::<u32>());
     let mut index = 0;
     while left >= choices[index].0 {
@@ -70,18 +72,28 @@ fn weighted<T: Copy>(rng: &mut Rng, choices: &[(u32, T)]) -> T {
 /// workspace. That is what programs run, and what reaches the newest kernels.
 pub fn blind(bytes: &mut Unstructured, device: &Device) -> Params {
     let rng = &mut rng(bytes);
+    // Drawn apart, so that a seed's other calls do not depend on the share of these.
+    let apart = &mut rng.clone().fork();
+    let is_special = one_in(apart, 10);
     loop {
         let plain = rng.bool();
-        if let Ok(params) = attempt(rng, plain, device) {
+        let specialty = is_special.then(|| Specialty::draw(apart, device));
+        if let Ok(params) = attempt(rng, plain, specialty, device) {
             return params;
         }
     }
 }
 
 /// Options are drawn apart from each other, and the few combinations that clash are drawn again.
-fn attempt(rng: &mut Rng, plain: bool, device: &Device) -> Result<Params, Invalid> {
+fn attempt(
+    rng: &mut Rng,
+    plain: bool,
+    specialty: Option<Specialty>,
+    device: &Device,
+) -> Result<Params, Invalid> {
     let table = if plain || rng.bool() { COMMON_TYPES } else { OTHER_TYPES };
-    let [input, output, compute] = weighted(rng, table);
+    let [input, output, compute] =
+        weighted(rng, specialty.and_then(Specialty::types).unwrap_or(table));
     let mut params = Params::default().with("input", input).with("output", output);
     params = params.with("compute", compute);
     if matches!(output, "e4m3" | "e5m2") {
@@ -96,7 +108,8 @@ fn attempt(rng: &mut Rng, plain: bool, device: &Device) -> Result<Params, Invali
     params = params.with("b_transposed", u32::from(!fixed && rng.bool()));
 
     let aligned = 16 / types.a.bytes();
-    let granule = if plain || rng.bool() { aligned } else { 1 << rng.u32(..aligned.ilog2()) };
+    let granule =
+        if plain || rng.bool() { aligned } else { 1 << rng.u32(..aligned.ilog2().max(1)) };
     let granule = granule.max(types.granule(types.a));
     let mut workspace = 32 * MIB;
     let mut batch = 1;
@@ -115,10 +128,20 @@ fn attempt(rng: &mut Rng, plain: bool, device: &Device) -> Result<Params, Invali
         }
         params = strides(rng, params, granule, batch);
     }
+    params = params.with("batch", batch);
+    if let Some(specialty) = specialty {
+        params = specialty.add(rng, params, &types);
+    }
     // Unless K can be split, a deep call takes milliseconds.
     let deep = plain || one_in(rng, if workspace >= 4 * MIB { 3 } else { 16 });
-    let [m, n, k] = shape(rng, &params, &types, granule, batch, deep);
-    params = params.with("m", m).with("n", n).with("k", k).with("batch", batch);
+    // Few of the kernels for a specialty can split it, and a control doubles the cost of a call.
+    let depth = match (specialty, deep) {
+        (Some(_), _) => Depth::Cheap,
+        (None, true) => Depth::Deep,
+        (None, false) => Depth::Shallow,
+    };
+    let [m, n, k] = shape(rng, &params, &types, granule, params.int("batch")?, depth);
+    params = params.with("m", m).with("n", n).with("k", k);
     checked(&params.with("workspace", workspace))
 }
 
@@ -155,6 +178,14 @@ fn strides(rng: &mut Rng, mut params: Params, granule: u32, batch: u32) -> Param
     params
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Depth {
+    Deep,
+    Shallow,
+    /// Shallower still, and with fewer products.
+    Cheap,
+}
+
 /// Log-uniform sides, cut down until the call is cheap enough to check thousands a second.
 fn shape(
     rng: &mut Rng,
@@ -162,14 +193,20 @@ fn shape(
     types: &Types,
     granule: u32,
     batch: u32,
-    deep: bool,
+    depth: Depth,
 ) -> [u32; 3] {
     let slow = matches!(types.compute, Compute::F32Pedantic | Compute::F16Pedantic)
-        || matches!((types.compute, types.a), (Compute::F32, Dtype::F32 | Dtype::I8));
+        || matches!((types.compute, types.a), (Compute::F32, Dtype::F32 | Dtype::I8))
+        || types.a.bytes() > 4;
     let products: u64 = match (slow, granule * types.a.bytes() >= 16) {
         (true, _) => 1 << 29,
         (false, false) => 1 << 31,
         (false, true) => 1 << 33,
+    };
+    let (products, most_k) = match depth {
+        Depth::Deep => (products, DEEP_K),
+        Depth::Shallow => (products, SHALLOW_K),
+        Depth::Cheap => (products / 4, SHALLOW_K / 4),
     };
     let (input_mib, output_mib) = weighted(rng, &[(14, (32, 2)), (1, (128, 2)), (1, (32, 16))]);
 
@@ -182,8 +219,8 @@ fn shape(
         by_rows("a") || !by_rows("b"),
     ];
     let units = contiguous.map(|contiguous| if contiguous || rng.bool() { granule } else { 1 });
-    let least_k: u32 = if deep && rng.bool() { 1024 } else { 1 };
-    let ranges = [(1, MAX_SIDE), (1, MAX_SIDE), (least_k, if deep { DEEP_K } else { SHALLOW_K })];
+    let least_k: u32 = if depth == Depth::Deep && rng.bool() { 1024 } else { 1 };
+    let ranges = [(1, MAX_SIDE), (1, MAX_SIDE), (least_k, most_k)];
     let mut sides = [0, 1, 2].map(|side| {
         let (unit, (min, max)) = (units[side], ranges[side]);
         unit * log_uniform(rng, min.div_ceil(unit), max / unit)
@@ -280,12 +317,13 @@ mod tests {
             .filter(|(name, value)| !seen.contains(&(*name, value)))
             .map(|(name, value)| format!("{name}={value}"))
             .collect();
-        assert_eq!(unseen, ["compute=32i-pedantic"]);
+        assert_eq!(unseen, ["scales=vec32", "compute=32i-pedantic"]);
 
         let count = |holds: fn(&Problem) -> bool| problems.iter().filter(|it| holds(it)).count();
         assert!(count(|it| it.c == Addend::None && it.bias.is_none() && it.batch == 1) > 1500);
         assert!(count(|it| it.k > 10_000 && it.m < 512 && it.n < 512) > 400);
         assert!(count(|it| it.k > 250_000) > 10);
+        assert!((150..300).contains(&count(Problem::needs_control)));
         let residues: HashSet<_> =
             problems.iter().filter(|it| it.k > 1000).map(|it| it.k % 64).collect();
         assert_eq!(residues.len(), 64);

@@ -2,8 +2,10 @@
 
 mod choice;
 mod draw;
+mod extras;
 mod log;
 mod problem;
+mod specialty;
 mod types;
 
 use std::collections::BTreeMap;
@@ -26,13 +28,19 @@ pub struct CublasLt;
 const MAX_ELEMENTS: i64 = i32::MAX as i64;
 const MAX_WORKSPACE: i64 = 1 << 30;
 const FLAG: &[i64] = &[0, 1];
+const CONJUGATES: [(&str, [bool; 2]); 4] = extras::either("a", "b");
 const ORDERS: &[&str] = &["column", "row"];
 
 /// Layouts are stated as what they add to a packed matrix, so that they stay valid as it shrinks:
 /// `pad` to the leading dimension, `gap` to the batch stride and `offset` to an aligned address.
+/// `aux_pad` counts the granules by which that leading dimension must go.
 const KNOBS: &[Knob] = &[
     Knob::size("batch", 1, MAX_ELEMENTS),
-    Knob::names("epilogue", &["none", "bias", "relu", "relu-bias"]),
+    Knob::names("epilogue", extras::EPILOGUES),
+    Knob::names("amax", &types::names(&extras::AMAXES)),
+    Knob::names("scales", &types::names(&extras::SCALES)),
+    Knob::ints("pointer_arrays", FLAG),
+    Knob::names("conjugated", &types::names(&CONJUGATES)),
     Knob::ints("beta", &[0, 1, -1, 2]),
     Knob::names("c", &["none", "separate", "in-place"]),
     Knob::ints("alpha", &[1, -1, 2, 3]),
@@ -42,6 +50,7 @@ const KNOBS: &[Knob] = &[
     Knob::names("input", &types::names(&types::INPUTS)),
     Knob::names("output", &types::names(&types::OUTPUTS)),
     Knob::names("c_for_fp8", &types::names(&types::FP8_ADDENDS)),
+    Knob::names("aux_type", &["d", "c"]),
     Knob::size("m", 1, MAX_ELEMENTS),
     Knob::size("n", 1, MAX_ELEMENTS),
     Knob::size("k", 1, MAX_ELEMENTS),
@@ -62,6 +71,7 @@ const KNOBS: &[Knob] = &[
     Knob::size("b_pad", 0, MAX_ELEMENTS),
     Knob::size("c_pad", 0, MAX_ELEMENTS),
     Knob::size("d_pad", 0, MAX_ELEMENTS),
+    Knob::size("aux_pad", 0, MAX_ELEMENTS),
     Knob::size("a_gap", 0, MAX_ELEMENTS),
     Knob::size("b_gap", 0, MAX_ELEMENTS),
     Knob::size("c_gap", 0, MAX_ELEMENTS),
@@ -88,11 +98,16 @@ fn flag(params: &Params, name: &str) -> bool {
     params.int::<i64>(name) == Ok(1)
 }
 
-/// `params` with every knob, if they describe a call that some GPU could check exactly.
+/// `params` with every knob, if they describe a call that some GPU could check.
 fn checked(params: &Params) -> Result<Params, Invalid> {
     let params = super::knob::complete(KNOBS, params)?;
     problem::of(&params)?.validate()?;
     Ok(params)
+}
+
+/// Whether some output of the call has no exact reference.
+pub fn needs_control(params: &Params) -> bool {
+    checked(params).and_then(|params| problem::of(&params)).is_ok_and(|it| it.needs_control())
 }
 
 impl Workload for CublasLt {
@@ -128,6 +143,8 @@ impl Workload for CublasLt {
             compute: types.compute,
             fast_accumulation: types.is_fp8() && flag(params, "fast_accumulation"),
             stated_orders: ["a", "b"].map(|matrix| problem::stated_order(params, matrix)),
+            conjugated: problem::conjugated(params, &types)?,
+            pointer_arrays: flag(params, "pointer_arrays"),
             // A program takes its target from the count that the driver reports to it.
             sm_count_target: params.int::<u32>("sm_count_target")?.min(device.sms),
             allow_split_k: !flag(params, "no_split_k"),

@@ -1,8 +1,8 @@
 //! From parameters to the problem that a call computes. Nothing here depends on the algorithm, so
 //! choosing, pinning or shrinking that changes neither the inputs nor what is exact.
 
-use super::flag;
-use super::types::Types;
+use super::types::{Types, named};
+use super::{CONJUGATES, extras, flag};
 use crate::case::{Invalid, Params};
 use crate::recipe::{Addend, Dtype, Layout, Order, Problem};
 
@@ -21,6 +21,23 @@ pub fn order(params: &Params, matrix: &str) -> Order {
         (Order::RowMajor, false) | (Order::ColumnMajor, true) => Order::RowMajor,
         _ => Order::ColumnMajor,
     }
+}
+
+/// Whether A and B are conjugated, which only a transposed complex matrix can be.
+pub fn conjugated(params: &Params, types: &Types) -> Result<[bool; 2], Invalid> {
+    let [a, b] = named(params, "conjugated", &CONJUGATES)?;
+    if a || b {
+        let by_columns = |matrix| stated_order(params, matrix) == Order::ColumnMajor;
+        let is_transposed = [(a, "a_transposed"), (b, "b_transposed")]
+            .iter()
+            .all(|&(conjugated, transposed)| !conjugated || flag(params, transposed));
+        let is_one_order = by_columns("a") == by_columns("d") && by_columns("b") == by_columns("d");
+        Invalid::unless(
+            types.is_complex() && is_transposed && is_one_order,
+            "a conjugated matrix must be complex, transposed and in the order of the others",
+        )?;
+    }
+    Ok([a, b])
 }
 
 fn layout(
@@ -42,7 +59,12 @@ fn layout(
         let gap = knob("gap")?;
         ld.checked_mul(outer).and_then(|packed| packed.checked_add(gap)).ok_or_else(too_large)?
     };
-    let offset = knob("offset")?;
+    let (batch_stride, offset) = if flag(params, "pointer_arrays") {
+        // The library cannot see how the addresses in an array are aligned, so they are as well as can be.
+        (batch_stride.checked_next_multiple_of(256 / dtype.bytes()).ok_or_else(too_large)?, 0)
+    } else {
+        (batch_stride, knob("offset")?)
+    };
     Invalid::unless(
         (inner | ld | batch_stride | offset).is_multiple_of(types.granule(dtype)),
         "fp8 matrices must go by 16 bytes, and int8 ones by 4 elements",
@@ -70,8 +92,16 @@ pub fn of(params: &Params) -> Result<Problem, Invalid> {
     )?;
     let epilogue = params.name("epilogue")?;
     Invalid::unless(
-        epilogue == "none" || (types.a != Dtype::I8 && d.order == Order::ColumnMajor),
-        "an epilogue needs floating-point inputs and a column-major output",
+        epilogue == "none"
+            || (types.a != Dtype::I8 && !types.is_complex() && d.order == Order::ColumnMajor),
+        "an epilogue needs real floating-point inputs and a column-major output",
+    )?;
+    conjugated(params, &types)?;
+    let extras = extras::of(params, &types)?;
+    Invalid::unless(
+        !flag(params, "pointer_arrays")
+            || (params.int("batch") != Ok(1) && epilogue == "none" && extras.is_none()),
+        "arrays of pointers need a batch, and go with no epilogue, scales or amax",
     )?;
     Ok(Problem {
         m,
@@ -87,6 +117,7 @@ pub fn of(params: &Params) -> Result<Problem, Invalid> {
         beta,
         relu: epilogue.starts_with("relu"),
         exact_limit: types.exact_limit(),
+        extras,
     })
 }
 
@@ -130,6 +161,12 @@ mod tests {
             (typed("e4m3", "e4m3", "32f"), "separate C"),
             (typed("int8", "int32", "32i").with("alpha", 2_u32), "0 or 1"),
             (typed("int8", "int8", "32i").with("epilogue", "relu"), "epilogue"),
+            (typed("complex-fp32", "complex-fp32", "32f").with("epilogue", "bias"), "epilogue"),
+            (typed("complex-fp64", "complex-fp64", "64f").with("conjugated", "a"), "transposed"),
+            (typed("fp16", "fp16", "32f").with("scales", "outer-vectors"), "fp8 inputs"),
+            (typed("e4m3", "bf16", "32f").with("scales", "vec128").with("n", 6_u32), "by 4"),
+            (typed("e4m3", "bf16", "32f").with("amax", "d"), "amax"),
+            (typed("fp16", "fp16", "32f").with("pointer_arrays", 1_u32), "need a batch"),
             (
                 typed("fp16", "fp16", "32f").with("epilogue", "bias").with("d_order", "row"),
                 "epilogue",

@@ -7,9 +7,9 @@
 use crate::case::{Invalid, Params};
 use crate::device::Device;
 use crate::recipe::{Compute, Dtype};
-use Dtype::{Bf16, E4m3, E5m2, F16, F32, I8, I32};
+use Dtype::{Bf16, C32, C64, E4m3, E5m2, F16, F32, F64, I8, I32};
 
-pub const COMPUTES: [(&str, Compute); 9] = [
+pub const COMPUTES: [(&str, Compute); 11] = [
     ("32f", Compute::F32),
     ("tf32", Compute::Tf32),
     ("32f-pedantic", Compute::F32Pedantic),
@@ -19,10 +19,12 @@ pub const COMPUTES: [(&str, Compute); 9] = [
     ("16f-pedantic", Compute::F16Pedantic),
     ("32i", Compute::I32),
     ("32i-pedantic", Compute::I32Pedantic),
+    ("64f", Compute::F64),
+    ("64f-pedantic", Compute::F64Pedantic),
 ];
 
 /// The types of A and B.
-pub const INPUTS: [(&str, [Dtype; 2]); 7] = [
+pub const INPUTS: [(&str, [Dtype; 2]); 10] = [
     ("fp16", [F16, F16]),
     ("bf16", [Bf16, Bf16]),
     ("fp32", [F32, F32]),
@@ -30,9 +32,12 @@ pub const INPUTS: [(&str, [Dtype; 2]); 7] = [
     ("e4m3-e5m2", [E4m3, E5m2]),
     ("e5m2-e4m3", [E5m2, E4m3]),
     ("int8", [I8, I8]),
+    ("fp64", [F64, F64]),
+    ("complex-fp32", [C32, C32]),
+    ("complex-fp64", [C64, C64]),
 ];
 
-pub const OUTPUTS: [(&str, Dtype); 7] = [
+pub const OUTPUTS: [(&str, Dtype); 10] = [
     ("fp32", F32),
     ("fp16", F16),
     ("bf16", Bf16),
@@ -40,6 +45,9 @@ pub const OUTPUTS: [(&str, Dtype); 7] = [
     ("e5m2", E5m2),
     ("int32", I32),
     ("int8", I8),
+    ("fp64", F64),
+    ("complex-fp32", C32),
+    ("complex-fp64", C64),
 ];
 
 /// The type of C where D is fp8. Everywhere else C has D's type.
@@ -58,7 +66,7 @@ pub const fn names<T, const N: usize>(table: &[(&'static str, T); N]) -> [&'stat
     names
 }
 
-fn named<T: Copy>(params: &Params, knob: &str, table: &[(&str, T)]) -> Result<T, Invalid> {
+pub fn named<T: Copy>(params: &Params, knob: &str, table: &[(&str, T)]) -> Result<T, Invalid> {
     let name = params.name(knob)?;
     let entry = table.iter().find(|entry| entry.0 == name);
     entry.map(|entry| entry.1).ok_or_else(|| Invalid(format!("`{knob}` cannot be {name}")))
@@ -93,16 +101,26 @@ impl Types {
                 matches!(d, F32 | F16 | Bf16 | E4m3) || (d == E5m2 && a != b)
             }
             Compute::F32 | Compute::F32Pedantic => {
-                matches!((a, d), (F16, F16) | (Bf16, Bf16) | (F32 | F16 | Bf16 | I8, F32))
+                matches!(
+                    (a, d),
+                    (F16, F16) | (Bf16, Bf16) | (F32 | F16 | Bf16 | I8, F32) | (C32, C32)
+                )
             }
-            Compute::Tf32 | Compute::F32FastF16 | Compute::F32FastBf16 => (a, d) == (F32, F32),
+            Compute::Tf32 | Compute::F32FastF16 | Compute::F32FastBf16 => {
+                matches!((a, d), (F32, F32) | (C32, C32))
+            }
+            Compute::F64 | Compute::F64Pedantic => matches!((a, d), (F64, F64) | (C64, C64)),
             Compute::F16 | Compute::F16Pedantic => (a, d) == (F16, F16),
             Compute::I32 | Compute::I32Pedantic => matches!((a, d), (I8, I32 | I8)),
         }
     }
 
     pub fn is_fp8(&self) -> bool {
-        matches!(self.a, E4m3 | E5m2)
+        self.a.is_fp8()
+    }
+
+    pub fn is_complex(&self) -> bool {
+        self.a.parts() > 1
     }
 
     pub fn runs_on(&self, device: &Device) -> bool {

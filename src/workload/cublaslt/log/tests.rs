@@ -1,6 +1,8 @@
 use super::*;
 use crate::error::Exit;
-use crate::recipe::{Addend, AlgoConfig, Algorithm, Compute, Dtype, LtMatmul, Order, Problem};
+use crate::recipe::{
+    Addend, AlgoConfig, Algorithm, Buffer, Compute, Dtype, LtMatmul, Order, Problem,
+};
 use crate::workload::cublaslt::spelled_out;
 
 const SAMPLE: &str = include_str!("../../../../tests/fixtures/cublaslt/pytorch-h200-13.1.log");
@@ -168,13 +170,93 @@ fn shared_and_interleaved_batches_replay() {
     assert_eq!((problem.batch, strides), (8, [0, 512 * 100 + 64, 30_000]));
 }
 
+/// Every attribute that the replay of `line` sets by name, or to a number, as a log has it.
+fn set_by_replay(line: &str) -> Vec<String> {
+    let (problem, call) = replayed(line);
+    let layouts = call.layouts(&problem).into_iter().flat_map(|layout| layout.attributes);
+    let attributes = call.operation(&problem).into_iter().chain(layouts);
+    attributes.map(|set| set.symbol.map_or(set.value.to_string(), String::from)).collect()
+}
+
+#[test]
+fn the_calls_of_inference_replay_with_their_epilogues_scales_and_types() {
+    let text = include_str!("../../../../tests/fixtures/cublaslt/pytorch-inference-h100-13.1.log");
+    let log = read(text);
+    assert_eq!((log.calls, log.cases.len(), log.skipped.len()), (8, 8, 0));
+    let option = regex::Regex::new(r"(?:epilogue|ScaleMode)=(\w+)").unwrap();
+    for line in text.lines() {
+        let set = set_by_replay(line);
+        for logged in option.captures_iter(line) {
+            assert!(set.iter().any(|name| name.ends_with(&logged[1])), "{set:?}: {line}");
+        }
+        let (problem, call) = replayed(line);
+        assert!(
+            line.contains(&format!("scaleType={}", &call.scale_type(&problem).cuda().name[5..]))
+        );
+    }
+    let slacks = Vec::from_iter(text.lines().map(|line| replayed(line).0.slack()));
+    let exact = Some(0.0);
+    assert_eq!(slacks, [Some(0.25), exact, exact, exact, None, exact, None, None]);
+}
+
+#[test]
+fn each_epilogue_replays_as_itself_and_has_all_its_outputs_checked() {
+    use Buffer::{AuxOutput, BiasGradient, D};
+    for (name, controlled) in [
+        ("GELU", &[D][..]),
+        ("GELU_BIAS", &[D]),
+        ("GELU_AUX", &[D, AuxOutput]),
+        ("GELU_AUX_BIAS", &[D, AuxOutput]),
+        ("RELU_AUX", &[AuxOutput]),
+        ("RELU_AUX_BIAS", &[AuxOutput]),
+        ("DRELU", &[D]),
+        ("DRELU_BGRAD", &[D, BiasGradient]),
+        ("DGELU", &[D]),
+        ("DGELU_BGRAD", &[D, BiasGradient]),
+        ("BGRADA", &[BiasGradient]),
+        ("BGRADB", &[BiasGradient]),
+    ] {
+        let epilogue = format!("epilogue=EPILOGUE_{name} epilogueAuxLd=640 smCountTarget");
+        let line = edited(4, &[("smCountTarget", &epilogue)]);
+        let (problem, set) = (replayed(&line).0, set_by_replay(&line));
+        assert_eq!(set[0], format!("CUBLASLT_EPILOGUE_{name}"));
+        assert_eq!(Vec::from_iter(problem.controlled().map(|it| it.0)), controlled, "{name}");
+        let has_aux = name.contains("AUX") || name.starts_with('D');
+        assert_eq!(set.windows(2).any(|pair| pair == ["640", "64000"]), has_aux, "{set:?}");
+        if let Some(gradient) = problem.matrix(BiasGradient) {
+            assert_eq!(gradient.rows, if name == "BGRADB" { 100 } else { 300 });
+            assert!(set.contains(&gradient.layout.batch_stride.to_string()), "{set:?}");
+        }
+    }
+}
+
+#[test]
+fn arrays_of_pointers_conjugates_and_amaxes_replay() {
+    let arrays = edited(4, &[("batchCount=8", "batchCount=8 batchMode=POINTER_ARRAY")]);
+    let (problem, call) = replayed(&arrays);
+    assert!(call.pointer_arrays && !problem.needs_control());
+    assert_eq!(call.layouts(&problem).map(|layout| layout.alignment), [256; 4]);
+    assert_eq!(set_by_replay(&arrays).iter().filter(|it| it.ends_with("_ARRAY")).count(), 4);
+
+    let conjugated = |dtype| set_by_replay(&edited(0, &[("R_32F", dtype), ("OP_T", "OP_C")]));
+    assert_eq!([&conjugated("C_32F")[0], &conjugated("R_32F")[0]], ["CUBLAS_OP_C", "CUBLAS_OP_T"]);
+
+    let options = "epilogue=EPILOGUE_GELU_AUX epilogueAuxLd=512 amaxDPointer=0x400 \
+                   epilogueAuxAmaxPointer=0x400 transa";
+    let fp8 = edited(5, &[("Ddesc=[type=R_16BF", "Ddesc=[type=R_8F_E4M3"), ("transa", options)]);
+    assert_eq!(replayed(&fp8).0.extras.amax, [true, true]);
+    let wide_aux = replayed(&fp8.replace("transa", "epilogueAuxDataType=14 transa")).0.extras;
+    assert_eq!((wide_aux.amax, wide_aux.aux.unwrap().dtype), ([true, false], Dtype::Bf16));
+}
+
 #[test]
 fn what_cannot_be_checked_is_skipped_with_its_reason() {
     for (index, edit, reason) in [
-        (3, ("EPILOGUE_BIAS", "EPILOGUE_GELU_BIAS"), "epilogue=EPILOGUE_GELU_BIAS"),
-        (5, ("transa", "aScaleMode=VEC32_UE8M0 transa"), "aScaleMode=VEC32_UE8M0"),
-        (0, ("R_32F", "R_64F"), "R_64F x R_64F"),
-        (4, ("batchCount=8", "batchCount=8 batchMode=POINTER_ARRAY"), "POINTER_ARRAY"),
+        (3, ("EPILOGUE_BIAS", "EPILOGUE_SWISH"), "epilogue=EPILOGUE_SWISH"),
+        (5, ("transa", "aScaleMode=VEC32_UE8M0 transa"), "VEC32_UE8M0 x SCALAR_32F"),
+        (5, ("transa", "dOutScaleMode=VEC32_UE8M0 transa"), "dOutScaleMode=VEC32_UE8M0"),
+        (0, ("R_32F", "R_4F_E2M1"), "R_4F_E2M1 x R_4F_E2M1"),
+        (4, ("=6400", "=6400 batchMode=POINTER_ARRAY"), "only some of the matrices"),
         (0, ("rows=2816 cols=32", "rows=2817 cols=32"), "disagree"),
         (0, ("ld=2816", "ld=2000000000"), "2^31"),
     ] {
@@ -216,7 +298,7 @@ fn a_log_with_no_usable_call_names_the_cause() {
         (error_line.into(), "level 1"),
         ((api_only + error_line).into(), "no `[Trace]` line"),
         ("loss=0.3\n".into(), "no `[Trace]` line"),
-        (edited(0, &[("R_32F", "C_32F")]).into(), "C_32F x C_32F"),
+        (edited(0, &[("R_32F", "C_8I")]).into(), "C_8I x C_8I"),
         (gzip, "is compressed"),
         (zstd::encode_all(SAMPLE.as_bytes(), 0).unwrap(), "is compressed"),
         (utf_16(u16::to_le_bytes), "is UTF-16"),

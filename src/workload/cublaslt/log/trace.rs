@@ -6,8 +6,9 @@ use std::str::FromStr;
 use super::enumerations::{CLUSTERS, Enumeration, INNER_SHAPES, REDUCTIONS, STAGES, TILES};
 use crate::case::{Invalid, Params};
 use crate::recipe::{AlgoConfig, Dtype};
+use crate::workload::cublaslt::extras::{AMAXES, EPILOGUES, SCALES, aux_granule};
 use crate::workload::cublaslt::types::{COMPUTES, FP8_ADDENDS, INPUTS, OUTPUTS, Types};
-use crate::workload::cublaslt::{MAX_WORKSPACE, checked, choice};
+use crate::workload::cublaslt::{CONJUGATES, MAX_WORKSPACE, checked, choice};
 
 /// The parts of a line that bear on its case, so that equal traces are repeats of one call.
 #[derive(Hash)]
@@ -46,7 +47,7 @@ fn damaged() -> Invalid {
 }
 
 fn unchecked(key: &str, value: &str) -> Invalid {
-    Invalid(format!("{key}={value} cannot be checked exactly"))
+    Invalid(format!("{key}={value} cannot be checked"))
 }
 
 impl<'a> Fields<'a> {
@@ -92,6 +93,11 @@ fn is(dtype: Dtype, logged: &str) -> bool {
     dtype.cuda().name.strip_prefix("CUDA_") == Some(logged)
 }
 
+/// Some versions log the type of a bias or an auxiliary matrix by its number.
+fn is_by_name_or_number(dtype: Dtype, logged: &str) -> bool {
+    is(dtype, logged) || logged.parse() == Ok(dtype.cuda().value)
+}
+
 impl<'a> TraceLine<'a> {
     /// `line` is what follows the function's name.
     pub fn parse(mut line: &'a str) -> Result<TraceLine<'a>, Invalid> {
@@ -126,6 +132,7 @@ impl<'a> TraceLine<'a> {
         let params = self.types()?;
         let types = Types::of(&params)?;
         let mut params = self.shape(self.operation(params, &types)?)?;
+        params = self.batch_mode(self.extras(params, &types)?)?;
         let separate = self.out_of_place || types.c != types.d;
         let [a, b, c, d] = self.matrices;
         params =
@@ -173,14 +180,13 @@ impl<'a> TraceLine<'a> {
     }
 
     fn operation(&self, mut params: Params, types: &Types) -> Result<Params, Invalid> {
-        let has_bias = self.operation.get("epilogue").is_some_and(|name| name.ends_with("BIAS"));
+        let epilogue = self.epilogue()?;
+        let has_bias = epilogue.contains("bias") || epilogue.contains("bgrad");
+        params = params.with("epilogue", epilogue);
         for (key, value) in self.operation.iter() {
             params = match (key, value) {
                 ("transa", "OP_T" | "OP_C") => params.with("a_transposed", 1_u32),
                 ("transb", "OP_T" | "OP_C") => params.with("b_transposed", 1_u32),
-                ("epilogue", "EPILOGUE_BIAS") => params.with("epilogue", "bias"),
-                ("epilogue", "EPILOGUE_RELU") => params.with("epilogue", "relu"),
-                ("epilogue", "EPILOGUE_RELU_BIAS") => params.with("epilogue", "relu-bias"),
                 ("fastAccumulationFlag", _) => {
                     params.with("fast_accumulation", u32::from(value != "0"))
                 }
@@ -188,23 +194,82 @@ impl<'a> TraceLine<'a> {
                     params.with("sm_count_target", self.operation.number::<u32>(key, None)?)
                 }
                 ("scaleType", _) if is(types.compute.scale_type(types.d), value) => params,
-                ("biasDataType", _)
-                    if !has_bias
-                        || is(types.bias(), value)
-                        || value.parse() == Ok(types.bias().cuda().value) =>
-                {
+                ("biasDataType", _) if !has_bias || is_by_name_or_number(types.bias(), value) => {
                     params
                 }
+                ("epilogue" | "aScaleMode" | "bScaleMode", _) => params,
                 // Scalars are replaced by 1, and what only an address switches on is left off.
                 ("computeType" | "biasBatchStride", _)
                 | ("pointerMode", "MODE_DEVICE")
-                | (_, "SCALAR_32F" | "OP_N" | "EPILOGUE_DEFAULT") => params,
-                _ if key.ends_with("Pointer") || key.starts_with("epilogueAux") => params,
+                | (_, "SCALAR_32F" | "OP_N") => params,
+                ("epilogueAuxLd" | "epilogueAuxBatchStride" | "epilogueAuxDataType", _) => params,
+                _ if key.ends_with("Pointer") => params,
                 _ if value.starts_with("0x") => return Err(unchecked(key, "...")),
                 _ => return Err(unchecked(key, value)),
             };
         }
         Ok(params)
+    }
+
+    fn epilogue(&self) -> Result<&'static str, Invalid> {
+        let logged = self.operation.get("epilogue").filter(|&name| name != "EPILOGUE_DEFAULT");
+        let Some(logged) = logged else { return Ok("none") };
+        let name = logged.trim_start_matches("EPILOGUE_").to_lowercase().replace('_', "-");
+        EPILOGUES
+            .iter()
+            .copied()
+            .find(|it| *it == name)
+            .ok_or_else(|| unchecked("epilogue", logged))
+    }
+
+    /// `params` have the types, the shape and the epilogue.
+    fn extras(&self, mut params: Params, types: &Types) -> Result<Params, Invalid> {
+        let (fields, epilogue) = (self.operation, self.epilogue()?);
+        let modes = ["aScaleMode", "bScaleMode"].map(|key| fields.get(key).unwrap_or("SCALAR_32F"));
+        let scales = knob_value(&SCALES, |scales| {
+            let prefix = "CUBLASLT_MATMUL_MATRIX_SCALE_";
+            let names = scales.map(|both| both.map(|it| it.cuda().name.trim_start_matches(prefix)));
+            names.unwrap_or(["SCALAR_32F"; 2]) == modes
+        });
+        params =
+            params.with("scales", scales.ok_or_else(|| unchecked("scales", &modes.join(" x ")))?);
+
+        let mut writes_fp8_aux = false;
+        if let Some(granule) = aux_granule(epilogue) {
+            let packed = params.int::<u32>("m")?.div_ceil(granule);
+            let granules = fields.number::<u32>("epilogueAuxLd", None)? / granule;
+            params = params.with("aux_pad", granules.saturating_sub(packed));
+            match fields.get("epilogueAuxDataType").filter(|_| epilogue.contains("gelu")) {
+                Some(logged) if !is_by_name_or_number(types.d, logged) => {
+                    if !is_by_name_or_number(types.c, logged) {
+                        return Err(unchecked("epilogueAuxDataType", logged));
+                    }
+                    params = params.with("aux_type", "c");
+                }
+                _ => writes_fp8_aux = types.d.is_fp8() && epilogue.starts_with("gelu"),
+            }
+        }
+        let amax = [
+            types.d.is_fp8() && fields.get("amaxDPointer").is_some(),
+            writes_fp8_aux && fields.get("epilogueAuxAmaxPointer").is_some(),
+        ];
+        let conjugated =
+            ["transa", "transb"].map(|key| types.is_complex() && fields.get(key) == Some("OP_C"));
+        Ok(params.with("amax", knob_value(&AMAXES, |it| it == amax).ok_or_else(damaged)?).with(
+            "conjugated",
+            knob_value(&CONJUGATES, |it| it == conjugated).ok_or_else(damaged)?,
+        ))
+    }
+
+    /// A batch of one is replayed as the matrices themselves.
+    fn batch_mode(&self, params: Params) -> Result<Params, Invalid> {
+        let are_arrays = self.matrices.map(|matrix| matrix.is_pointer_array());
+        Invalid::unless(
+            are_arrays == [are_arrays[0]; 4],
+            "only some of the matrices are arrays of pointers",
+        )?;
+        let is_batch = params.int("batch") != Ok(1);
+        Ok(params.with("pointer_arrays", u32::from(are_arrays[0] && is_batch)))
     }
 
     fn shape(&self, params: Params) -> Result<Params, Invalid> {
@@ -254,12 +319,17 @@ impl<'a> TraceLine<'a> {
 }
 
 impl Matrix<'_> {
+    fn is_pointer_array(&self) -> bool {
+        self.layout.get("batchMode") == Some("POINTER_ARRAY")
+    }
+
     fn layout(&self, mut params: Params, name: &str, dtype: Dtype) -> Result<Params, Invalid> {
         let fields = self.layout;
         let knob = |knob: &str| format!("{name}_{knob}");
         for (key, value) in fields.iter() {
             match (key, value) {
                 ("type" | "rows" | "cols" | "ld" | "batchCount" | "stridedBatchOffset", _)
+                | ("batchMode", "STRIDED" | "POINTER_ARRAY")
                 | ("order", "ORDER_COL" | "ORDER_ROW") => {}
                 _ => return Err(Invalid(format!("a layout with {key}={value} is not supported"))),
             }
@@ -274,6 +344,11 @@ impl Matrix<'_> {
         let (inner, outer) = if by_rows { ("cols", "rows") } else { ("rows", "cols") };
         let (inner, outer, ld) = (side(inner)?, side(outer)?, side("ld")?);
         Invalid::unless(ld >= inner, "a leading dimension is shorter than its row or column")?;
+        params = params.with(&knob("pad"), ld - inner);
+        if self.is_pointer_array() {
+            // The log has the address of the array, and nothing of where the matrices lie.
+            return Ok(params);
+        }
         if params.int("batch") != Ok(1) {
             let stride: i64 = fields.number("stridedBatchOffset", Some(0))?;
             params = match stride.saturating_sub(ld * outer) {
@@ -284,6 +359,6 @@ impl Matrix<'_> {
             };
         }
         let offset = self.alignment % 256 / dtype.bytes();
-        Ok(params.with(&knob("pad"), ld - inner).with(&knob("offset"), offset))
+        Ok(params.with(&knob("offset"), offset))
     }
 }
