@@ -13,7 +13,7 @@ use super::{Buffer, Dtype, Layout, Matrix, Order, Problem};
 const GELU_SLACK: f32 = 0.25;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Extras {
+pub struct MatmulExtras {
     pub activation: Option<Activation>,
     /// What a gradient reads, or an activation writes, of the activation's input. For ReLU that is a
     /// mask of bits, which is laid out here as bytes of [`Dtype::I8`].
@@ -63,9 +63,9 @@ pub enum Likeness {
     Rounded { typical: f32 },
 }
 
-impl Extras {
+impl MatmulExtras {
     pub fn is_none(&self) -> bool {
-        *self == Extras::default()
+        *self == MatmulExtras::default()
     }
 
     pub fn reads_aux(&self) -> bool {
@@ -95,7 +95,7 @@ fn vector(dtype: Dtype, rows: u32, batches: u32) -> Matrix {
 
 impl Problem {
     pub(super) fn extra_matrix(&self, buffer: Buffer) -> Option<Matrix> {
-        let Extras { aux, bias_gradient, scales, amax, .. } = self.extras;
+        let MatmulExtras { aux, bias_gradient, scales, amax, .. } = self.extras;
         let factors = |scaling: Scaling, rows| {
             let dtype = if scaling == Scaling::Vector32 { Dtype::I8 } else { Dtype::F32 };
             // The manual does not say how far apart those of a batch are, so there is room for any padding.

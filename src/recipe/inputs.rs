@@ -131,6 +131,20 @@ mod tests {
     }
 
     #[test]
+    fn scaled_outputs_vary_and_stay_in_the_exact_range() {
+        let mut problem = problem([31, 29, 5000], Dtype::Bf16);
+        problem.extras.scales = Some([crate::recipe::Scaling::Row; 2]);
+        let inputs = Inputs::for_launch(&problem, 5, 0);
+        let mut factors = std::collections::BTreeSet::new();
+        for (row, column) in classes(&problem) {
+            let terms = (0..problem.k).map(|i| inputs.term(row, column, i).abs()).sum();
+            assert!(inputs.output(&problem, [0, row, column], terms).abs() <= 256);
+            factors.insert(inputs.output(&problem, [0, row, column], 1).abs());
+        }
+        assert!(factors.into_iter().eq([1, 2, 4]));
+    }
+
+    #[test]
     fn thinned_inputs_still_cover_every_k() {
         let problem = problem([24, 8, 30_000], Dtype::Bf16);
         let inputs = Inputs::for_launch(&problem, 5, 0);

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use extras::{Activation, Extras, Likeness, Scaling, Summed};
+pub use extras::{Activation, Likeness, MatmulExtras, Scaling, Summed};
 pub use inputs::{COLUMN_CLASSES, INPUT_SETS, Inputs, ROW_CLASSES};
 pub use library::{AlgoConfig, Algorithm, Attribute, Compute, LtLayout, LtMatmul};
 pub use problem::{Addend, Dtype, Layout, Matrix, Order, Problem};
@@ -47,7 +47,7 @@ pub struct Recipe {
 #[serde(rename_all = "kebab-case")]
 pub enum ResultCheck {
     /// Inputs are generated so that the result is exact, and every output is compared with it.
-    /// What [`Extras`] or a complex type leave with no exact reference is compared with a control.
+    /// What [`MatmulExtras`] or a complex type leave with no exact reference is compared with a control.
     Exact(Problem),
     /// Each launch gets its own copy of these, and must leave in it what one with no stalls does.
     SameAsControl(Vec<Snapshot>),

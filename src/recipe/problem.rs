@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, Extras};
+use super::{Buffer, MatmulExtras};
 use crate::case::Invalid;
 
 /// Up to `I32`, the order is that of `Dtype` in `kernels/inputs.cuh`.
@@ -109,8 +109,8 @@ pub struct Problem {
     /// The [`Dtype::exact_limit`] of the narrowest type that a partial sum may pass through. Inputs
     /// are thinned until no output's sum of absolute terms exceeds it.
     pub exact_limit: u32,
-    #[serde(default, skip_serializing_if = "Extras::is_none")]
-    pub extras: Extras,
+    #[serde(default, skip_serializing_if = "MatmulExtras::is_none")]
+    pub extras: MatmulExtras,
 }
 
 /// One of a problem's matrices, with its size.
@@ -183,7 +183,7 @@ impl Problem {
             beta: 0,
             relu: false,
             exact_limit,
-            extras: Extras::default(),
+            extras: MatmulExtras::default(),
         }
     }
 

@@ -101,7 +101,10 @@ impl Search {
             Material::Workloads(_) => {
                 let device =
                     Device { sms: claimed_sms.unwrap_or(self.device.sms), ..self.device.clone() };
-                draw_groups(workload, &device, &mut rng)?
+                let mut groups = draw_groups(workload, &device, &mut rng)?;
+                // Last and from a stream of its own, so that it changes nothing of the others.
+                groups.extend(special_group(workload, &device, &mut self.rng(2, index)));
+                groups
             }
             Material::Log { calls, logged_only } => {
                 let episodes_a_pass = calls.len().div_ceil(LOGGED_CALLS) as u64;
@@ -189,6 +192,15 @@ fn draw_groups(
     Ok(groups)
 }
 
+/// Three episodes in four get one, which makes about a tenth of the cases.
+fn special_group(workload: &dyn Workload, device: &Device, rng: &mut Rng) -> Option<Vec<Params>> {
+    if rng.u32(..4) == 0 {
+        return None;
+    }
+    let params = workload.draw_special(&mut Unstructured::new(&bytes(rng)), device)?;
+    Some(with_siblings(workload, params, rng))
+}
+
 fn with_siblings(workload: &dyn Workload, params: Params, rng: &mut Rng) -> Vec<Params> {
     match workload.siblings(&params, &mut Unstructured::new(&bytes(rng))) {
         none if none.is_empty() => vec![params; TRIALS_PER_SHAPE],
@@ -247,17 +259,37 @@ mod tests {
         assert_ne!(cases(4), cases(5));
     }
 
+    /// Seven of cuBLASLt's problems with their siblings. Only special cases come later.
+    const ORDINARY_CASES: usize = 77;
+
     fn hash_of_seed_1(text: impl Fn(&Case) -> String) -> String {
         let material = Material::Workloads(default_workloads());
         let search = Search { material, ..search(1, Device::h100()) };
-        let cases = (0..8).flat_map(|index| planned(&search, index));
+        let cases =
+            (0..8).flat_map(|index| planned(&search, index).into_iter().take(ORDINARY_CASES));
         hex::encode(&Sha256::digest(cases.map(|case| text(&case)).collect::<String>())[..8])
     }
 
     /// A crash record names its cases by a seed, and a stored case may name its algorithm by one.
     #[test]
     fn a_seed_gives_the_parameters_that_it_gave_in_release_0_1_0() {
-        assert_eq!(hash_of_seed_1(|case| case.params.to_string()), "d8ddec1686ec12e2");
+        // A case that lacks one of cuBLASLt's later knobs has it at this value.
+        let later =
+            r" (amax=none|aux_pad=0|aux_type=d|conjugated=none|pointer_arrays=0|scales=none)\b";
+        let later = regex::Regex::new(later).unwrap();
+        let text = |case: &Case| later.replace_all(&case.params.to_string(), "").into_owned();
+        assert_eq!(hash_of_seed_1(text), "d8ddec1686ec12e2");
+    }
+
+    #[test]
+    fn about_a_tenth_of_the_librarys_calls_are_special() {
+        let material = Material::Workloads(vec![&cublaslt::CublasLt]);
+        let search = Search { material, ..search(1, Device::h100()) };
+        let cases = Vec::from_iter((0..60).flat_map(|index| planned(&search, index)));
+        let special = cases.len() - 60 * ORDINARY_CASES;
+        let controlled = cases.iter().filter(|it| cublaslt::needs_control(&it.params)).count();
+        assert!((8..=12).contains(&(100 * special / cases.len())), "{special} of {}", cases.len());
+        assert!((special / 2..=special).contains(&controlled), "{controlled} of {special}");
     }
 
     #[test]

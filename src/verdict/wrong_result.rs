@@ -141,10 +141,14 @@ fn fewest_wrong_without_tail(problem: &Problem, inputs: &Inputs, tail: u32) -> u
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::recipe::{Dtype, Layout, Order};
+    use crate::recipe::{Activation, Dtype, Layout, MatmulExtras, Order};
 
     /// Classifies the result of a kernel that turns each exact output into `got(place, without_tail)`.
-    fn classify(output: Dtype, got: impl Fn([u32; 3], i64, i64) -> i64) -> WrongResult {
+    fn classify(
+        output: Dtype,
+        extras: MatmulExtras,
+        got: impl Fn([u32; 3], i64, i64) -> f64,
+    ) -> WrongResult {
         let layout = |dtype, ld| Layout::new(dtype, Order::RowMajor, ld);
         let problem = Problem::product(
             [24, 40, 1040],
@@ -152,6 +156,7 @@ mod tests {
             layout(Dtype::F16, 40),
             layout(output, 40),
         );
+        let problem = Problem { extras, ..problem };
         let inputs = Inputs::for_launch(&problem, 3, 0);
         let elements: Vec<WrongElement> = (0..24 * 40)
             .filter_map(|index| {
@@ -164,10 +169,10 @@ mod tests {
                     column,
                     expected,
                     control: None,
-                    got: Some(got as f64),
+                    got: Some(got),
                     unwritten: false,
                 };
-                (got != expected).then_some(element)
+                (got.round() as i64 != expected).then_some(element)
             })
             .collect();
         let mut result = WrongResult {
@@ -193,15 +198,26 @@ mod tests {
     #[test]
     fn a_dropped_tail_is_named_with_its_length() {
         for output in [Dtype::F32, Dtype::Bf16] {
-            let result = classify(output, |_, _, without_tail| without_tail);
+            let result =
+                classify(output, MatmulExtras::default(), |_, _, without_tail| without_tail as f64);
             assert_eq!((result.class, result.missing_tail), (ErrorClass::MissingTail, Some(16)));
         }
     }
 
     #[test]
+    fn a_dropped_tail_is_named_through_gelu_and_row_scales() {
+        let scales = Some([crate::recipe::Scaling::Row; 2]);
+        let extras =
+            MatmulExtras { activation: Some(Activation::Gelu), scales, ..MatmulExtras::default() };
+        let result = classify(Dtype::F16, extras, |_, _, without_tail| without_tail as f64 - 0.16);
+        assert_eq!((result.class, result.missing_tail), (ErrorClass::MissingTail, Some(16)));
+    }
+
+    #[test]
     fn one_corrupt_element_is_not_a_dropped_tail() {
-        let result =
-            classify(Dtype::F32, |place, exact, _| exact + i64::from(place == [0, 3, 5]) * 4);
+        let result = classify(Dtype::F32, MatmulExtras::default(), |place, exact, _| {
+            (exact + i64::from(place == [0, 3, 5]) * 4) as f64
+        });
         assert_eq!((result.class, result.wrong), (ErrorClass::WrongValues, 1));
     }
 }

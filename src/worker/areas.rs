@@ -139,7 +139,7 @@ impl Areas {
 mod tests {
     use super::*;
     use crate::recipe::{
-        Dtype, Layout, Order, Problem, ResultCheck, Scratch, ScratchKind, Snapshot,
+        Activation, Dtype, Layout, Order, Problem, ResultCheck, Scratch, ScratchKind, Snapshot,
     };
 
     #[test]
@@ -167,6 +167,32 @@ mod tests {
         );
         assert_eq!(areas.first_element(&recipe, Buffer::Bias, 0), None);
         assert!(areas.bytes <= recipe.device_bytes(&conditions));
+    }
+
+    #[test]
+    fn a_problems_controls_read_each_input_set_and_write_apart_from_the_burst() {
+        let layout = Layout::new(Dtype::F16, Order::ColumnMajor, 40);
+        let mut problem = Problem::product([40, 33, 37], layout, layout, layout);
+        let conditions = Conditions { burst: 3, ..Conditions::default() };
+        let exact = Areas::of(&Recipe::without_steps(problem.clone()), &conditions);
+        assert!(exact.written_by_controls().is_empty() && exact.written().end == exact.bytes);
+
+        (problem.extras.activation, problem.extras.aux) = (Some(Activation::Gelu), Some(layout));
+        let recipe = Recipe::without_steps(problem);
+        let areas = Areas::of(&recipe, &conditions);
+        assert!(areas.bytes <= recipe.device_bytes(&conditions));
+        let at = |buffer, launch| areas.first_element(&recipe, buffer, launch).unwrap();
+        let mut places = std::collections::HashSet::new();
+        for set in 0..INPUT_SETS {
+            assert_eq!(at(Buffer::A, control_of(set)), at(Buffer::A, set));
+            for output in [Buffer::D, Buffer::AuxOutput] {
+                let [own, control] = [set, control_of(set)].map(|launch| at(output, launch));
+                assert!(areas.written().contains(&own));
+                assert!(areas.written_by_controls().contains(&control));
+                places.extend([own, control]);
+            }
+        }
+        assert_eq!(places.len(), 8);
     }
 
     #[test]

@@ -83,6 +83,11 @@ pub trait Workload: Sync {
         device: &Device,
     ) -> arbitrary::Result<Params>;
 
+    /// A case of a kind that `draw` never gives, and that gets a small share of the search.
+    fn draw_special(&self, _bytes: &mut Unstructured, _device: &Device) -> Option<Params> {
+        None
+    }
+
     /// `params` has every knob, each within its domain; what else it must hold is checked here.
     fn recipe(&self, params: &Params, device: &Device) -> Result<Recipe, Invalid>;
 

@@ -95,8 +95,9 @@ fn a_pytorch_log_with_gelu_and_row_wise_scales_replays_with_no_call_skipped() {
     python.envs([("CUBLASLT_LOG_LEVEL", "2"), ("CUBLASLT_LOG_FILE", "calls.log")]);
     Ran::of(python.args(["-c", INFERENCE]).current_dir(&bench.0)).exits(0);
     let log = read(bench.0.path(), "calls.log");
+    print!("{log}");
     let count = |text| log.matches(text).count();
-    assert_eq!([count("EPILOGUE_GELU_BIAS"), count("aScaleMode=OUTER_VEC_32F")], [1, 2], "{log}");
+    assert_eq!([count("EPILOGUE_GELU_BIAS"), count("aScaleMode=OUTER_VEC_32F")], [1, 2]);
     passes(&bench, 3, 1);
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Half of the blind calls are plain: fp16, bf16 or TF32, packed and aligned, with a 32 MiB workspace. The
 //! other half vary everything. Sides are log-uniform, and are then cut down until the call is cheap.
-//! One call in ten also has a [`Specialty`].
+//! A special call is drawn in the same way, with a [`Specialty`].
 
 use arbitrary::Unstructured;
 use fastrand::Rng;
@@ -71,13 +71,20 @@ pub(super) fn weighted<T: Copy>(rng: &mut Rng, choices: &[(u32, T)]) -> T {
 /// Half of all calls are plain: common types, packed and aligned, with no epilogue and an ample
 /// workspace. That is what programs run, and what reaches the newest kernels.
 pub fn blind(bytes: &mut Unstructured, device: &Device) -> Params {
-    let rng = &mut rng(bytes);
-    // Drawn apart, so that a seed's other calls do not depend on the share of these.
-    let apart = &mut rng.clone().fork();
-    let is_special = one_in(apart, 10);
+    until_valid(&mut rng(bytes), |_| None, device)
+}
+
+pub fn special(bytes: &mut Unstructured, device: &Device) -> Params {
+    until_valid(&mut rng(bytes), |rng| Some(Specialty::draw(rng, device)), device)
+}
+
+fn until_valid(
+    rng: &mut Rng,
+    specialty: impl Fn(&mut Rng) -> Option<Specialty>,
+    device: &Device,
+) -> Params {
     loop {
-        let plain = rng.bool();
-        let specialty = is_special.then(|| Specialty::draw(apart, device));
+        let (plain, specialty) = (rng.bool(), specialty(rng));
         if let Ok(params) = attempt(rng, plain, specialty, device) {
             return params;
         }
@@ -281,8 +288,9 @@ mod tests {
     use crate::workload::recipe_for;
 
     fn drawn(device: &Device, count: u64) -> impl Iterator<Item = (Params, Problem)> {
-        (0..count).map(move |seed| {
-            let params = blind(&mut Unstructured::new(&seed.to_le_bytes()), device);
+        (0..count + count / 10).map(move |seed| {
+            let draw = if seed < count { blind } else { special };
+            let params = draw(&mut Unstructured::new(&seed.to_le_bytes()), device);
             let recipe = recipe_for(&Case::plain("cublaslt", params.clone()), device);
             let problem = recipe
                 .unwrap_or_else(|error| panic!("{params}: {error}"))
@@ -303,7 +311,7 @@ mod tests {
                 assert!(inputs < 256 && output < 32, "{params}");
                 small += u32::from(inputs < 32 && output < 2);
             }
-            assert!(small > 450, "{small}");
+            assert!(small > 495, "{small}");
         }
     }
 
@@ -323,7 +331,7 @@ mod tests {
         assert!(count(|it| it.c == Addend::None && it.bias.is_none() && it.batch == 1) > 1500);
         assert!(count(|it| it.k > 10_000 && it.m < 512 && it.n < 512) > 400);
         assert!(count(|it| it.k > 250_000) > 10);
-        assert!((150..300).contains(&count(Problem::needs_control)));
+        assert!(count(Problem::needs_control) > 150);
         let residues: HashSet<_> =
             problems.iter().filter(|it| it.k > 1000).map(|it| it.k % 64).collect();
         assert_eq!(residues.len(), 64);

@@ -2,7 +2,7 @@
 
 use super::types::{Types, named};
 use crate::case::{Invalid, Params};
-use crate::recipe::{Activation, Dtype, Extras, Layout, Order, Scaling, Summed};
+use crate::recipe::{Activation, Dtype, Layout, MatmulExtras, Order, Scaling, Summed};
 
 /// The library's own names, in lower case.
 pub const EPILOGUES: &[&str] = &[
@@ -62,7 +62,7 @@ fn aux(params: &Params, types: &Types, epilogue: &str) -> Result<Option<Layout>,
     Ok(Some(Layout { batch_stride, ..Layout::new(dtype, Order::ColumnMajor, ld as u32) }))
 }
 
-pub fn of(params: &Params, types: &Types) -> Result<Extras, Invalid> {
+pub fn of(params: &Params, types: &Types) -> Result<MatmulExtras, Invalid> {
     let epilogue = params.name("epilogue")?;
     let activation = match epilogue.split('-').next() {
         Some("gelu") => Some(Activation::Gelu),
@@ -76,7 +76,7 @@ pub fn of(params: &Params, types: &Types) -> Result<Extras, Invalid> {
         Some("bgrad") => Some(Summed::D),
         _ => None,
     };
-    let extras = Extras {
+    let extras = MatmulExtras {
         activation,
         aux: aux(params, types, epilogue)?,
         bias_gradient: summed.map(|summed| (summed, types.bias())),

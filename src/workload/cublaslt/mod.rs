@@ -136,6 +136,10 @@ impl Workload for CublasLt {
         Ok(draw::blind(shape, device))
     }
 
+    fn draw_special(&self, bytes: &mut Unstructured, device: &Device) -> Option<Params> {
+        Some(draw::special(bytes, device))
+    }
+
     fn recipe(&self, params: &Params, device: &Device) -> Result<Recipe, Invalid> {
         let types = Types::of(params)?;
         Invalid::unless(types.runs_on(device), "this GPU has no matmul for these types")?;
