@@ -123,8 +123,9 @@ fn a_planted_bug_is_reproduced(call: &str, attribute: u32, by: &str, says: [&str
     Ran::of(cc.current_dir(&bench.0)).exits(0);
     let options = "--seed 1 --logged-only --cublaslt-log calls.log --cublaslt-lib";
     let (folder, finding) =
-        bench.hunt("cublaslt", "wrong-result", &format!("{options} {}", spoiled.display()));
+        bench.hunt_with(&format!("{options} {}", spoiled.display()), "wrong-result");
     let report = read(&folder, "report.md");
+    report.lines().filter(|line| line.contains(says[1])).for_each(|line| println!("{line}"));
     assert!(says.iter().all(|text| report.contains(text)), "{report}");
     let side = |name: &str| finding["minimal"]["case"]["params"][name].as_u64().unwrap_or(1);
     assert!(side("m") * side("n") * side("k") < u64::from(M * N), "{report}");

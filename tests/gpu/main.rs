@@ -83,11 +83,14 @@ impl Bench {
         check["detail"].as_str().unwrap().split_once(" at ").unwrap().1.into()
     }
 
-    /// Stops once the first finding is complete, and returns its folder and its `finding.json`.
     fn hunt(&self, workload: &str, kind: &str, options: &str) -> (PathBuf, Value) {
+        self.hunt_with(&format!("--workload {workload} {options}"), kind)
+    }
+
+    /// Stops once the first finding is complete, and returns its folder and its `finding.json`.
+    fn hunt_with(&self, options: &str, kind: &str) -> (PathBuf, Value) {
         let started = Instant::now();
-        let mut running =
-            self.start(&format!("run --gpu 0 --minutes 0.6 --workload {workload} {options}"));
+        let mut running = self.start(&format!("run --gpu 0 --minutes 0.6 {options}"));
         running.wait_for_log("found: ");
         let first_hit = started.elapsed();
         running.wait_for("a report", |_| {
@@ -95,7 +98,7 @@ impl Bench {
             folders.any(|folder| folder.path().join("report.html").exists())
         });
         println!(
-            "{workload}: first hit after {first_hit:.1?}, report after {:.1?}",
+            "{options}: first hit after {first_hit:.1?}, report after {:.1?}",
             started.elapsed()
         );
         let summary = running.stop(Signal::SIGTERM).exits(1).json();

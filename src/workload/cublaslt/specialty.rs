@@ -97,6 +97,8 @@ impl Specialty {
                         (1, ["gelu-aux", "aux", "d"]),
                     ],
                 );
+                // An fp8 auxiliary output goes only with a C of fp16.
+                let params = if amax == "d" { params } else { params.with("c_for_fp8", "fp16") };
                 params.with("epilogue", epilogue).with("amax", amax).with("aux_type", aux_type)
             }
             Specialty::PointerArrays => params
