@@ -7,8 +7,12 @@ const INFERENCE: &str = include_str!("../programs/inference.py");
 const M: u32 = 392;
 const N: u32 = 264;
 const K: u32 = 1040;
-const BIAS_POINTER: u32 = 8;
-const AUX_POINTER: u32 = 11;
+
+/// An epilogue by its name and its number, and the attribute that points to its further output.
+type Output = (&'static str, u32, u32);
+const BIAS_GRADIENT: Output = ("BGRADA", 256, 8);
+const GELU_INPUT: Output = ("GELU_AUX", 160, 11);
+const RELU_MASK: Output = ("RELU_AUX", 130, 11);
 
 /// A line of a log that names no algorithm. `types` are those of A and B, of C and of D.
 fn call(types: [&str; 3], batch: &str, operation: &str) -> String {
@@ -111,15 +115,19 @@ fn every_kind_of_call_passes() {
 }
 
 /// Hunts in one call, with the library of `spoil_cublaslt.c`.
-fn a_planted_bug_is_reproduced(call: &str, attribute: u32, by: &str, says: [&str; 2]) {
+fn a_planted_bug_is_reproduced((name, epilogue, attribute): Output, by: &str, says: [&str; 2]) {
     let bench = Bench::new();
-    fs::write(bench.path("calls.log"), call).unwrap();
+    fs::write(bench.path("calls.log"), with_epilogue(name, "")).unwrap();
     fs::write(bench.path("spoil.c"), include_str!("spoil_cublaslt.c")).unwrap();
     let (real, spoiled) = (bench.tool("cuBLASLt"), bench.path("libspoiled.so"));
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", "spoil.c"]).arg(&real).arg("-o").arg(&spoiled);
     cc.arg(format!("-Wl,-rpath,{}", real.parent().unwrap().display()));
-    cc.args([format!("-DATTRIBUTE={attribute}"), format!("-DBY=\"{by}\"")]);
+    cc.args([
+        format!("-DEPILOGUE={epilogue}"),
+        format!("-DOUTPUT={attribute}"),
+        format!("-DBY=\"{by}\""),
+    ]);
     Ran::of(cc.current_dir(&bench.0)).exits(0);
     let options = "--seed 1 --logged-only --cublaslt-log calls.log --cublaslt-lib";
     let (folder, finding) =
@@ -135,21 +143,21 @@ fn a_planted_bug_is_reproduced(call: &str, attribute: u32, by: &str, says: [&str
 #[ignore = "needs a Hopper GPU"]
 fn a_bias_gradient_that_differs_from_its_control_is_reproduced() {
     let says = ["wrong values", "`bias_gradient` has no exact reference"];
-    a_planted_bug_is_reproduced(&with_epilogue("BGRADA", ""), BIAS_POINTER, "race", says);
+    a_planted_bug_is_reproduced(BIAS_GRADIENT, "race", says);
 }
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn an_auxiliary_output_that_is_never_written_is_reproduced() {
     let says = ["outputs never written", "`aux` has no exact reference"];
-    a_planted_bug_is_reproduced(&with_epilogue("GELU_AUX", ""), AUX_POINTER, "omission", says);
+    a_planted_bug_is_reproduced(GELU_INPUT, "omission", says);
 }
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn a_write_outside_a_mask_is_reproduced() {
     let says = ["writes outside its buffers", "`aux` has no exact reference"];
-    a_planted_bug_is_reproduced(&with_epilogue("RELU_AUX", ""), AUX_POINTER, "overrun", says);
+    a_planted_bug_is_reproduced(RELU_MASK, "overrun", says);
 }
 
 #[test]

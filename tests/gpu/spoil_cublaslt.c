@@ -1,5 +1,5 @@
-// A cuBLASLt with a planted bug. It is linked to the real one, and passes on every call. ATTRIBUTE is the
-// number of the attribute that points to an output, and BY says what happens to that:
+// A cuBLASLt with a planted bug. It is linked to the real one, and passes on every call. With EPILOGUE, the
+// attribute OUTPUT points to an output, and BY says what happens to that:
 //   "race"      every third call ends by overwriting its first two bytes
 //   "overrun"   every call ends by overwriting the two bytes before it
 //   "omission"  every call writes it elsewhere
@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { EPILOGUE_ATTRIBUTE = 7 };
 typedef void *P;
 int cublasLtMatmulDescGetAttribute(P, int, P, size_t, size_t *);
 int cublasLtMatmulDescSetAttribute(P, int, P, size_t);
@@ -20,13 +21,14 @@ int cublasLtMatmul(P handle, P operation, P alpha, P a, P of_a, P b, P of_b, P b
   static unsigned calls;
   static char *elsewhere;
   const char *by = BY;
-  const int attribute = ATTRIBUTE;
+  int epilogue = 0;
   char *output = NULL;
   size_t written;
-  cublasLtMatmulDescGetAttribute(operation, attribute, &output, sizeof output, &written);
+  cublasLtMatmulDescGetAttribute(operation, EPILOGUE_ATTRIBUTE, &epilogue, sizeof epilogue, &written);
+  if (epilogue == EPILOGUE) cublasLtMatmulDescGetAttribute(operation, OUTPUT, &output, sizeof output, &written);
   if (output && !strcmp(by, "omission")) {
     if (!elsewhere && ((int (*)(char **, size_t))driver("cuMemAlloc_v2"))(&elsewhere, 256 << 20)) abort();
-    cublasLtMatmulDescSetAttribute(operation, attribute, &elsewhere, sizeof elsewhere);
+    cublasLtMatmulDescSetAttribute(operation, OUTPUT, &elsewhere, sizeof elsewhere);
   }
   const int status = ((__typeof__(&cublasLtMatmul))dlsym(RTLD_NEXT, "cublasLtMatmul"))(
       handle, operation, alpha, a, of_a, b, of_b, beta, c, of_c, d, of_d, algorithm, workspace, workspace_bytes, stream);
