@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::capture::WrongBuffer;
-use crate::recipe::{COLUMN_CLASSES, Inputs, Problem, ROW_CLASSES};
+use crate::recipe::{Buffer, COLUMN_CLASSES, Inputs, Problem, ROW_CLASSES};
 
 /// Counts and places are those of `launch`, the first launch of the burst that was wrong.
 ///
@@ -34,6 +34,10 @@ pub struct WrongResult {
     /// Of a capture, whose regions are its batches and rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub buffer: Option<Box<WrongBuffer>>,
+    /// The output of a problem that all this is about, if that has no exact reference and was
+    /// compared with a control.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub controlled_output: Option<Buffer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +46,9 @@ pub struct WrongElement {
     pub row: u32,
     pub column: u32,
     pub expected: i64,
+    /// In a [`WrongResult::controlled_output`]: what `expected` was rounded from, if that is finite.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub control: Option<f64>,
     /// `None` for a NaN or an infinity.
     pub got: Option<f64>,
     pub unwritten: bool,
@@ -90,13 +97,15 @@ impl WrongResult {
     /// were counted. The count keeps one flipped bit from passing for a library's bug.
     fn explaining_tail(&self, problem: &Problem, inputs: &Inputs) -> Option<u32> {
         let k = problem.k;
-        let linear = Problem { relu: false, ..problem.clone() };
+        let slack = f64::from(problem.slack()?);
+        let mut linear = problem.clone();
+        (linear.relu, linear.extras.activation) = (false, None);
         // A deep sum takes milliseconds here, and the expected output gives it away unless it was clamped.
         let dot = |&WrongElement { batch, row, column, expected, .. }: &WrongElement| {
             let [zero, one] = [0, 1].map(|dot| inputs.output(&linear, [batch, row, column], dot));
             let undone = (expected - zero).checked_div(one - zero);
             undone
-                .filter(|_| !problem.relu || expected > 0)
+                .filter(|_| !problem.is_clamped() || expected > 0)
                 .unwrap_or_else(|| inputs.dot(row, column, 0..k))
         };
         let mut dots: Vec<i64> = self.elements.iter().map(dot).collect();
@@ -105,7 +114,8 @@ impl WrongResult {
             for (element, dot) in self.elements.iter().zip(&mut dots) {
                 let WrongElement { batch, row, column, got, .. } = *element;
                 *dot -= inputs.dot(row, column, k - tail..k - tail + 1);
-                all_match &= got == Some(inputs.output(problem, [batch, row, column], *dot) as f64);
+                let without = inputs.output(problem, [batch, row, column], *dot) as f64;
+                all_match &= got.is_some_and(|got| (got - without).abs() <= slack);
             }
             all_match && self.wrong >= fewest_wrong_without_tail(problem, inputs, tail)
         })
@@ -125,16 +135,20 @@ fn fewest_wrong_without_tail(problem: &Problem, inputs: &Inputs, tail: u32) -> u
         }
     }
     // A ReLU hides about half of the changes.
-    changed * u64::from(problem.batch) / if problem.relu { 4 } else { 1 }
+    changed * u64::from(problem.batch) / if problem.is_clamped() { 4 } else { 1 }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::recipe::{Dtype, Layout, Order};
+    use crate::recipe::{Activation, Dtype, Layout, MatmulExtras, Order};
 
     /// Classifies the result of a kernel that turns each exact output into `got(place, without_tail)`.
-    fn classify(output: Dtype, got: impl Fn([u32; 3], i64, i64) -> i64) -> WrongResult {
+    fn classify(
+        output: Dtype,
+        extras: MatmulExtras,
+        got: impl Fn([u32; 3], i64, i64) -> f64,
+    ) -> WrongResult {
         let layout = |dtype, ld| Layout::new(dtype, Order::RowMajor, ld);
         let problem = Problem::product(
             [24, 40, 1040],
@@ -142,6 +156,7 @@ mod tests {
             layout(Dtype::F16, 40),
             layout(output, 40),
         );
+        let problem = Problem { extras, ..problem };
         let inputs = Inputs::for_launch(&problem, 3, 0);
         let elements: Vec<WrongElement> = (0..24 * 40)
             .filter_map(|index| {
@@ -153,10 +168,11 @@ mod tests {
                     row,
                     column,
                     expected,
-                    got: Some(got as f64),
+                    control: None,
+                    got: Some(got),
                     unwritten: false,
                 };
-                (got != expected).then_some(element)
+                (got.round() as i64 != expected).then_some(element)
             })
             .collect();
         let mut result = WrongResult {
@@ -173,6 +189,7 @@ mod tests {
             map: vec![],
             missing_tail: None,
             buffer: None,
+            controlled_output: None,
         };
         result.classify(Some((&problem, inputs)));
         result
@@ -181,15 +198,26 @@ mod tests {
     #[test]
     fn a_dropped_tail_is_named_with_its_length() {
         for output in [Dtype::F32, Dtype::Bf16] {
-            let result = classify(output, |_, _, without_tail| without_tail);
+            let result =
+                classify(output, MatmulExtras::default(), |_, _, without_tail| without_tail as f64);
             assert_eq!((result.class, result.missing_tail), (ErrorClass::MissingTail, Some(16)));
         }
     }
 
     #[test]
+    fn a_dropped_tail_is_named_through_gelu_and_row_scales() {
+        let scales = Some([crate::recipe::Scaling::Row; 2]);
+        let extras =
+            MatmulExtras { activation: Some(Activation::Gelu), scales, ..MatmulExtras::default() };
+        let result = classify(Dtype::F16, extras, |_, _, without_tail| without_tail as f64 - 0.16);
+        assert_eq!((result.class, result.missing_tail), (ErrorClass::MissingTail, Some(16)));
+    }
+
+    #[test]
     fn one_corrupt_element_is_not_a_dropped_tail() {
-        let result =
-            classify(Dtype::F32, |place, exact, _| exact + i64::from(place == [0, 3, 5]) * 4);
+        let result = classify(Dtype::F32, MatmulExtras::default(), |place, exact, _| {
+            (exact + i64::from(place == [0, 3, 5]) * 4) as f64
+        });
         assert_eq!((result.class, result.wrong), (ErrorClass::WrongValues, 1));
     }
 }
