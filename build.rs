@@ -9,6 +9,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     list("kernels", "**/*.cu*", &out.join("kernels.rs"))?;
     list("corpus", "cublaslt-*/finding.json", &out.join("known.rs"))?;
+    cc::Build::new().file("shim/for_worker.c").try_compile("subscriber")?;
     build_shim(&out)
 }
 
@@ -52,6 +53,7 @@ fn build_shim(out: &Path) -> Result<(), Box<dyn Error>> {
             "shim/handles.c",
             "shim/kernels.c",
             "shim/launches.c",
+            "shim/libraries.c",
             "shim/mail.c",
             "shim/measure.c",
             "shim/modules.c",

@@ -35,6 +35,8 @@
 //! | `flaky` | gives what `library` does, once in 50 trials of any call |
 //! | `exclusive` | passes everything, and says that it takes one process only |
 //! | `deaf` | passes everything, and no stall fires |
+//! | `unpatchable` | passes everything, but the Sanitizer API refuses it |
+//! | `mispatched` | gives wrong results in every trial that has the Sanitizer API |
 //! | `refuse` | has no memory for any trial |
 //! | `crash`, `babble`, `mute` | the worker exits, writes nonsense, or falls silent at each trial |
 //! | `crash-once` | the first worker exits at its first trial |
@@ -51,6 +53,7 @@ use std::{env, fs, process, thread};
 use serde_json::{Value, json};
 
 const GUILTY_SITE: u64 = 3;
+const CLOSED_CTAS: u64 = 40;
 const BUSY_JOBS: usize = 40;
 /// A trial takes some time, so that a fake campaign leaves the CPU to other tests.
 const TRIAL_TIME: Duration = Duration::from_micros(300);
@@ -70,9 +73,27 @@ fn number(value: &Value) -> u64 {
 }
 
 fn done(ending: Value, fired: &[usize], algorithm: &Value) {
-    let report =
-        json!({ "ending": ending, "fired": fired, "algorithm": algorithm, "burst_ns": 50_000 });
+    done_in(&[], ending, fired, algorithm)
+}
+
+fn done_in(closed: &[Value], ending: Value, fired: &[usize], algorithm: &Value) {
+    let report = json!({
+        "ending": ending, "fired": fired, "algorithm": algorithm, "burst_ns": 50_000, "closed_kernels": closed,
+    });
     println!("{}", json!({ "done": report }));
+}
+
+/// The one that a job with the Sanitizer API launches. Its first six instructions are barriers.
+fn closed_kernel(job: &Value) -> Option<Value> {
+    let site = |place: u64| {
+        json!({
+            "function": "nvjet_fake", "opcode": "barrier", "frames": [], "ordinal": place,
+            "offset": 16 * place, "is_closed": true,
+        })
+    };
+    let sites = Vec::from_iter((0..6).filter(|_| job["closed"] == "survey").map(site));
+    let kernel = json!({ "symbol": "nvjet_fake", "geometry": [CLOSED_CTAS, 8], "sites": sites });
+    (!job["closed"].is_null()).then_some(kernel)
 }
 
 /// The last 16 rows of the first 32 columns are off by 3.
@@ -263,7 +284,10 @@ impl Gpu {
             fs::write(log, format!("[cublasLt][Trace][cublasLtMatmul] {algorithm}\n")).unwrap();
         }
         let grid = step["Launch"]["grid"].as_array();
-        let ctas: u64 = grid.map_or(0, |grid| grid.iter().map(number).product());
+        let ctas: u64 = grid.map_or(CLOSED_CTAS, |grid| grid.iter().map(number).product());
+        let closed = closed_kernel(job);
+        let has_sanitizer = env::var_os("STRESSD_SANITIZER_CALLS").is_some();
+        assert!(closed.is_none() || has_sanitizer && env::var_os("CUDA_COREDUMP_PIPE").is_none());
         let stalls = job["stalls"].as_array().unwrap();
         let step = self.timer_step();
         if number(&job["fuses"]["beat_ns"]) < 500 * step
@@ -332,6 +356,11 @@ impl Gpu {
                 self.note("passed");
                 json!("pass")
             }
+            ("unpatchable", _) if closed.is_some() => {
+                let why = json!({ "no-sanitizer": "it does not support this GPU" });
+                return done(json!({ "refused": why }), &[], &Value::Null);
+            }
+            ("mispatched", _) if closed.is_some() => wrong(problem, None),
             ("refuse", _) => return done(json!({ "refused": "out-of-memory" }), &[], &Value::Null),
             ("crash", _) => process::exit(9),
             ("crash-once", _) if fs::create_dir(self.folder.join("crashed")).is_ok() => {
@@ -341,7 +370,7 @@ impl Gpu {
             ("mute", _) => sleep_for_ever(),
             _ => json!("pass"),
         };
-        done(ending, &fired, &algorithm);
+        done_in(closed.as_slice(), ending, &fired, &algorithm);
     }
 
     fn serve(&self) {

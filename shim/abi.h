@@ -17,9 +17,13 @@
 
 #define CAPTURE_VARIABLE "STRESSD_CAPTURE_SOCKET"
 
+#define SANITIZER_LIBRARY_VARIABLE "STRESSD_SANITIZER_LIBRARY"
+
+#define SANITIZER_CALLS_VARIABLE "STRESSD_SANITIZER_CALLS"
+
 enum table_number { TABLE_VERSION = 1, FIRST_FUNC_BASE = 32768, UNNUMBERED = 49152 };
 
-enum size { PLANS = 1024, BANK = 256, STATE_BYTES = 18432, MAILBOX_BYTES = 49152, MAILBOX_STRIDE = 65536, MAX_READ_BYTES = 4194304, MAIL_PIECE_BYTES = 256, HEARTBEAT_US = 20000 };
+enum size { PLANS = 1024, BANK = 256, STATE_BYTES = 18432, CLOSED_STATE_BYTES = 163840, MAILBOX_BYTES = 49152, MAILBOX_STRIDE = 65536, MAX_READ_BYTES = 4194304, MAIL_PIECE_BYTES = 256, HEARTBEAT_US = 20000 };
 
 enum message_kind { HELLO = 1, KERNEL = 2, REFILL = 3, MAIL = 4, HEARTBEAT = 5, FAULT = 6, UNARMED = 7, TRACE = 8, TIME = 9 };
 
@@ -121,8 +125,9 @@ struct orders {
   uint32_t timing;
   uint32_t co_runner;
   uint32_t co_runner_warps;
+  uint32_t is_closed;
 };
-HAS_SIZE(struct orders, 28);
+HAS_SIZE(struct orders, 32);
 LIES_AT(struct orders, first_launch, 0);
 LIES_AT(struct orders, launches, 4);
 LIES_AT(struct orders, slot_bytes, 8);
@@ -130,6 +135,7 @@ LIES_AT(struct orders, trace_bytes, 12);
 LIES_AT(struct orders, timing, 16);
 LIES_AT(struct orders, co_runner, 20);
 LIES_AT(struct orders, co_runner_warps, 24);
+LIES_AT(struct orders, is_closed, 28);
 
 struct activity {
   uint32_t launches;

@@ -70,7 +70,8 @@ struct kernel *find_kernel(const struct loaded_module *home, const char *name, b
   pthread_mutex_lock(&lock);
   for (const struct loaded_module *module = modules; module; module = module->next)
     for (struct kernel *kernel = slots || module == home ? module->kernels : NULL; kernel; kernel = kernel->next_in_module)
-      if (kernel->slots == slots && (slots || (kernel->is_rewritten == is_rewritten && strcmp(kernel->name, name) == 0))) found = kernel;
+      if ((kernel->orders.is_closed ? 0 : kernel->slots) == slots && (slots || (kernel->is_rewritten == is_rewritten && strcmp(kernel->name, name) == 0)))
+        found = kernel;
   pthread_mutex_unlock(&lock);
   return found;
 }

@@ -47,6 +47,8 @@ struct kernel {
   char *as_last_sent;
   // The launches that timing.c has put events around.
   _Atomic uint32_t samples;
+  // For libraries.c.
+  struct kernel *next_closed;
   // For traces.c.
   struct kernel *next_traced;
   _Atomic bool can_fetch;
@@ -77,8 +79,14 @@ void refill(struct kernel *kernel);
 // After its module has gone.
 void disarm(struct kernel *kernel);
 
+// libraries.c. Between these two its launches get its slots.
+void add_closed_kernel(struct kernel *kernel);
+void remove_closed_kernel(struct kernel *kernel);
+
 // mail.c
 struct kernel *new_kernel(const char *name, Word context, bool is_rewritten);
+// A kernel that is not rewritten starts with room for its counts alone. It must come before `start_mail`.
+void give_whole_mailbox(struct kernel *kernel);
 void hold_kernel(struct kernel *kernel);
 void release_kernel(struct kernel *kernel);
 // Returns the number of the first.

@@ -81,7 +81,7 @@ static CUresult upload(const struct kernel *kernel, uint32_t first, char *slots,
 // Its device memory is the state, the tracks of a trace, and the slots.
 static CUresult arm(struct kernel *kernel, struct walk *walk, char *slots, uint32_t bytes) {
   const struct orders *orders = &kernel->orders;
-  const Word zeroed = (Word)STATE_BYTES + orders->trace_bytes;
+  const Word zeroed = orders->is_closed ? CLOSED_STATE_BYTES : (Word)STATE_BYTES + orders->trace_bytes;
   CUresult error = map_to_gpu(kernel->mailbox, kernel->mailbox_bytes, &kernel->mailbox_on_gpu);
   if (!error) error = take_device_memory(kernel->context, zeroed + bytes, &kernel->memory);
   if (error) return error;
@@ -91,7 +91,7 @@ static CUresult arm(struct kernel *kernel, struct walk *walk, char *slots, uint3
   kernel->planned = PLANS;
   error = DRIVER_CALL(cuMemsetD8Async, kernel->memory.address, 0, zeroed, walk->stream);
   if (!error) error = upload(kernel, 0, slots, bytes, walk->stream);
-  if (!error) error = DRIVER_CALL(cuMemcpyHtoDAsync_v2, walk->seen[0], (Word)head, sizeof *head, walk->stream);
+  if (!error && !orders->is_closed) error = DRIVER_CALL(cuMemcpyHtoDAsync_v2, walk->seen[0], (Word)head, sizeof *head, walk->stream);
   return error ? error : DRIVER_CALL(cuStreamSynchronize, walk->stream);
 }
 
@@ -103,10 +103,14 @@ static void take_orders(struct kernel *kernel, struct walk *walk, const char *me
   pthread_mutex_unlock(&numbering);
   const uint32_t slot_bytes = answer_bytes - sizeof kernel->orders;
   memcpy(&kernel->orders, answer, sizeof kernel->orders);
-  const CUresult error = slot_bytes && walk->seen ? arm(kernel, walk, answer + sizeof kernel->orders, slot_bytes) : CUDA_SUCCESS;
+  const bool is_closed = kernel->orders.is_closed;
+  if (is_closed) give_whole_mailbox(kernel);
+  const CUresult error = slot_bytes && (walk->seen || is_closed) ? arm(kernel, walk, answer + sizeof kernel->orders, slot_bytes) : CUDA_SUCCESS;
   if (error) {
     kernel->slots = 0;
     tell(UNARMED, kernel->id, &error, sizeof error);
+  } else if (is_closed) {
+    add_closed_kernel(kernel);
   }
   free(answer);
 }
@@ -174,6 +178,7 @@ void refill(struct kernel *kernel) {
 }
 
 void disarm(struct kernel *kernel) {
+  if (kernel->orders.is_closed) remove_closed_kernel(kernel);
   pthread_mutex_lock(&kernel->memory_lock);
   kernel->can_fetch = false;
   keep_device_memory(kernel->context, kernel->memory);

@@ -20,6 +20,7 @@ enum { CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, CU_GET_PROC_ADDRESS_PER_TH
 #define HOOKS(X)                                                  \
   X(cuGetProcAddress, find_function)                              \
   X(cuGetProcAddress_v2, find_function)                           \
+  X(cuInit, start_driver)                                         \
   X(cuDeviceGetAttribute, claim_sms)                              \
   PER_STREAM(X, cuLaunchKernel, launch)                           \
   PER_STREAM(X, cuLaunchCooperativeKernel, launch_cooperatively)  \
@@ -169,6 +170,7 @@ static Hook *hook_for(const char *symbol) {
 
 // The runtime finds every function through cuGetProcAddress, that one included.
 static CUresult find_function(Call *real, Word *args) {
+  subscribe_if_asked();
   CUresult result = forward(real, args);
   Call **function = (Call **)args[1];
   Hook *hook = result == CUDA_SUCCESS && *function ? hook_for((const char *)args[0]) : NULL;

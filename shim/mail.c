@@ -14,15 +14,24 @@ IN_FORKED_CHILD {
   newest = NULL;
 }
 
+void give_whole_mailbox(struct kernel *kernel) {
+  free((void *)kernel->mailbox);
+  free(kernel->as_last_sent);
+  kernel->mailbox_bytes = MAILBOX_BYTES;
+  kernel->mailbox = take_mailbox(kernel->context);
+  kernel->as_last_sent = or_die(calloc(1, MAILBOX_BYTES));
+}
+
 struct kernel *new_kernel(const char *name, Word context, bool is_rewritten) {
   struct kernel *kernel = or_die(calloc(1, sizeof *kernel));
   kernel->holders = 1;
   kernel->name = or_die(strdup(name));
   kernel->context = context;
   kernel->is_rewritten = is_rewritten;
-  kernel->mailbox_bytes = is_rewritten ? MAILBOX_BYTES : MAIL_PIECE_BYTES;
-  kernel->mailbox = is_rewritten ? take_mailbox(context) : or_die(calloc(1, MAIL_PIECE_BYTES));
-  kernel->as_last_sent = or_die(calloc(1, kernel->mailbox_bytes));
+  kernel->mailbox_bytes = MAIL_PIECE_BYTES;
+  kernel->mailbox = or_die(calloc(1, MAIL_PIECE_BYTES));
+  kernel->as_last_sent = or_die(calloc(1, MAIL_PIECE_BYTES));
+  if (is_rewritten) give_whole_mailbox(kernel);
   pthread_mutex_init(&kernel->memory_lock, NULL);
   return kernel;
 }
@@ -31,7 +40,7 @@ void hold_kernel(struct kernel *kernel) { kernel->holders++; }
 
 void release_kernel(struct kernel *kernel) {
   if (--kernel->holders) return;
-  if (kernel->is_rewritten) keep_mailbox(kernel->context, kernel->mailbox);
+  if (kernel->mailbox_bytes == MAILBOX_BYTES) keep_mailbox(kernel->context, kernel->mailbox);
   else free((void *)kernel->mailbox);
   pthread_mutex_destroy(&kernel->memory_lock);
   free(kernel->as_last_sent);

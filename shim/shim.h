@@ -64,6 +64,11 @@ static inline uint32_t scattered(uint64_t number) { return number * 0x9e3779b97f
 
 struct activity activity(void);
 
+// libraries.c
+// It comes with the program's first call, and not as this library loads: the loader's lock is held then.
+void subscribe_if_asked(void);
+Hook start_driver;
+
 // modules.c
 Hook load_file, load_data, load_data_with_options, load_library, load_library_file, link_data, link_file;
 

@@ -83,6 +83,7 @@ pub struct DaemonConfig {
     #[serde(deserialize_with = "between::<_, 40, 120>")]
     pub max_temperature: u32,
     pub on_finding: Vec<String>,
+    pub stall_libraries_every: u32,
     #[serde(rename = "stall_seconds", deserialize_with = "in_seconds")]
     pub stall: Duration,
     #[serde(rename = "stuck_seconds", deserialize_with = "in_seconds")]

@@ -407,6 +407,9 @@ impl Finding {
 
     /// Whether a failure with this signature, met under these conditions, is this bug again.
     pub fn explains(&self, signature: &Signature, case: &Case) -> bool {
-        self.signature == *signature && self.needs.is_subset(&case.conditions.in_force())
+        let conditions = &self.needs - &case.needs();
+        self.signature == *signature
+            && self.needs.is_superset(&case.needs())
+            && conditions.is_subset(&case.conditions.in_force())
     }
 }

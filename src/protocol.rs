@@ -11,7 +11,7 @@ use crate::abi::SiteId;
 use crate::abi::slot::Fuses;
 use crate::abi::table::NumberedFunction;
 use crate::calibration::Timing;
-use crate::case::{Conditions, Stall};
+use crate::case::{Conditions, Site, Stall};
 use crate::device::Device;
 use crate::recipe::{AlgoConfig, Dtype, Layout, Order, Problem, Recipe};
 use crate::verdict::{Fault, StuckWait, WrongResult};
@@ -33,6 +33,9 @@ pub enum Refusal {
     /// With the library's status.
     #[error("an algorithm that the library offered returned an error: {0}")]
     LibraryError(String),
+    /// NVIDIA's Sanitizer API is missing, or would not patch its kernels.
+    #[error("{0}")]
+    NoSanitizer(String),
 }
 
 /// What `worker list` prints: the GPUs that CUDA sees, in its order.
@@ -75,6 +78,28 @@ pub struct Job {
     pub cublaslt: Option<PathBuf>,
     /// The worker loads and allocates what the trial needs, launches nothing, and refuses it.
     pub is_warm_up: bool,
+    /// Its kernels are reached through the [Sanitizer API](crate::abi::sanitizer).
+    #[serde(default)]
+    pub closed: Option<ClosedWork>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ClosedWork {
+    /// With no stalls, to learn which kernels it launches and which sites they have.
+    Survey,
+    /// The job's stalls are in the kernel with this symbol.
+    Stall(String),
+}
+
+/// One that a job has launched.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClosedKernel {
+    pub symbol: String,
+    /// Its CTAs and warps.
+    pub geometry: (u32, u32),
+    /// Empty unless the job was a survey.
+    pub sites: Vec<Site>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -126,6 +151,8 @@ pub struct Report {
     pub burst_ns: u64,
     #[serde(default)]
     pub spent: Spent,
+    #[serde(default)]
+    pub closed_kernels: Vec<ClosedKernel>,
 }
 
 /// Where a worker's time went, on the host's clock.
@@ -186,13 +213,14 @@ impl Job {
             is_machine_code: false,
             cublaslt: None,
             is_warm_up: false,
+            closed: None,
         }
     }
 }
 
 impl Report {
     pub fn of(ending: JobEnding) -> Report {
-        let (fired, close_waits, spent) = Default::default();
-        Report { ending, fired, close_waits, algorithm: None, burst_ns: 0, spent }
+        let (fired, close_waits, spent, closed_kernels) = Default::default();
+        Report { ending, fired, close_waits, algorithm: None, burst_ns: 0, spent, closed_kernels }
     }
 }

@@ -117,6 +117,16 @@ fn conda_is_asked_for_the_header_of_nvrtc_that_some_reproducers_include() {
 }
 
 #[test]
+fn the_sanitizer_api_is_fetched_only_when_it_is_asked_for_and_missing() {
+    let machine = Machine::with(&["python3", "mamba"]);
+    machine.fetch_into("tools", "python3 mamba").exits(0);
+    machine.fetch_into("tools --sanitizer", "python3").exits(0);
+    assert!(machine.0.read("home/arguments").ends_with(" nvidia-cuda-sanitizer-api==13.0.*\n"));
+    machine.0.write("tools/sanitizer/nvidia/cu13/lib/libsanitizer-public.so", "");
+    machine.fetch_into("tools --sanitizer", "").exits(0);
+}
+
+#[test]
 fn nothing_is_built_where_a_conda_client_is_installed() {
     let machine = Machine::with(&["cargo", "python3", "mamba"]);
     machine.fetch_into("tools", "python3 mamba").exits(0);

@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use super::{capturing, closed, machine_code, mailbox, slot, table, wire};
+use super::{capturing, closed, machine_code, mailbox, sanitizer, slot, table, wire};
 
 pub trait InC {
     fn declare(variable: &str) -> String;
@@ -75,6 +75,7 @@ fn header() -> String {
         ("Plans", slot::PLANS as u32),
         ("Bank", wire::BANK),
         ("StateBytes", mailbox::STATE_BYTES as u32),
+        ("ClosedStateBytes", sanitizer::CLOSED_STATE_BYTES as u32),
         ("MailboxBytes", mailbox::MAILBOX_BYTES as u32),
         ("MailboxStride", machine_code::MAILBOX_STRIDE as u32),
         ("MaxReadBytes", capturing::MAX_READ_BYTES),
@@ -89,6 +90,8 @@ fn header() -> String {
         format!("#define CLOSED_KERNEL_MARKS \"{}\"\n", closed::KERNEL_MARKS.join("\", \"")),
         format!("#define MAILBOXES_AT {:#x}\n", machine_code::MAILBOXES_AT),
         format!("#define CAPTURE_VARIABLE \"{}\"\n", capturing::VARIABLE),
+        format!("#define SANITIZER_LIBRARY_VARIABLE \"{}\"\n", sanitizer::LIBRARY_VARIABLE),
+        format!("#define SANITIZER_CALLS_VARIABLE \"{}\"\n", sanitizer::CALLS_VARIABLE),
         c_enum("TableNumber", &tables),
         c_enum("Size", &memory),
         wire::MessageKind::define(),

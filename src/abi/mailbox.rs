@@ -99,6 +99,8 @@ pub struct MailboxReader {
     pub stalled_launches: u64,
     /// Of a mark that says that a stall has fired.
     mark_bytes: usize,
+    /// It has no fuses, and the room of their records holds its survey.
+    is_closed: bool,
 }
 
 /// A fused wait that has outlasted a beat, and has not ended.
@@ -111,11 +113,21 @@ pub struct Standing {
 impl MailboxReader {
     pub fn new(bytes: usize) -> MailboxReader {
         let (words, renewed) = (vec![0; bytes / 4], HashMap::new());
-        MailboxReader { words, renewed, stalled_launches: 0, mark_bytes: 1 }
+        MailboxReader { words, renewed, stalled_launches: 0, mark_bytes: 1, is_closed: false }
     }
 
     pub fn of_machine_code() -> MailboxReader {
         MailboxReader { mark_bytes: MARK_BYTES, ..MailboxReader::new(MAILBOX_BYTES) }
+    }
+
+    pub fn of_closed_kernel() -> MailboxReader {
+        MailboxReader { is_closed: true, ..MailboxReader::new(MAILBOX_BYTES) }
+    }
+
+    /// That of a [closed kernel](super::sanitizer). Any other's is empty.
+    pub fn survey(&self) -> &[u8] {
+        let bytes: &[u8] = bytemuck::cast_slice(&self.words);
+        if self.is_closed { &bytes[MAILBOX_RECORDS..MAILBOX_STALLED] } else { &[] }
     }
 
     /// The stalls with an index below this can say that they fired.
@@ -129,7 +141,7 @@ impl MailboxReader {
         for ((at, old), &new) in old.zip(words).filter(|((_, old), new)| **old != **new) {
             *old = new;
             match 4 * at {
-                byte @ MAILBOX_RECORDS..MAILBOX_STALLED => {
+                byte @ MAILBOX_RECORDS..MAILBOX_STALLED if !self.is_closed => {
                     _ = self.renewed.insert((byte - MAILBOX_RECORDS) / RECORD_BYTES, look)
                 }
                 MAILBOX_STALLED..MAILBOX_FIRED if new != 0 => self.stalled_launches += 1,

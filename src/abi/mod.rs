@@ -12,6 +12,7 @@ pub mod fault;
 mod header;
 pub mod machine_code;
 pub mod mailbox;
+pub mod sanitizer;
 mod shared;
 pub mod slot;
 pub mod table;

@@ -70,8 +70,6 @@ pub const ROW_BYTES: usize = ENTRY_BYTES * Plan::STALLS_PER_CTA;
 
 pub const HEADER_WORDS: usize = size_of::<SlotHeader>() / 4;
 const ROW_WORDS: usize = ROW_BYTES / 4;
-/// Larger grids wrap around.
-const MAX_ROWS: u32 = 4096;
 
 /// A kernel has this many slots, which its launches take in turn, and then one
 /// with no stalls. A record has room for just so many launch numbers.
@@ -185,7 +183,7 @@ impl Burst<'_> {
     }
 
     pub fn slot(&self, launch: u32) -> Slot {
-        let rows = self.ctas.clamp(1, MAX_ROWS);
+        let rows = self.ctas.clamp(1, Plan::MAX_ROWS);
         let mut slot = Slot::new(launch, rows, self.fuses);
         (slot.header.addresses, slot.header.marks) = (self.addresses, self.marks);
         slot.header.drains = 1;

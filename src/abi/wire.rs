@@ -94,6 +94,8 @@ shared_struct! {
         /// A [`CoRunnerKind`].
         co_runner: u32,
         co_runner_warps: u32,
+        /// Not 0 if it has no table, and is stalled through the [Sanitizer API](super::sanitizer).
+        is_closed: u32,
     }
 }
 

@@ -48,6 +48,8 @@ pub enum Need {
     Streams,
     Graph,
     CoRunner,
+    /// It is no condition but a part of the plan. With it, a library's bug is not taken for one that needs no stall.
+    ClosedStall,
 }
 
 impl Default for Conditions {
@@ -107,6 +109,7 @@ impl Conditions {
             Need::Streams => self.streams = 1,
             Need::Graph => self.graph = false,
             Need::CoRunner => self.co_runner = CoRunner::None,
+            Need::ClosedStall => {}
         }
         self
     }
@@ -119,6 +122,7 @@ impl fmt::Display for Need {
             Need::Streams => "several streams",
             Need::Graph => "graph replay",
             Need::CoRunner => "a co-running kernel",
+            Need::ClosedStall => "a stall in a closed kernel",
         })
     }
 }

@@ -9,6 +9,8 @@ mod plan;
 mod program;
 mod site;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 pub use builds::{Build, Builds};
@@ -50,6 +52,11 @@ impl Case {
 
     pub fn is_untouched(&self) -> bool {
         self.params.name(Case::BUILD) == Ok(Case::UNTOUCHED)
+    }
+
+    /// What a finding with this case needs in any event.
+    pub fn needs(&self) -> BTreeSet<Need> {
+        BTreeSet::from_iter(self.plan.closed_kernel().map(|_| Need::ClosedStall))
     }
 
     /// One plain launch: no stalls, and nothing else on the GPU.

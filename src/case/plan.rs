@@ -47,6 +47,8 @@ pub struct Visits {
 impl Plan {
     pub const MAX_STALLS: usize = 1024;
     pub const STALLS_PER_CTA: usize = 2;
+    /// Each CTA has a row of stalls, and larger grids wrap around.
+    pub const MAX_ROWS: u32 = 4096;
 
     /// The indexes of the stalls that share their CTAs and launches with the next one.
     pub fn pairs(&self) -> impl Iterator<Item = usize> {
@@ -54,6 +56,20 @@ impl Plan {
         (1..self.stalls.len())
             .filter(move |&next| place(next - 1) == place(next))
             .map(|next| next - 1)
+    }
+
+    /// The symbol of the closed kernel that it stalls, if it stalls one.
+    pub fn closed_kernel(&self) -> Option<&str> {
+        self.stalls.iter().find(|stall| stall.site.is_closed).map(|stall| &*stall.site.function)
+    }
+
+    /// The fewest rows that give each CTA its stalls, where the grid is a library's and not known ahead.
+    pub fn rows_for_any_grid<S>(stalls: &[Stall<S>]) -> u32 {
+        let repeats_after = |rows: &u32| {
+            let fits = |Pick { first, every }| first < every && rows.is_multiple_of(every);
+            stalls.iter().all(|stall| fits(stall.ctas))
+        };
+        (1..Self::MAX_ROWS).find(repeats_after).unwrap_or(Self::MAX_ROWS)
     }
 
     pub fn validate(&self) -> Result<(), Invalid> {
@@ -172,6 +188,18 @@ mod tests {
             assert_eq!(pick.below(6).collect::<Vec<_>>(), expected);
             assert_eq!((0..6).filter(|&index| pick.contains(index)).collect::<Vec<_>>(), expected);
         }
+    }
+
+    #[test]
+    fn picks_that_repeat_need_few_rows_and_any_other_needs_all() {
+        let rows = |picks: &[Pick]| {
+            let (launches, visits) = (Pick::ALL, Visits { skip: 0, count: 1 });
+            let stall = |&ctas| Stall { site: (), launches, ctas, warps: 1, visits, ns: 100 };
+            Plan::rows_for_any_grid(&Vec::from_iter(picks.iter().map(stall)))
+        };
+        assert_eq!(rows(&[Pick::ALL]), 1);
+        assert_eq!(rows(&[Pick { first: 1, every: 4 }, Pick { first: 5, every: 6 }]), 12);
+        assert_eq!([Pick::only(0), Pick { first: 4, every: 4 }].map(|it| rows(&[it])), [4096; 2]);
     }
 
     #[test]

@@ -33,6 +33,9 @@ pub struct Program {
     /// Modules that come as machine code are patched. Release 0.1.0 patched none.
     #[serde(default)]
     pub patches: bool,
+    /// The kernels of NVIDIA's closed libraries are stalled too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stalls_libraries: bool,
     /// The id of the one test that pytest runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub test: Option<String>,

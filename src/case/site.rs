@@ -96,6 +96,9 @@ pub struct Site {
     /// Of the instruction in its kernel, if that came as machine code. Each copy is then a site of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offset: Option<u32>,
+    /// Its kernel is a closed one, which is stalled through NVIDIA's Sanitizer API.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_closed: bool,
 }
 
 impl Site {
@@ -214,6 +217,7 @@ impl Site {
             ordinal: 0,
             compiled_frames: None,
             offset: None,
+            is_closed: false,
         }
     }
 }

@@ -166,6 +166,10 @@ pub struct RunArgs {
     /// Hunt in the launches that `stressd capture` stored there. It runs their code
     #[arg(long, value_name = "DIR", conflicts_with_all = ["workload", "cublaslt_log", "dry_run"])]
     captures: Option<PathBuf>,
+    /// Stall warps inside cuBLASLt's closed kernels, through NVIDIA's Sanitizer API. Other workloads
+    /// run only if named, and then as closed kernels
+    #[arg(long, conflicts_with_all = ["captures", "dry_run"])]
+    pub stall_libraries: bool,
     /// Known bugs of a vendor's library do not fail the run
     #[arg(long)]
     allow_known: bool,
@@ -332,7 +336,8 @@ impl Arguments {
             if !run.workload.is_empty() {
                 config.run.workloads.clone_from(&run.workload);
             }
-            let has_other_work = !run.workload.is_empty() || run.cublaslt_log.is_some();
+            let has_other_work =
+                !run.workload.is_empty() || run.cublaslt_log.is_some() || run.stall_libraries;
             config.run.captures =
                 run.captures.clone().or(config.run.captures.filter(|_| !has_other_work));
         }

@@ -66,6 +66,10 @@ pub struct ExecArgs {
     /// Leave kernels that come as machine code as they are, and stall only those with PTX
     #[arg(long)]
     no_patching: bool,
+    /// Also stall the kernels of NVIDIA's closed libraries, through its Sanitizer API. They then run
+    /// many times slower
+    #[arg(long)]
+    stall_libraries: bool,
     /// Write a JUnit report, with a test case for each kernel
     #[arg(long, value_name = "FILE")]
     pub junit: Option<PathBuf>,
@@ -135,6 +139,10 @@ pub fn hunt(app: &App, options: &ExecArgs) -> Result<Exit> {
                 .into()
         )
     );
+    ensure!(
+        options.mode != ExecMode::Replay || !options.stall_libraries,
+        BadInput("--stall-libraries is for whole runs, which `--mode replay` does not make".into())
+    );
     let fail_on = options.fail_on.clone();
     let program = Program {
         same_output,
@@ -143,6 +151,7 @@ pub fn hunt(app: &App, options: &ExecArgs) -> Result<Exit> {
         force_waits,
         timeout,
         patches: !options.no_patching,
+        stalls_libraries: options.stall_libraries,
         ..program_here(&options.command)?
     };
     options.junit.as_deref().map(files::require_writable).transpose()?;

@@ -25,11 +25,15 @@ pub struct FetchArgs {
     /// Put all the tools into this folder, to copy to a machine with only the driver
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
+    /// Also fetch NVIDIA's Sanitizer API, for --stall-libraries
+    #[arg(long)]
+    sanitizer: bool,
 }
 
-pub fn fetch(app: &App, FetchArgs { major, into }: &FetchArgs) -> Result<Exit> {
+pub fn fetch(app: &App, FetchArgs { major, into, sanitizer }: &FetchArgs) -> Result<Exit> {
     let mut script = Command::new("bash");
     script.args(["-c", SCRIPT, "fetch-cuda"]);
+    script.args(sanitizer.then_some("--sanitizer"));
     if let Some(folder) = into {
         script.arg("--into").arg(folder);
     }

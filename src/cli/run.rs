@@ -37,11 +37,15 @@ pub fn run(app: &App, options: &RunArgs) -> Result<Exit> {
         Some(path) => {
             read_log(path, options.logged_only, app).map(|(material, log)| (material, Some(log)))?
         }
+        None if options.stall_libraries && config.run.workloads.is_empty() => {
+            (Material::Workloads(vec![&cublaslt::CublasLt]), None)
+        }
         None => (Material::Workloads(chosen_workloads(config)), None),
     };
     let seed = options.seed.unwrap_or_else(fresh_seed);
     let all_required = !config.run.workloads.is_empty();
-    let request = HuntRequest { seed, material, all_required, is_round: false };
+    let stalls_libraries = options.stall_libraries;
+    let request = HuntRequest { seed, material, all_required, is_round: false, stalls_libraries };
     if options.dry_run {
         return dry_run(app, options, &request, log);
     }

@@ -22,6 +22,7 @@ use crate::machine::{Gpu, GpuLock};
 use crate::search::Material;
 use crate::supervisor::OutOfUse;
 use crate::workload::Workload;
+use crate::workload::cublaslt::CublasLt;
 
 /// The wait after a failure doubles from the first to the second, until a round ends well.
 const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(600));
@@ -46,6 +47,8 @@ pub struct Steward<'a> {
     /// The workloads that used up a budget, and when.
     spent: HashMap<String, Instant>,
     resumed: Arc<Mutex<HashSet<String>>>,
+    /// Those that it has started.
+    rounds: u32,
 }
 
 impl<'a> Steward<'a> {
@@ -62,6 +65,7 @@ impl<'a> Steward<'a> {
             quarantined: false,
             spent: HashMap::new(),
             resumed: Arc::default(),
+            rounds: 0,
         }
     }
 
@@ -171,8 +175,14 @@ impl<'a> Steward<'a> {
         };
         disk::require_room(config)?;
         let seed = fresh_seed();
-        let material = Material::Workloads(workloads);
-        let request = HuntRequest { seed, material, all_required: false, is_round: true };
+        self.rounds += 1;
+        let library = workloads.iter().copied().find(|workload| workload.name() == CublasLt.name());
+        let is_its_turn = self.rounds.is_multiple_of(config.daemon.stall_libraries_every);
+        let library = library.filter(|_| is_its_turn && config.run.captures.is_none());
+        let material = Material::Workloads(library.map_or(workloads, |library| vec![library]));
+        let stalls_libraries = library.is_some();
+        let request =
+            HuntRequest { seed, material, all_required: false, is_round: true, stalls_libraries };
         let journal = Journal::begin(config, gpu, &request)?;
         tracing::info!(gpu = gpu.index, seed, "starting a round");
         let mut works = false;

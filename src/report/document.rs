@@ -199,13 +199,20 @@ fn steps(context: &Context) -> Vec<Option<Block>> {
     let finding = context.finding;
     let mut blocks = Vec::new();
     if let Some(repro) = context.repro {
-        let build = repro.lines().take(8).find(|line| line.starts_with("// nvcc "));
-        let build = build.map_or("nvcc repro.cu -o repro", |line| &line["// ".len()..]);
+        let lines = repro.lines().take(8).filter(|line| line.starts_with("// nvcc "));
+        let build = lines.map(|line| line["// ".len()..].to_owned()).reduce(|a, b| a + " && " + &b);
+        let build = build.unwrap_or("nvcc repro.cu -o repro".into());
         blocks.push(text(
             "`repro.cu` needs only the CUDA toolkit. It checks its own result, ends by itself, and \
              exits with 1 if a trial failed.",
         ));
         blocks.push(finding.capture.as_ref().and_then(|_| text(program_data(finding))));
+        blocks.push(finding.case().plan.closed_kernel().and_then(|_| {
+            text(
+                "It stalls the kernel through NVIDIA's Sanitizer API. If `libsanitizer-public.so` is \
+                 not in `/usr/local/cuda`, set `SANITIZER_API` to its path.",
+            )
+        }));
         blocks.push(Some(Block::Commands(format!("{build}\n./repro"))));
     }
     blocks.push(match &finding.reproducer {

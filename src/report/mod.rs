@@ -25,6 +25,8 @@ pub use explain::{explain, parameters};
 pub use junit::{Check, CheckVerdict, TestCase, TestResult, junit, junit_of};
 pub use render::one_line;
 pub use repro::captured::{CAPTURE_NVCC_ARGUMENTS, CaptureRepro};
-pub use repro::{PtxFallback, Repro, nvcc_arguments, parse_hits, reproducer};
+pub use repro::{
+    PtxFallback, Repro, nvcc_arguments, nvcc_arguments_for_calls, parse_hits, reproducer,
+};
 pub use served::Served;
 pub use trace::{pressure_page, timeline_svg};

@@ -28,6 +28,7 @@ pub const TEMPLATES: &[(&str, &str)] = templates!(
     "repro/cublaslt.cu",
     "repro/captured.cu",
     "repro/claim.cu",
+    "repro/closed.cu",
     "repro/trials.cu"
 );
 

@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use tokio_stream::StreamExt;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
+use crate::abi::sanitizer::LIBRARY_VARIABLE;
 use crate::coredump::{DumpDialect, dump_folder, request, require_dump};
 use crate::protocol::{Job, Reply};
 use crate::toolkit::shim;
@@ -28,6 +29,13 @@ const DUMP_POLL: Duration = Duration::from_millis(50);
 pub struct WorkerSetup {
     pub env: BTreeMap<String, String>,
     pub claimed_sms: Option<u32>,
+}
+
+impl WorkerSetup {
+    /// Its kernels are then many times slower, and the driver writes no dumps.
+    pub fn uses_sanitizer(&self) -> bool {
+        self.env.contains_key(LIBRARY_VARIABLE)
+    }
 }
 
 pub enum Heard {
@@ -72,11 +80,10 @@ impl Worker {
         let folder = dump_folder()?;
         let mut command = Command::new(program);
         command.args(arguments).arg("serve").env("CUDA_VISIBLE_DEVICES", gpu).envs(&process.env);
-        command.envs(dialect.variables(
-            &dump_in(&folder),
-            &folder.path().join("pipe"),
-            dumps_faults,
-        ));
+        if !process.uses_sanitizer() {
+            let pipe = folder.path().join("pipe");
+            command.envs(dialect.variables(&dump_in(&folder), &pipe, dumps_faults));
+        }
         if let Some(sms) = process.claimed_sms {
             command.envs(shim::variables(folder.path(), sms)?);
         }

@@ -32,10 +32,14 @@ use crate::coredump::DumpDialect;
 use crate::error::{Cancelled, CannotRun};
 use crate::protocol::{Heartbeat, Job, JobEnding, Report};
 use crate::telemetry::Monitor;
+use crate::toolkit::sanitizer::NO_COREDUMP;
 use crate::verdict::Evidence;
 
 /// Workers that may be lost in a row before the GPU is given up.
 const MAX_LOSSES: u32 = 3;
+/// A kernel that the Sanitizer API has patched is slow and moves little memory, which looks like a hang.
+/// So it gets this many times as long.
+const SANITIZER_PATIENCE: u32 = 8;
 
 /// The GPU is broken, and another worker would not help.
 #[derive(Debug, thiserror::Error)]
@@ -214,6 +218,9 @@ impl Supervisor {
         let mut limits = self.settings.limits;
         limits.hang = if is_a_repeat { limits.hang.for_repeats() } else { limits.hang };
         let (process, dumps_faults) = (worker.process.clone(), worker.dumps_faults);
+        if process.uses_sanitizer() {
+            limits.hang.unfused *= SANITIZER_PATIENCE;
+        }
         let start_spare = || {
             let start = || self.settings.spawn(process.clone(), dumps_faults).ok();
             self.spare = self.spare.take().or_else(start);
@@ -221,6 +228,11 @@ impl Supervisor {
         let mut attendant = Attendant::new(worker, &limits);
         let end = attendant.job(limits.silence, &self.monitor, &self.cancel, start_spare).await;
         let dump = match &end {
+            End::Hung { .. } | End::Reported(Report { ending: JobEnding::Fault(_), .. })
+                if process.uses_sanitizer() =>
+            {
+                Some(Err(NO_COREDUMP.into()))
+            }
             End::Hung { .. } if is_a_repeat => {
                 Some(Err("none was asked for, since the hang was a repeat".into()))
             }

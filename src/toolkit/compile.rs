@@ -80,6 +80,8 @@ pub struct Compiler {
     pub arch: String,
     /// Sites are added to a kernel's machine code, and not to its PTX.
     pub patches: bool,
+    /// It builds no kernels, but functions for NVIDIA's Sanitizer API to call.
+    pub(super) builds_calls: bool,
     cache: PathBuf,
     own_program: PathBuf,
     /// With the time of its last use.
@@ -98,6 +100,7 @@ impl Compiler {
             sources,
             arch: arch.into(),
             patches: false,
+            builds_calls: false,
             cache,
             own_program,
             built: Mutex::default(),
@@ -266,6 +269,7 @@ impl Compiler {
                 .collect(),
             options: [target, "-lineinfo".into(), "-std=c++17".into()]
                 .into_iter()
+                .chain(self.builds_calls.then(|| "--relocatable-device-code=true".into()))
                 .chain(defines)
                 .collect(),
         })?;
@@ -298,6 +302,7 @@ impl Compiler {
         let output = self.temporary("")?;
         let mut command = Command::new(&ptxas.path);
         command.args(["-v", "-lineinfo", "-arch", &self.arch, "-o"]).args([output.path(), &ptx]);
+        command.args(self.builds_calls.then_some("--compile-as-tools-patch"));
         let log = run_tool(command, cancel)?.stderr;
         output.as_file().sync_all()?;
         output.persist(&cubin)?;

@@ -85,7 +85,7 @@ impl Installation {
     /// `root` may be a toolkit, a prefix such as `/usr` or a virtualenv, a folder of wheels, or
     /// one that `fetch-cuda` has filled.
     pub fn under(root: &Path) -> Vec<Installation> {
-        let fetched = ["cuda-13", "cuda-12", "cuda-gdb"].map(|name| root.join(name));
+        let fetched = ["cuda-13", "cuda-12", "cuda-gdb", "sanitizer"].map(|name| root.join(name));
         let fetched = fetched.iter().flat_map(|root| Installation::installed_at(root));
         Installation::installed_at(root).into_iter().chain(fetched).collect()
     }
@@ -116,6 +116,13 @@ impl Installation {
 
     pub fn program(&self, name: &str) -> Option<PathBuf> {
         Some(self.bin.join(name)).filter(|path| path.is_file())
+    }
+
+    /// A toolkit keeps it with compute-sanitizer, and Debian keeps that among its libraries.
+    pub fn sanitizer_api(&self) -> Option<PathBuf> {
+        let homes = self.libs.iter().map(PathBuf::as_path).chain(self.bin.parent());
+        let folders = homes.flat_map(|home| [home.into(), home.join("compute-sanitizer")]);
+        folders.map(|folder| folder.join("libsanitizer-public.so")).find(|path| path.is_file())
     }
 
     pub fn library(&self, name: &str, major: u32) -> Option<PathBuf> {

@@ -9,6 +9,7 @@ mod locate;
 pub mod nvcc;
 mod pair;
 pub mod ptxas;
+pub mod sanitizer;
 pub mod shelf;
 pub mod shim;
 #[cfg(test)]
@@ -194,6 +195,18 @@ impl Toolkit {
         })
     }
 
+    /// The one beside the compiler, or else the first that there is.
+    pub fn sanitizer_api(&self) -> Result<PathBuf, CannotRun> {
+        let beside = self.compiler().map(|pair| &pair.place);
+        beside.into_iter().chain(&self.places).find_map(Installation::sanitizer_api).ok_or_else(
+            || {
+                let advice =
+                    self.advice_with(" --sanitizer", "the wheel nvidia-cuda-sanitizer-api");
+                CannotRun(format!("found no Sanitizer API (libsanitizer-public.so){advice}"))
+            },
+        )
+    }
+
     /// An nvcc that links `-lcublasLt` to [`Toolkit::cublaslt`], if there is one, and whose
     /// programs find their libraries when they run.
     pub fn nvcc_command(&self) -> Result<Command, CannotRun> {
@@ -270,14 +283,19 @@ impl Toolkit {
     }
 
     fn advice(&self, packages: &str) -> String {
+        self.advice_with("", packages)
+    }
+
+    /// `option` is what `fetch-cuda` needs to fetch them, after a space.
+    fn advice_with(&self, option: &str, packages: &str) -> String {
         match &self.configured {
             Some(folder) => format!(
                 " in the configured folder {}: name another, or install {packages} there",
                 folder.display()
             ),
             None => format!(
-                ": run scripts/fetch-cuda or `stressd fetch-cuda`, set CUDA_HOME to a CUDA \
-                 toolkit, or install {packages}"
+                ": run scripts/fetch-cuda{option} or `stressd fetch-cuda{option}`, set CUDA_HOME \
+                 to a CUDA toolkit, or install {packages}"
             ),
         }
     }

@@ -3,6 +3,7 @@
 mod areas;
 mod calibrate;
 mod captured;
+mod closed;
 mod cublaslt;
 mod driver;
 mod entry_points;
@@ -117,6 +118,7 @@ fn die() -> ! {
 /// supervisor dies.
 pub fn serve() -> Result<()> {
     let replies = Replies::take_stdout()?;
+    closed::subscribe();
     let (queue, jobs) = mpsc::channel();
     thread::spawn(move || {
         for line in io::stdin().lines().map_while(Result::ok) {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::areas::{Areas, Buffers, CONTROL};
+use super::closed::{self, ClosedPlans};
 use super::cublaslt::Library;
 use super::driver::{self, DeviceMemory, DriverModule, Stream};
 use super::entry_points::DriverError;
@@ -17,7 +18,7 @@ use super::plans::{Mailbox, Plans, Tables};
 use super::steps::{Bindings, Ready};
 use crate::case::{CoRunner, Conditions, Invalid};
 use crate::device::Device;
-use crate::protocol::{Job, JobEnding, Phase, Refusal, Report};
+use crate::protocol::{ClosedWork, Job, JobEnding, Phase, Refusal, Report};
 use crate::recipe::Step;
 use crate::verdict::Fault;
 
@@ -32,6 +33,7 @@ pub struct JobRunner {
     code: Code,
     buffers: DeviceMemory,
     plans: Plans,
+    closed_plans: ClosedPlans,
     progress: JobProgress,
 }
 
@@ -53,6 +55,7 @@ impl JobRunner {
             code: Code::default(),
             buffers: DeviceMemory::default(),
             plans: Plans::new(mailbox)?,
+            closed_plans: ClosedPlans::default(),
             progress,
         })
     }
@@ -69,6 +72,7 @@ impl JobRunner {
         let mailbox = self.plans.read(job);
         report.fired = (0..job.stalls.len()).filter(|&index| mailbox.has_fired(index)).collect();
         report.close_waits = self.plans.close_waits();
+        let reached = self.closed_plans.read(job, &mut report);
         let fault = exception.and_then(|error| Fault::of(error.0, mailbox.last_launch()));
         report.ending = match (fault, exception, attempt) {
             // What follows a forced wait is the forcing's doing, unless it is the card's.
@@ -79,6 +83,9 @@ impl JobRunner {
             },
             (Some(fault), ..) => JobEnding::Fault(fault),
             (_, Some(error), _) => return Err(error).context("the context is lost"),
+            (_, None, Ok(JobEnding::Pass)) => {
+                reached.map_or_else(JobEnding::Refused, |()| JobEnding::Pass)
+            }
             (_, None, Ok(ending)) => ending,
             (_, None, Err(error)) => JobEnding::Refused(refusal(error, job)?),
         };
@@ -134,6 +141,7 @@ impl JobRunner {
             main.warm_up(first_call)?;
             return Ok(JobEnding::Refused(Refusal::Unsupported("it was only a warm-up".into())));
         }
+        job.closed.iter().try_for_each(|work| self.closed_plans.upload(job, work, main))?;
         if job.recipe.calls_a_library() && job.conditions.co_runner != CoRunner::None {
             // A library loads a kernel at its first call, which would wait for the co-runner to end.
             self.progress.step(Phase::Launching);
@@ -150,6 +158,14 @@ impl JobRunner {
             harness.prepare(&buffers)?;
             self.progress.step(Phase::Launching);
             steps.iter().try_for_each(|step| step.enqueue(&buffers, &control, main))?;
+            self.progress.step(Phase::Waiting);
+            main.synchronize()?;
+        }
+        if job.closed == Some(ClosedWork::Survey) {
+            // Its first call has the kernels patched, which is no part of the time that they take.
+            harness.prepare(&buffers)?;
+            self.progress.step(Phase::Launching);
+            closed::as_launch(0, first_call)?;
             self.progress.step(Phase::Waiting);
             main.synchronize()?;
         }
@@ -207,7 +223,9 @@ fn launch_burst(
     others.iter().try_for_each(|stream| stream.after(main))?;
     let launched =
         launches.iter().zip(streams.iter().cycle()).try_for_each(|(bindings, &stream)| {
-            steps.iter().try_for_each(|step| step.enqueue(buffers, bindings, stream))?;
+            let queue =
+                || steps.iter().try_for_each(|step| step.enqueue(buffers, bindings, stream));
+            closed::as_launch(bindings.launch, queue)?;
             after_each(bindings.launch)?;
             // The first launch has loaded all code, so a later one blocks only on the GPU's full queue.
             progress.step(if conditions.graph { Phase::Launching } else { Phase::Waiting });

@@ -90,6 +90,16 @@ impl Sandbox {
         self
     }
 
+    /// Gives it a toolkit of its own, with this file as NVIDIA's Sanitizer API.
+    pub fn install_sanitizer_api(&self, library: &Path) {
+        fs::create_dir_all(self.path("cuda/compute-sanitizer")).unwrap();
+        for name in ["bin", "lib"] {
+            symlink(tools::compiler_only().join(name), self.path("cuda").join(name)).unwrap();
+        }
+        symlink(library, self.path("cuda/compute-sanitizer/libsanitizer-public.so")).unwrap();
+        self.set("tools.cuda", json!(self.path("cuda")));
+    }
+
     /// All sandboxes share their compiled kernels, but for one that asks for this.
     pub fn with_cold_cache(self) -> Sandbox {
         fs::remove_file(self.path("cache/stressd/kernels")).unwrap();

@@ -20,7 +20,7 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     fs::create_dir_all(&folder).unwrap();
     for (sources, flags) in [
         (
-            "driver.c device.c dump.c events.c graphs.c",
+            "driver.c device.c dump.c events.c graphs.c sanitizer.c",
             "-shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1",
         ),
         ("client.c", "libcuda.so.1 -o client"),

@@ -10,6 +10,7 @@ mod checks;
 mod controls;
 mod cut_short;
 mod findings;
+mod libraries;
 mod machine;
 mod processes;
 mod pytest;

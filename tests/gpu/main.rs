@@ -6,6 +6,7 @@
 mod calibration;
 mod capture;
 mod exec;
+mod libraries;
 mod module;
 #[allow(dead_code, reason = "the other tests use the rest")]
 #[path = "../common/process.rs"]

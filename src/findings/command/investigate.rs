@@ -248,7 +248,8 @@ fn complete(
 
 /// Where there is no source line to show.
 fn instructions_around_stall(shrunk: &ShrunkRun, runner: &Runner) -> Option<Vec<String>> {
-    let site = site_of(shrunk).filter(|site| site.frames.is_empty() && site.offset.is_some())?;
+    let site = site_of(shrunk).filter(|site| site.frames.is_empty() && site.offset.is_some());
+    let site = site.filter(|site| !site.is_closed)?;
     let cuda_gdb = runner.session.machine.toolkit.cuda_gdb().ok()?;
     let cancelled = || runner.session.cancel.was_signalled();
     let cubins = runner.compilers.patched_cubins_with(&shrunk.kernel()?.symbol);

@@ -91,7 +91,10 @@ impl Steps<Executor> for WorkloadSteps {
 
     fn last_moments(&mut self, work: &mut Work) -> Option<Result<Trace>> {
         let is_captured = work.draft.finding().capture.is_some();
-        let can_record = self.is_seen_again && !calls_a_library(work) && !is_captured;
+        let can_record = self.is_seen_again
+            && !calls_a_library(work)
+            && !is_captured
+            && !stalls_a_closed_kernel(work);
         let budget = &mut work.prober.budget;
         if !can_record || budget.left == 0 || work.session.cancel.is_due() {
             return None;
@@ -138,6 +141,10 @@ impl WorkloadSteps {
         if self.is_explained {
             find_what_matters(work)?;
         }
+        // A workaround may launch another kernel, which has no stall and would seem to be cured.
+        if stalls_a_closed_kernel(work) {
+            return attach_library_log(work, &work.draft.finding().case().clone());
+        }
         if work.draft.finding().capture.is_some() { Ok(()) } else { try_workarounds(work) }
     }
 }
@@ -179,6 +186,10 @@ fn calls_a_library(work: &Work) -> bool {
     recipe.is_ok_and(|recipe| recipe.calls_a_library())
 }
 
+fn stalls_a_closed_kernel(work: &Work) -> bool {
+    work.draft.finding().case().plan.closed_kernel().is_some()
+}
+
 /// Returns whether the failure was seen again.
 fn shrink(work: &mut Work) -> Result<bool> {
     work.announce("minimising");
@@ -188,7 +199,8 @@ fn shrink(work: &mut Work) -> Result<bool> {
     allow(work, 1);
     let mut shrunk =
         minimize::shrink(&start, knobs, Effort { hits: work.prober.budget.share(5) }, work.prober);
-    if calls_a_library(work) && !work.prober.budget.every_hit && shrunk.rate.hits > 0 {
+    let is_unstalled_call = calls_a_library(work) && shrunk.case.plan.stalls.is_empty();
+    if is_unstalled_call && !work.prober.budget.every_hit && shrunk.rate.hits > 0 {
         let unforced = unforced::shrink(&start.case, &shrunk, work.prober);
         shrunk = unforced.unwrap_or(shrunk);
     }
@@ -234,6 +246,7 @@ fn shrink(work: &mut Work) -> Result<bool> {
         });
         finding.needs.extend(shrunk.needs);
         finding.needs = &finding.needs & &finding.case().conditions.in_force();
+        finding.needs.append(&mut finding.case().needs());
         // What follows was measured on the case that this one replaces.
         (finding.experiments, finding.stall_sweep, finding.workarounds, finding.reproducer) =
             Default::default();

@@ -99,7 +99,12 @@ impl Ledger {
                 let finding = Finding::new(hit, device, trial.remains.evidence.clone(), sighting);
                 let edited_sources = executor.compiler.sources.edited.clone();
                 let capture = executor.capture_of(&case)?.map(|ready| ready.capture.origin());
-                self.corpus.add(&Finding { edited_sources, capture, ..finding })?
+                self.corpus.add(&Finding {
+                    edited_sources,
+                    capture,
+                    needs: case.needs(),
+                    ..finding
+                })?
             }
         };
         self.entries.push(Entry {

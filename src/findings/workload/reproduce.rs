@@ -83,6 +83,7 @@ impl ReproRunner {
         if let Some(library) = &self.cublaslt {
             command.env("LD_PRELOAD", &library.path);
         }
+        command.envs(self.compiler.toolkit.sanitizer_api().map(|path| ("SANITIZER_API", path)));
         let ran = run_bounded(command, RUN_DEADLINE, &|| self.cancel.is_due())?;
         let Some(rate) =
             ran.status.and(report::parse_hits(&ran.stdout)).filter(|rate| rate.trials > 0)
@@ -175,7 +176,7 @@ impl Reproduction {
                 break;
             }
         }
-        if best.is_none() && !case.plan.stalls.is_empty() {
+        if best.is_none() && !case.plan.stalls.is_empty() && case.plan.closed_kernel().is_none() {
             let program = self.build(&case, Some(self.fallback(&case)?))?;
             let rate = self.runner.run(program.folder.path(), budget)?;
             missed += rate.trials;
@@ -211,8 +212,8 @@ impl Reproduction {
         ))
     }
 
-    /// The source, and the arguments of its nvcc line.
-    fn print(&self, case: &Case, ptx: Option<&PtxFallback>) -> Result<(String, Vec<String>)> {
+    /// The source, and the arguments of its nvcc lines.
+    fn print(&self, case: &Case, ptx: Option<&PtxFallback>) -> Result<(String, Vec<Vec<String>>)> {
         let finding = &self.finding;
         let repro = Repro {
             title: &finding.title(),
@@ -225,18 +226,19 @@ impl Reproduction {
             device: &finding.device,
             ptx,
         };
-        Ok((report::reproducer(&repro)?, report::nvcc_arguments(&repro)))
+        let lines = report::nvcc_arguments_for_calls(&repro).into_iter();
+        Ok((report::reproducer(&repro)?, lines.chain([report::nvcc_arguments(&repro)]).collect()))
     }
 
     fn build(&self, case: &Case, fallback: Option<(PtxFallback, String)>) -> Result<Program> {
         let (slots, ptx) = fallback.unzip();
-        let (source, arguments) = self.print(case, slots.as_ref())?;
+        let (source, lines) = self.print(case, slots.as_ref())?;
         let folder = TempDir::new()?;
         std::fs::write(folder.path().join("repro.cu"), &source)?;
         if let Some(ptx) = &ptx {
             std::fs::write(folder.path().join("repro.ptx"), ptx)?;
         }
-        self.runner.build(folder.path(), &arguments)?;
+        lines.iter().try_for_each(|arguments| self.runner.build(folder.path(), arguments))?;
         Ok(Program {
             folder,
             source,

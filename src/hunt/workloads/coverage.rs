@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::case::{Site, Stall};
 use crate::machine::{Event, Session};
-use crate::protocol::Refusal;
+use crate::protocol::{ClosedKernel, Refusal};
 use crate::recipe::Problem;
 use crate::search::Covered;
 use crate::target::Outcome;
@@ -49,6 +49,13 @@ impl Coverage {
             self.summary
                 .notes
                 .extend(build.note.iter().map(|note| format!("In some variant {note}")));
+        }
+    }
+
+    pub fn add_closed_kernel(&mut self, kernel: &ClosedKernel) {
+        if self.sites.len() < MAX_COUNTED {
+            self.variants.insert((&kernel.symbol).into());
+            self.sites.extend(kernel.sites.iter().cloned().map(Arc::new));
         }
     }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::closed::{self, ClosedSearch};
 use super::coverage::{self, Coverage};
 use super::feed::{Built, Feed, compile_threads};
 use super::logged::{LogRecord, LoggedTrial};
@@ -62,6 +63,8 @@ pub struct WorkloadHunt<'a> {
     pub ledger: Ledger,
     pub coverage: BTreeMap<&'static str, Coverage>,
     pub logged: LogRecord,
+    /// With `--stall-libraries`.
+    pub(super) closed: Option<ClosedSearch>,
     feed: Feed,
     /// The workload of the latest episode.
     turn: Option<&'static str>,
@@ -109,6 +112,7 @@ impl<'a> WorkloadHunt<'a> {
             ledger,
             coverage,
             logged,
+            closed: None,
             feed,
             turn: None,
             warmed_up: None,
@@ -169,7 +173,10 @@ impl<'a> WorkloadHunt<'a> {
                     continue;
                 }
                 let mode = self.mode_for(&case.workload);
-                self.executor.submit(case, mode, cancel)?;
+                self.executor.surveys = self.stalls_libraries();
+                let submitted = self.executor.submit(case, mode, cancel);
+                self.executor.surveys = false;
+                submitted?;
                 self.in_flight.push_back(purpose);
             } else if let Some(case) = self.follow_up() {
                 self.cases.push_back((case, Purpose::Search));
@@ -183,6 +190,10 @@ impl<'a> WorkloadHunt<'a> {
             }
         }
         Ok(())
+    }
+
+    fn stalls_libraries(&self) -> bool {
+        self.closed.as_ref().is_some_and(|closed| closed.given_up.is_none())
     }
 
     fn follow_up(&mut self) -> Option<Case> {
@@ -200,6 +211,7 @@ impl<'a> WorkloadHunt<'a> {
     fn warm_up(&mut self) -> Result<()> {
         let library = CublasLt.name();
         if self.turn != Some(library)
+            && !self.stalls_libraries()
             && self.executor.can_warm_up()
             && let Some((index, _)) = self.feed.coming().find(|(_, name)| *name == library)
             && self.warmed_up.replace(index) != Some(index)
@@ -209,7 +221,11 @@ impl<'a> WorkloadHunt<'a> {
         Ok(())
     }
 
-    fn begin(&mut self, Built { workload, index, mut episode, planner, build }: Built) {
+    fn begin(&mut self, Built { workload, index, mut episode, mut planner, mut build }: Built) {
+        if self.stalls_libraries() {
+            (planner, build) = (None, None);
+            episode.cases.iter_mut().for_each(closed::make_survey);
+        }
         for (id, hazard) in self.hazards.iter_mut().filter(|_| !episode.first_replay) {
             if hazard.avoid(&mut episode.cases) {
                 let note = format!(
@@ -279,6 +295,9 @@ impl<'a> WorkloadHunt<'a> {
 
     fn judge(&mut self, mut trial: Trial, purpose: Purpose) -> Result<()> {
         let workload = workload::named(&trial.case.workload)?.name();
+        if trial.uses_sanitizer && !self.follow_closed(workload, &mut trial, purpose)? {
+            return Ok(());
+        }
         if Unproven::suspects(&self.executor, &trial) {
             self.excuse(workload, &mut trial)?;
         }
@@ -324,8 +343,51 @@ impl<'a> WorkloadHunt<'a> {
             self.logged.note_hit(purpose.logged(), &trial.case, entry);
         }
         self.steer_away(workload, &signature, &trial);
-        self.repeat_if_sure(&signature, trial.case);
+        // What always fails in the library's own time may not once the Sanitizer API has slowed it.
+        if !self.stalls_libraries() {
+            self.repeat_if_sure(&signature, trial.case);
+        }
         Ok(())
+    }
+
+    /// Queues what a trial through the Sanitizer API leads to. Returns whether it is still to be judged:
+    /// once the API is given up, its case is run again without.
+    fn follow_closed(
+        &mut self,
+        workload: &'static str,
+        trial: &mut Trial,
+        purpose: Purpose,
+    ) -> Result<bool> {
+        if !self.stalls_libraries() {
+            self.cases.push_front((trial.case.clone(), purpose));
+            return Ok(false);
+        }
+        if let Outcome::Failed(failure) = &trial.outcome
+            && self.ledger.entry(&Signature::of(workload, failure), &trial.case).is_none()
+        {
+            self.clear_the_gpu()?;
+            if let Some(doubt) = closed::settle_hit(&mut self.executor, trial)? {
+                self.coverage.entry(workload).or_default().leave_out(doubt);
+            }
+        }
+        let Some(closed) = &mut self.closed else { return Ok(true) };
+        if let Some(why) = closed.gives_up_after(trial) {
+            tracing::warn!(
+                gpu = self.executor.gpu.index,
+                "going on without stalls in libraries: {why}"
+            );
+            self.clear_the_gpu()?;
+            self.cases.push_front((trial.case.clone(), purpose));
+            return self.executor.stop().map(|()| false);
+        }
+        let coverage = self.coverage.entry(workload).or_default();
+        let surveyed = trial.closed_kernels.iter().filter(|kernel| !kernel.sites.is_empty());
+        surveyed.for_each(|kernel| coverage.add_closed_kernel(kernel));
+        let logged = purpose.logged().map(LoggedTrial::again);
+        for case in closed.cases_after(trial, &self.executor) {
+            self.cases.push_front((case, logged.map_or(Purpose::Search, Purpose::Logged)));
+        }
+        Ok(true)
     }
 
     /// A faulty card's errors have the signature of any wrong result, and must not pass for those

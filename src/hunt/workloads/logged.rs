@@ -32,6 +32,13 @@ pub struct LogRecord {
     elsewhere: BTreeMap<(usize, Elsewhere), u64>,
 }
 
+impl LoggedTrial {
+    /// A later trial of the same call.
+    pub fn again(self) -> LoggedTrial {
+        LoggedTrial { is_first: false, ..self }
+    }
+}
+
 impl LogRecord {
     pub fn of(calls: Arc<[LoggedCall]>) -> LogRecord {
         let places = calls.iter().map(|call| call.params.clone()).zip(0..).collect();

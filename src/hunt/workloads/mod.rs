@@ -1,5 +1,6 @@
 //! The search among workloads, on every GPU at once.
 
+mod closed;
 pub mod coverage;
 pub mod dry_run;
 pub mod feed;
@@ -14,6 +15,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 
+use closed::ClosedSearch;
 use gpu::WorkloadHunt;
 
 use super::captures::CaptureSearch;
@@ -40,6 +42,8 @@ pub struct HuntRequest {
     pub all_required: bool,
     /// It is a daemon's round, so the next one can reach the captures that this one does not.
     pub is_round: bool,
+    /// The workloads' kernels are stalled as closed ones, through NVIDIA's Sanitizer API.
+    pub stalls_libraries: bool,
 }
 
 /// Those that the settings name, or else the default ones.
@@ -169,11 +173,13 @@ impl HuntRequest {
             .and_then(|search| {
                 let workloads = search.material.workloads();
                 let mut hunt = WorkloadHunt::new(session, gpu, gpus, search, investigated)?;
+                hunt.closed = self.stalls_libraries.then(ClosedSearch::default);
                 let ended = hunt.run();
                 findings = hunt.ledger.entries.iter().map(Found::of).collect();
                 self.account(&hunt, &workloads, &findings, &mut summary);
                 ended?;
-                self.require_a_real_test(&summary)
+                self.require_a_real_test(&summary)?;
+                self.require_stalled_libraries(&hunt, &mut summary)
             });
         (summary.ended_by(&ended).failed_by(&findings, session.config.run.allow_known), findings)
     }
@@ -207,6 +213,26 @@ impl HuntRequest {
                 summary.workloads.push(covered);
             }
         }
+    }
+
+    /// A run that was asked for them is not clean without. A round only says so, since the GPU is sound.
+    fn require_stalled_libraries(
+        &self,
+        hunt: &WorkloadHunt,
+        summary: &mut GpuSummary,
+    ) -> Result<()> {
+        let Some(closed) = &hunt.closed else { return Ok(()) };
+        let is_missed =
+            |it: &&mut search::Covered| closed.given_up.is_some() || it.stalls_fired == 0;
+        let Some(missed) = summary.workloads.iter_mut().find(is_missed) else { return Ok(()) };
+        let why = closed.given_up.as_deref().unwrap_or("no stall fired");
+        let note = format!("NO CLOSED KERNEL OF {} WAS STALLED: {why}", missed.workload);
+        if !self.is_round {
+            bail!(CannotRun(note));
+        }
+        tracing::warn!(gpu = summary.index, "{note}");
+        missed.notes.insert(note);
+        Ok(())
     }
 
     /// A run that tested nothing is not clean.

@@ -45,12 +45,22 @@ pub(super) fn account(finding: &Finding, recipe: Option<&Recipe>) -> Vec<String>
     }
     // No stall brings on an error of the hardware.
     paragraphs.extend(hardware_error(finding).map(of_the_card).or_else(|| stalls(finding)));
+    paragraphs.extend(finding.case().plan.closed_kernel().map(through_the_sanitizer));
     paragraphs.extend(sides::account(finding));
     paragraphs.extend(leads::leads(finding));
     if let Failure::Hang(hang) = finding.failure() {
         paragraphs.extend(hang::reading(finding, hang));
     }
     paragraphs
+}
+
+fn through_the_sanitizer(symbol: &str) -> String {
+    format!(
+        "{} was stalled as a closed kernel: NVIDIA's Sanitizer API put a call before each of its accesses \
+         and barriers, which makes it many times slower. It may need that slowness as well as the stall. The \
+         offset holds only for this build of the kernel.",
+        code(crate::case::short_name(symbol))
+    )
 }
 
 fn opening(finding: &Finding, recipe: Option<&Recipe>) -> String {

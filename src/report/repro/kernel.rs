@@ -67,11 +67,14 @@ impl ReproKernel {
         let edited = repro.sources.files().any(|(name, text)| built_in.get(name) != Some(text));
         let build = match repro.ptx {
             Some(_) => ReproBuild::Ptx,
-            None if edited => ReproBuild::Nvrtc,
+            // A closed kernel's stall goes by its offset, and nvcc would give other code than the worker had.
+            None if edited || repro.case.plan.closed_kernel().is_some() => ReproBuild::Nvrtc,
             None => ReproBuild::Nvcc,
         };
         let (lines, mut items) = source::read(repro.sources, &source.file, &source.defines)?;
         let mut case = repro.case.clone();
+        // The Sanitizer API puts those in.
+        case.plan.stalls.retain(|stall| !stall.site.is_closed);
         let mut described = Vec::new();
         if build == ReproBuild::Ptx {
             described = case.plan.stalls.drain(..).map(|stall| stall.to_string()).collect();

@@ -10,6 +10,7 @@
 //! finding can come from another machine and its text must not run on the host.
 
 pub mod captured;
+mod closed;
 mod kernel;
 mod library;
 mod source;
@@ -77,6 +78,11 @@ pub fn nvcc_arguments(repro: &Repro) -> Vec<String> {
         arguments.extend(["-Xlinker", "--export-dynamic"]);
     }
     arguments.into_iter().chain(["repro.cu", "-o", "repro"]).map(String::from).collect()
+}
+
+/// Those of the line before it, which a case that stalls a closed kernel has.
+pub fn nvcc_arguments_for_calls(repro: &Repro) -> Option<Vec<String>> {
+    repro.case.plan.closed_kernel().map(|_| closed::nvcc_arguments(&repro.device.arch()))
 }
 
 /// Reads the last line that a reproducer prints.
@@ -149,6 +155,7 @@ pub fn reproducer(repro: &Repro) -> anyhow::Result<String> {
         "kernel": recipe.source.as_ref().map(|source| ReproKernel::of(repro, source)).transpose()?,
         "matmul": repro.matmul().map(|call| library::call(call, recipe)).transpose()?,
         "claim": claim,
+        "closed": closed::stalls(repro)?,
     });
     render("repro/main.cu", values)
 }

@@ -190,6 +190,43 @@ fn a_wrong_result_in_a_burst_is_placed() {
     assert!(program.check("outside", 0, [5, 5], 1).contains("1 elements around them"));
 }
 
+fn in_a_closed_kernel(mut example: Example) -> Example {
+    let site = crate::abi::sanitizer::sites_of("nvjet \"x\"", &[0, 0, 6]).remove(0).into();
+    let (launches, ctas, visits) =
+        (Pick::only(1), Pick { first: 1, every: 3 }, Visits { skip: 2, count: 5 });
+    example.case.plan.stalls.push(Stall { site, launches, ctas, warps: 1 << 31, visits, ns: 800 });
+    example.under(|it| it.burst = 2)
+}
+
+#[test]
+fn a_closed_kernels_reproducer_builds_by_its_two_lines_and_stops_without_the_api() {
+    for example in [
+        example("cublaslt", "m=8 n=8 k=8", fault()),
+        example("refill-race", "m=4 k_tiles=2", wrong()),
+    ] {
+        let (text, folder) = (in_a_closed_kernel(example).text(), TempDir::new().unwrap());
+        assert!(
+            text.contains("{ {1, 0}, {1, 3}, {3, 0, 2147483648u, 800, 2, 5}},")
+                && !text.contains("// STALL"),
+            "{text}"
+        );
+        std::fs::write(folder.path().join("repro.cu"), &text).unwrap();
+        for line in text.lines().filter_map(|line| line.strip_prefix("// nvcc ")) {
+            let mut nvcc = Toolkit::locate(None, None).nvcc_command().unwrap();
+            nvcc.args(line.split(' ')).current_dir(folder.path());
+            let built = run_bounded(nvcc, DEADLINE, &|| false).unwrap();
+            assert!(built.status.unwrap().success() && built.stderr.is_empty(), "{}", built.stderr);
+        }
+        assert!(folder.path().join("calls.cubin").exists());
+        let ran = Program(folder).run(&[], &[("SANITIZER_API", "/no/such/library.so")]);
+        assert!(
+            ran.status.unwrap().code() == Some(2) && ran.stderr.contains("/no/such/library.so"),
+            "{}",
+            ran.stderr
+        );
+    }
+}
+
 #[test]
 fn a_fault_takes_a_new_process_and_stops_after_three() {
     let program =

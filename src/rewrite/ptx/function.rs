@@ -201,6 +201,7 @@ impl<'a, 'b> Instrumenter<'a, 'b> {
             frames,
             ordinal,
             compiled_frames,
+            is_closed: false,
             offset: None,
         };
         let has_parity = instruction.has("parity");

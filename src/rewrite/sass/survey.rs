@@ -167,7 +167,7 @@ impl Surveyor<'_> {
             let ordinal = *count.and_modify(|it| *it += 1).or_insert(0);
             let (function, offset) =
                 (if is_entry { "" } else { symbol }.into(), Some(offset as u32));
-            let site = Site { function, opcode, frames, ordinal, compiled_frames: None, offset };
+            let site = Site { function, opcode, frames, ordinal, offset, ..Site::default() };
             SiteInfo { site: site.into(), copies: 1, fuse: None, has_parity: false }
         };
         let density = self.options.density;

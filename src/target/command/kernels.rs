@@ -7,9 +7,9 @@ use std::sync::Arc;
 use regex::Regex;
 use sha2::{Digest, Sha256};
 
-use crate::abi::SiteId;
 use crate::abi::table::{Density, LeftAlone, SiteInfo, Table};
 use crate::abi::wire::Introduction;
+use crate::abi::{SiteId, sanitizer};
 use crate::case::{ProgramKernel, Site, is_wanted};
 use crate::search::Learner;
 use crate::search::program::Kernel;
@@ -21,6 +21,8 @@ pub enum Obstacle {
     /// Any site would change how it runs.
     NoRoomForSites,
     NothingToRace,
+    /// It is a closed kernel, and no run has shown its sites yet.
+    NotSurveyed,
     LeftAlone(LeftAlone),
     /// The command fails with its sites alone, so it runs untouched.
     FailsWithSites,
@@ -51,6 +53,8 @@ pub struct Known {
     pub obstacle: Option<Obstacle>,
     pub has_fewer_sites: bool,
     pub is_machine_code: bool,
+    /// It is stalled through the Sanitizer API.
+    pub is_closed: bool,
     /// `--kernel` matches it.
     pub is_wanted: bool,
     /// It can record its waits.
@@ -79,11 +83,33 @@ pub struct Kernels {
     avoided: Vec<Arc<Site>>,
     /// The symbols of the kernels that get no stalls.
     left_out: BTreeSet<String>,
+    /// By symbol, a table of the sites that a closed kernel's first survey has shown.
+    surveyed: HashMap<String, Vec<u8>>,
 }
 
 impl Kernels {
     pub fn new(wanted: Option<Regex>) -> Kernels {
         Kernels { wanted, ..Kernels::default() }
+    }
+
+    /// Likewise for one that is reached through the Sanitizer API. It has no table, and gets that of its survey.
+    pub fn meet_closed(&mut self, met: &mut Introduction) -> (usize, Vec<Option<SiteId>>) {
+        let table = self.surveyed.get(&met.symbol).cloned();
+        met.tables = vec![table.unwrap_or_else(|| table_of(Vec::new()))];
+        let (index, bases) = self.meet(met);
+        let known = &mut self.all[index];
+        known.is_closed = true;
+        if known.obstacle == Some(Obstacle::NothingToRace) {
+            known.obstacle = Some(Obstacle::NotSurveyed);
+        }
+        (index, bases)
+    }
+
+    /// The first is kept, since other sites would make it another build, of which nothing has been learnt.
+    pub fn note_survey(&mut self, symbol: &str, survey: &[u8]) {
+        if !self.surveyed.contains_key(symbol) && survey.iter().any(|&mark| mark != 0) {
+            self.surveyed.insert(symbol.into(), table_of(sanitizer::sites_of(symbol, survey)));
+        }
     }
 
     /// Returns its index, and the base of each function's site numbers in this process.
@@ -103,7 +129,16 @@ impl Kernels {
     }
 
     pub fn any_to_stall(&self) -> bool {
-        self.all.iter().any(Known::can_stall)
+        // A closed kernel that has just been surveyed has not been met with its sites.
+        let is_about_to = |known: &Known| {
+            let has_sites = |other: &Known| {
+                other.kernel.symbol == known.kernel.symbol && other.obstacle.is_none()
+            };
+            known.obstacle == Some(Obstacle::NotSurveyed)
+                && self.surveyed.contains_key(&known.kernel.symbol)
+                && !self.all.iter().any(has_sites)
+        };
+        self.all.iter().any(|known| known.can_stall() || is_about_to(known))
     }
 
     pub fn any_to_stall_with_no_finding(&self) -> bool {
@@ -130,6 +165,13 @@ impl Kernels {
     pub fn of(&self, kernel: &Arc<Kernel>) -> Option<&Known> {
         self.all.iter().find(|known| Arc::ptr_eq(&known.kernel, kernel))
     }
+}
+
+fn table_of(sites: Vec<Site>) -> Vec<u8> {
+    let info =
+        |site: Site| SiteInfo { site: site.into(), copies: 1, fuse: None, has_parity: false };
+    let sites = sites.into_iter().map(info).collect();
+    Table::new(sites, Density::Full, false).encode(true, &BTreeSet::new())
 }
 
 impl Known {
@@ -181,6 +223,7 @@ impl Known {
             obstacle: unreadable.map(Obstacle::Driver).or(obstacle),
             has_fewer_sites,
             is_machine_code,
+            is_closed: false,
             is_wanted,
             is_traced,
             ctas: 0,

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::kernels::{Known, Launches};
-use crate::abi::SiteId;
 use crate::abi::mailbox::{MAILBOX_BYTES, MailboxReader};
 use crate::abi::slot::{Fuses, PLANS, Slot};
 use crate::abi::table::SiteInfo;
 use crate::abi::track::TRACK_BYTES;
 use crate::abi::wire::{self, BANK, LaunchTiming, MAIL_PIECE_BYTES, Orders};
+use crate::abi::{SiteId, sanitizer};
 use crate::case::Stall;
 use crate::search::Cell;
 use crate::search::program::{Experiment, KernelPlans, Neighbour};
@@ -41,6 +41,7 @@ pub struct Loaded {
     banks: [u32; PLANS / BANK as usize],
     pub mailbox: MailboxReader,
     is_rewritten: bool,
+    is_closed: bool,
     /// The cells whose stalls have a byte of their own to say that they fired: its index, and the first
     /// launch that has one.
     cells: HashMap<Cell, (usize, u32)>,
@@ -65,13 +66,14 @@ impl Loaded {
         let (mut sites, mut ids) = (HashMap::new(), Vec::new());
         for (function, base) in known.functions.iter().zip(bases) {
             for (number, info) in (1..=SiteId::MAX).zip(function) {
-                let id = base.and_then(|base| base.checked_add(number));
+                let id =
+                    sanitizer::number_of(&info.site).or(base.and_then(|it| it.checked_add(number)));
                 sites.extend(id.map(|id| (id, info.clone())));
                 ids.extend((info.copies > 0).then_some(id.unwrap_or(0)));
             }
         }
         let force_after_beats = if force_waits { FORCE_AFTER_BEATS } else { u32::MAX };
-        let is_rewritten = !known.functions.is_empty();
+        let is_rewritten = !known.functions.is_empty() && !known.is_closed;
         Loaded {
             known: index,
             gpu,
@@ -83,9 +85,11 @@ impl Loaded {
             mailbox: match is_rewritten {
                 true if known.is_machine_code => MailboxReader::of_machine_code(),
                 true => MailboxReader::new(MAILBOX_BYTES),
+                false if known.is_closed => MailboxReader::of_closed_kernel(),
                 false => MailboxReader::new(MAIL_PIECE_BYTES),
             },
             is_rewritten,
+            is_closed: known.is_closed,
             cells: HashMap::new(),
             samples_times: false,
             tracks: 0,
@@ -122,9 +126,10 @@ impl Loaded {
             timing: timing as u32,
             co_runner: co_runner as u32,
             co_runner_warps,
+            is_closed: self.is_closed.into(),
         };
         let mut words = bytemuck::cast_slice(&[orders]).to_vec();
-        if self.is_rewritten() {
+        if self.is_rewritten || self.is_closed {
             words.extend(self.slots(0..PLANS as u32).into_iter().chain(idle));
         }
         words

@@ -11,7 +11,9 @@ use anyhow::{Context, Result};
 
 use super::kernels::{Kernels, Obstacle};
 use super::loaded::Loaded;
+use crate::abi::closed::is_closed_kernel;
 use crate::abi::wire::{self, Activity, HEARTBEAT, Introduction, Message};
+use crate::case::is_wanted;
 use crate::device::is_same_uuid;
 use crate::machine::Gpu;
 use crate::search::program::{Experiment, Measure, RunPlan, Stalls};
@@ -55,6 +57,8 @@ pub struct Shared<'a> {
     pub plan: &'a RunPlan,
     pub timeouts: CommandTimeouts,
     pub force_waits: bool,
+    /// The run has the Sanitizer API.
+    pub stalls_libraries: bool,
     pub gpus: &'a [Gpu],
     pub monitors: &'a HashMap<String, Monitor>,
     pub kernels: &'a Mutex<Kernels>,
@@ -141,7 +145,12 @@ impl Process<'_> {
         board.last_new_kernel = Some(Instant::now());
         drop(board);
         let mut kernels = lock(kernels);
-        let (index, bases) = kernels.meet(&met);
+        let is_closed = self.shared.stalls_libraries
+            && met.tables.is_empty()
+            && is_closed_kernel(&met.symbol)
+            && is_wanted(kernels.wanted.as_ref(), &met.symbol);
+        let (index, bases) =
+            if is_closed { kernels.meet_closed(&mut met) } else { kernels.meet(&met) };
         let known = &kernels.all[index];
         let no_stalls = RunPlan { stalls: Stalls::None, ..(*plan).clone() };
         let stalled = if known.obstacle.is_some() || known.is_left_out { &no_stalls } else { plan };

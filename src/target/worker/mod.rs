@@ -1,11 +1,12 @@
 //! Case in, trial out: builds a case's kernels, and runs it under the supervisor.
 
 mod captured;
+mod closed;
 mod oracle;
 mod trial;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -42,6 +43,7 @@ const NEW_WORKERS_FOR_AN_ADDRESS: u32 = 3;
 struct Pending {
     case: Case,
     mode: Mode,
+    uses_sanitizer: bool,
     /// Or why the case was not sent.
     build: Result<Option<Arc<Compiled>>, Outcome>,
 }
@@ -61,6 +63,12 @@ pub struct Executor {
     pub best_launch_ns: Option<f64>,
     /// Kernels are built as they are, with no sites and no fuses: a baseline for measurements.
     pub untouched: bool,
+    /// A case with no stalls is a survey of its kernels, which are taken for closed ones.
+    pub surveys: bool,
+    /// The CTAs and warps of the latest closed kernels, by their symbols.
+    closed_geometry: HashMap<String, (u32, u32)>,
+    /// The variables of a worker that uses the Sanitizer API, once a case has needed them.
+    sanitizer: OnceLock<Result<BTreeMap<String, String>, String>>,
     /// A capture's results differ even where that may be only a matter of order.
     pub reports_order: bool,
     /// By their ids, with the folder of their modules.
@@ -120,6 +128,9 @@ impl Executor {
             spent: Spent::default(),
             best_launch_ns: None,
             untouched: false,
+            surveys: false,
+            closed_geometry: HashMap::new(),
+            sanitizer: OnceLock::new(),
             reports_order: false,
             captures: HashMap::new(),
             capture_folder: None,
@@ -138,7 +149,8 @@ impl Executor {
             return ready.recipe(case, &self.gpu.device);
         }
         let mut recipe = recipe_for(case, &self.gpu.device)?;
-        recipe.source.iter_mut().for_each(|source| source.rewrite &= !self.untouched);
+        let is_untouched = self.untouched || self.closed_work(case).is_some();
+        recipe.source.iter_mut().for_each(|source| source.rewrite &= !is_untouched);
         Ok(recipe)
     }
 
@@ -220,11 +232,13 @@ impl Executor {
                 Ok(build)
             }
             Err(error) if error.is::<Cancelled>() => Err(Outcome::Interrupted),
+            Err(error) if error.is::<Refusal>() => Err(Outcome::NotRun(error.downcast()?)),
             Err(error) => {
                 Err(Outcome::NotRun(Refusal::Unsupported(error.downcast::<Invalid>()?.0)))
             }
         };
-        self.pending.push_back(Pending { case, mode, build });
+        let uses_sanitizer = self.closed_work(&case).is_some();
+        self.pending.push_back(Pending { case, mode, uses_sanitizer, build });
         Ok(())
     }
 
@@ -282,6 +296,11 @@ impl Executor {
                     .clone(),
             );
         }
+        let closed = self.closed_work(case);
+        if closed.is_some() {
+            closed::require_self_ending(case)?;
+            process.get_or_insert_default().env.extend(self.sanitizer_variables()?.clone());
+        }
         // Asking each time keeps it in a cache that is being pruned.
         let harness = self.compiler.build(&harness_source(), &cancel.without_deadline())?;
         let job = Job {
@@ -295,6 +314,7 @@ impl Executor {
             is_machine_code: is_patched.unwrap_or(build.is_some() && self.compiler.patches),
             cublaslt,
             is_warm_up: false,
+            closed,
             recipe,
         };
         let (dump_faults, repeats_a_hang) = (mode == Mode::InPlace, mode == Mode::Killing);
@@ -316,15 +336,17 @@ impl Executor {
 
     /// The oldest case in flight, once it has run.
     pub fn next(&mut self) -> Result<Trial> {
-        let Pending { case, mode, build } =
+        let Pending { case, mode, uses_sanitizer, build } =
             self.pending.pop_front().context("no trial is in flight")?;
-        let (fired, close_waits, remains) = Default::default();
+        let (fired, close_waits, closed_kernels, remains) = Default::default();
         let mut trial = Trial {
             case,
             outcome: Outcome::Interrupted,
             mode,
             fired,
             close_waits,
+            uses_sanitizer,
+            closed_kernels,
             remains,
             burst_ns: 0,
             costly: false,
@@ -346,6 +368,7 @@ impl Executor {
             self.spent += *spent;
         }
         trial.interpret(answer, build.as_deref())?;
+        self.remember_closed_kernels(&trial);
         if let Outcome::Failed(Failure::WrongResult(wrong)) = &mut trial.outcome
             && let Some(ready) = self.capture_of(&trial.case)?
         {

@@ -20,6 +20,8 @@ impl Oracle for Prober<'_, Executor> {
     }
 
     fn geometry(&self, case: &Case) -> Option<(u32, u32)> {
-        self.target.recipe(case).ok().map(|recipe| recipe.geometry())
+        let recipe = self.target.recipe(case).ok()?;
+        let of_library = self.target.closed_geometry_of(case).filter(|_| recipe.calls_a_library());
+        Some(of_library.unwrap_or(recipe.geometry()))
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::abi::SiteId;
+use crate::abi::{SiteId, sanitizer};
 use crate::case::{Case, Invalid, Site, Stall};
-use crate::protocol::{Heartbeat, JobEnding, Report};
+use crate::protocol::{ClosedKernel, Heartbeat, JobEnding, Report};
 use crate::recipe::Recipe;
 use crate::search::{Lesson, Planner};
 use crate::supervisor::{Answer, Remains};
@@ -37,6 +37,10 @@ pub struct Trial {
     pub fired: Vec<usize>,
     /// The waits that lasted a quarter of the time that blows a fuse.
     pub close_waits: Vec<Arc<Site>>,
+    /// It was to reach its kernels through the Sanitizer API.
+    pub uses_sanitizer: bool,
+    /// Those that it launched so.
+    pub closed_kernels: Vec<ClosedKernel>,
     pub remains: Remains,
     /// 0 if the burst did not come to its end.
     pub burst_ns: u64,
@@ -56,6 +60,15 @@ impl Tried for Trial {
 
 /// A stall whose site is gone would test nothing, so the case is not run.
 pub fn number_stalls(case: &Case, build: Option<&Compiled>) -> Result<Vec<Stall<SiteId>>, Invalid> {
+    if let Some(kernel) = case.plan.closed_kernel() {
+        let number = |stall: &Stall| {
+            let number =
+                sanitizer::number_of(&stall.site).filter(|_| stall.site.function == kernel);
+            let elsewhere = || Invalid("a plan that stalls a closed kernel stalls no other".into());
+            Ok(stall.at(number.ok_or_else(elsewhere)?))
+        };
+        return case.plan.stalls.iter().map(number).collect();
+    }
     let sites = build.map_or(&[][..], |build| &build.sites);
     let mut numbers: HashMap<*const Site, Option<usize>> = HashMap::new();
     let number = |stall: &Stall| {
@@ -119,7 +132,7 @@ impl Trial {
             report.fired.into_iter().filter(|&index| index < self.case.plan.stalls.len()).collect();
         let site = |&id: &SiteId| Some(info_of(id)?.site.clone());
         self.close_waits = report.close_waits.iter().filter_map(site).collect();
-        self.burst_ns = report.burst_ns;
+        (self.burst_ns, self.closed_kernels) = (report.burst_ns, report.closed_kernels);
         self.costly = matches!(
             report.ending,
             JobEnding::Fault(_) | JobEnding::Forced { context_lost: true, .. }

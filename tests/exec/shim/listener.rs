@@ -66,7 +66,7 @@ fn attend(mut socket: UnixStream, timing: u32) -> Heard {
                 let name = std::ffi::CStr::from_bytes_until_nul(&payload[BEFORE_NAME..]).unwrap();
                 let name = name.to_str().unwrap().into();
                 heard.kernels.push(Kernel { name, ..Kernel::default() });
-                answer(&[0, u32::MAX, 0, 0, timing, 0, 0]);
+                answer(&[0, u32::MAX, 0, 0, timing, 0, 0, 0]);
             }
             4 if word(&payload, 0) == 0 => heard.kernels[kernel].queued = word(&payload, 3),
             6 => heard.faults.push(word(&payload, 0)),

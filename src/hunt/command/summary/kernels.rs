@@ -190,8 +190,8 @@ fn missed(
         Some(Obstacle::NotRewritten) if is_closed_kernel(&known.kernel.symbol) => (
             "it was not rewritten: by its name it is of one of NVIDIA's closed libraries",
             Some(
-                "`stressd run --cublaslt-log` checks cuBLASLt's calls under other disturbances. If it \
-                 is yours, rename it or build it with `stressd nvcc`",
+                "--stall-libraries stalls such kernels, and `stressd run --cublaslt-log` checks \
+                 cuBLASLt's calls under other disturbances. If it is yours, rename it or build it with `stressd nvcc`",
             ),
         ),
         Some(Obstacle::NotRewritten) => match patching_is_off {
@@ -216,6 +216,9 @@ fn missed(
             Some("Try it with a smaller tile, or with room for more registers"),
         ),
         Some(Obstacle::NothingToRace) => ("it has no instruction that could race", None),
+        Some(Obstacle::NotSurveyed) => {
+            ("NVIDIA's Sanitizer API showed none of its instructions in time", Some(LONGER))
+        }
         Some(Obstacle::FailsWithSites) => (
             "the command fails once this kernel is instrumented, even with no stall",
             Some("Fix that finding first"),

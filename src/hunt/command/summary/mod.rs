@@ -110,6 +110,17 @@ impl ExecSummary {
             }
             _ => untested.map_or(Ok(()), |untested| Err(untested.into())),
         });
+        // A finding may have ended the hunt before a library had its turn.
+        let ended = match runner.require_stalled_libraries() {
+            Err(untested) if findings.iter().all(|found| found.muted) && ended.is_ok() => {
+                Err(untested.into())
+            }
+            Err(untested) => {
+                notes.push(untested.0);
+                ended
+            }
+            Ok(()) => ended,
+        };
         notes.extend(runner.compilers.warnings());
 
         let interrupted = runner.session.cancel.was_signalled();

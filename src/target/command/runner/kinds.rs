@@ -29,7 +29,7 @@ impl Runner<'_> {
         self.control_count += 1;
         let run = self.run_once(
             plan,
-            Manner { timeouts, confirmed: None, limit, is_bare: false },
+            Manner { timeouts, confirmed: None, limit, is_bare: false, stalls_libraries: false },
             cancel,
         )?;
         if run.met_the_watchdog() && !std::mem::replace(&mut self.watchdog_has_fired, true) {
@@ -96,7 +96,7 @@ impl Runner<'_> {
         }
     }
 
-    fn manner<'f>(&self, plan: &RunPlan, confirmed: Option<&'f Failure>) -> Manner<'f> {
+    pub(super) fn manner<'f>(&self, plan: &RunPlan, confirmed: Option<&'f Failure>) -> Manner<'f> {
         let longest_wait = self.baseline.map(|baseline| baseline.longest_wait);
         let for_repeats = confirmed.and(self.longest_for_repeats);
         Manner {
@@ -104,10 +104,11 @@ impl Runner<'_> {
             confirmed,
             limit: self.baseline.map_or(self.limit, |baseline| limit_under(plan, baseline)),
             is_bare: false,
+            stalls_libraries: self.libraries.are_stalled_under(plan),
         }
     }
 
-    fn timeouts(
+    pub(super) fn timeouts(
         &self,
         longest_in_controls: Option<Duration>,
         confirmed: Option<&Failure>,
@@ -141,7 +142,9 @@ impl Target for Runner<'_> {
         confirmed: Option<&Failure>,
         cancel: &Cancel,
     ) -> Result<Run> {
-        self.run_once(plan, self.manner(plan, confirmed), cancel)
+        self.survey_libraries_before(plan, cancel)?;
+        let run = self.run_once(plan, self.manner(plan, confirmed), cancel)?;
+        self.with_a_dump(run, cancel)
     }
 
     fn announce(&self, doing: &str) {

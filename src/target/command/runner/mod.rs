@@ -1,6 +1,7 @@
 //! Runs a user's command once under a plan, and says how that ended.
 
 mod kinds;
+mod libraries;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::net::UnixListener;
@@ -8,9 +9,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use regex::Regex;
 use tempfile::TempDir;
+
+use libraries::Libraries;
 
 use super::compilers::{self, Compilers, LoadedModule};
 use super::controls::{Controls, Setup};
@@ -31,7 +34,7 @@ use crate::recipe::KernelSource;
 use crate::search::program::{RunPlan, Stalls};
 use crate::sync::lock;
 use crate::telemetry::Monitor;
-use crate::toolkit::{Compiler, shim};
+use crate::toolkit::{Compiler, sanitizer, shim};
 use crate::verdict::hang::CommandTimeouts;
 use crate::verdict::{CommandFailure, Evidence, Failure};
 use crate::workload::Sources;
@@ -55,6 +58,8 @@ struct Manner<'f> {
     confirmed: Option<&'f Failure>,
     limit: Limit,
     is_bare: bool,
+    /// Closed kernels are reached through the Sanitizer API.
+    stalls_libraries: bool,
 }
 
 pub struct Runner<'a> {
@@ -84,6 +89,7 @@ pub struct Runner<'a> {
     /// Why no machine code is patched.
     pub patching_is_off: Option<String>,
     pub pytest: Option<Pytest>,
+    libraries: Libraries,
     watchdog_has_fired: bool,
     shim_variables: Variables,
     monitors: HashMap<String, Monitor>,
@@ -159,6 +165,7 @@ impl<'a> Runner<'a> {
             folder,
             compilers,
             patching_is_off,
+            libraries: Libraries::NotTried,
             watchdog_has_fired: false,
             shim_variables,
             locks: Vec::new(),
@@ -226,6 +233,9 @@ impl<'a> Runner<'a> {
                 Part::Shim => {
                     variables.extend(self.shim_variables.clone());
                     variables.push(("STRESSD_EXEC_SOCKET", folder.join(SOCKET).into()));
+                    if manner.stalls_libraries {
+                        variables.extend(self.libraries.variables());
+                    }
                     if self.keeps_cublaslt_log {
                         variables.extend(library_log::variables(folder));
                     }
@@ -245,7 +255,8 @@ impl<'a> Runner<'a> {
     }
 
     fn has(&self, part: Part, manner: Manner) -> bool {
-        !manner.is_bare && !self.program.without.contains(&part)
+        let is_ruled_out = part == Part::Coredumps && manner.stalls_libraries;
+        !manner.is_bare && !is_ruled_out && !self.program.without.contains(&part)
     }
 
     fn run_once(&mut self, plan: &RunPlan, manner: Manner, cancel: &Cancel) -> Result<Run> {
@@ -262,6 +273,7 @@ impl<'a> Runner<'a> {
             plan,
             timeouts,
             force_waits,
+            stalls_libraries: manner.stalls_libraries,
             gpus: &self.gpus,
             monitors,
             kernels,
@@ -272,6 +284,10 @@ impl<'a> Runner<'a> {
         let watch =
             RunWatch { shared: &shared, folder: folder.path(), dumps, limit, compilers, cancel };
         let Watched { status, printed, waited, dump } = watch.until_the_end(kept, &listener)?;
+        let dump = dump.or_else(|| {
+            let has_alarm = lock(&shared.board).alarm.is_some();
+            (has_alarm && manner.stalls_libraries).then(|| Err(anyhow!(sanitizer::NO_COREDUMP)))
+        });
 
         let RunState { alarm, gpus, longest_wait, loaded, .. } =
             std::mem::take(&mut *lock(&shared.board));
@@ -305,6 +321,7 @@ impl<'a> Runner<'a> {
         };
         // One in which only some modules have another build stands for no setup.
         let is_control = plan.builds.exceptions.is_empty()
+            && !manner.stalls_libraries
             && run.loaded.iter().all(|kernel| plan.gap_us == 0 && !kernel.plans.has_stalls());
         match alarm {
             Some(alarm) => run.ending = self.failed(alarm.failure.clone(), Some(alarm), dump, &run),
@@ -375,6 +392,7 @@ impl<'a> Runner<'a> {
         for kernel in loaded {
             let is_search = matches!(plan.stalls, Stalls::Drawn { .. });
             kernel.credit(&mut kernels.all[kernel.known], is_search);
+            kernels.note_survey(&kernel.plans.kernel.symbol, kernel.mailbox.survey());
             if !kernel.times.is_empty() {
                 let times = kernels.times.entry(kernel.plans.kernel.symbol.clone()).or_default();
                 times.extend(kernel.times.iter().map(|(ns, _)| ns));

@@ -1,0 +1,7 @@
+// The subscriber of the Sanitizer API, as stressd's own worker links it. See src/worker/closed.rs.
+#define _GNU_SOURCE
+#include "sanitizer.h"
+
+void stressd_subscribe(const char *library, const char *calls, ChooseSlot *choose, NoteTrouble *note) {
+  sanitizer_subscribe(library, calls, choose, note);
+}
