@@ -5,3 +5,5 @@
 void stressd_subscribe(const char *library, const char *calls, ChooseSlot *choose, NoteTrouble *note) {
   sanitizer_subscribe(library, calls, choose, note);
 }
+
+void stressd_patch_loads(int patches) { sanitizer.patches_loads = patches; }

@@ -80,7 +80,7 @@ void refill(struct kernel *kernel);
 void disarm(struct kernel *kernel);
 
 // libraries.c. Between these two its launches get its slots.
-void add_closed_kernel(struct kernel *kernel);
+void add_closed_kernel(struct kernel *kernel, Word module);
 void remove_closed_kernel(struct kernel *kernel);
 
 // mail.c

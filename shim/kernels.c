@@ -110,7 +110,7 @@ static void take_orders(struct kernel *kernel, struct walk *walk, const char *me
     kernel->slots = 0;
     tell(UNARMED, kernel->id, &error, sizeof error);
   } else if (is_closed) {
-    add_closed_kernel(kernel);
+    add_closed_kernel(kernel, walk->module->handle);
   }
   free(answer);
 }

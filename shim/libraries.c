@@ -14,7 +14,8 @@ IN_FORKED_CHILD {
   closed_kernels = NULL;
 }
 
-void add_closed_kernel(struct kernel *kernel) {
+void add_closed_kernel(struct kernel *kernel, Word module) {
+  sanitizer_patch((void *)kernel->context, (void *)module);
   pthread_mutex_lock(&lock);
   kernel->next_closed = closed_kernels;
   closed_kernels = kernel;
@@ -31,8 +32,7 @@ void remove_closed_kernel(struct kernel *kernel) {
 
 // By its name, since the launches of a graph come here with no handle that the program has used.
 static bool is_launched(const struct kernel *kernel, const struct sanitizer_launch *launch) {
-  const Word context = kernel->context;
-  return context && (context == (Word)launch->context || context == (Word)launch->api_context) && strcmp(kernel->name, launch->name) == 0;
+  return kernel->context == (Word)launch->context && strcmp(kernel->name, launch->name) == 0;
 }
 
 static uint64_t choose_slot(const struct sanitizer_launch *launch) {

@@ -11,12 +11,7 @@
 struct sanitizer_launch {
   void *context, *stream, *stream_handle, *module, *function;
   const char *name;
-  uint32_t grid[3], block[3], cluster[3];
-  uint64_t grid_id;
-  void *launch_handle;
-  int device;
-  // As the program knows it, which may be a green context.
-  void *api_context;
+  uint32_t grid[3], block[3];
 };
 // Sanitizer_GraphNodeLaunchData, for a kernel.
 struct sanitizer_node {
@@ -48,9 +43,11 @@ static struct {
   const char *calls;
   ChooseSlot *choose;
   NoteTrouble *note;
+  // While this is set, each module is patched as it loads.
+  int patches_loads;
   struct sanitizer_done *done;
 } sanitizer;
-// The API wants one patch at a time. It loads modules of its own meanwhile, and tells of those too.
+// The API wants one patch at a time, and may call back during one.
 static pthread_mutex_t sanitizer_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
 // All its functions take integers and pointers, each as one word, and ignore those that they have no use for.
@@ -94,7 +91,7 @@ static void sanitizer_forget(void *context, void *module) {
   }
 }
 
-static int sanitizer_patch(void *context, void *module) {
+static int sanitizer_add_calls(void *context, void *module) {
   // Values of Sanitizer_InstructionId. An older API may not know them all.
   static const int kinds[] = {3, 4, 6, 13, 14, 16, 17, 19, 21, 22, 24, 25, 30};
   const struct sanitizer_done *calls = sanitizer_find(context, NULL, NULL);
@@ -111,10 +108,20 @@ static int sanitizer_patch(void *context, void *module) {
   return sanitizer_require("sanitizerPatchModule", (uintptr_t)module, 0, 0, 0);
 }
 
+// It must come before the module's first launch: from within one on a created stream, the API never returns.
+static void sanitizer_patch(void *context, void *module) {
+  pthread_mutex_lock(&sanitizer_lock);
+  if (sanitizer.library && !sanitizer_find(context, module, NULL)) {
+    struct sanitizer_done *done = sanitizer_add(context, module, NULL, 0);
+    done->error = sanitizer_add_calls(context, module);
+  }
+  pthread_mutex_unlock(&sanitizer_lock);
+}
+
 static void sanitizer_prepare(const struct sanitizer_launch *launch) {
   uint64_t data = launch->name ? sanitizer.choose(launch) : 0, bytes = 0;
   const struct sanitizer_done *module = sanitizer_find(launch->context, launch->module, NULL);
-  if (!module && data) module = sanitizer_add(launch->context, launch->module, NULL, sanitizer_patch(launch->context, launch->module));
+  if (!module && data) sanitizer.note("NVIDIA's Sanitizer API has not patched the module of a kernel that is to be stalled");
   if (!module || module->error) return;
   if (data) {
     struct sanitizer_done *kernel = sanitizer_find(launch->context, launch->module, launch->function);
@@ -131,7 +138,7 @@ static void sanitizer_prepare(const struct sanitizer_launch *launch) {
 enum { SANITIZER_RESOURCES = 3, SANITIZER_LAUNCHES = 5, SANITIZER_GRAPHS = 10 };
 
 static void sanitizer_hear(void *unused, int domain, uint32_t event, const void *data) {
-  enum { CONTEXT_ENDS = 4, MODULE_ENDS = 10, LAUNCH_BEGINS = 1, NODE_BEGINS = 4, KERNEL_NODE = 0 };
+  enum { CONTEXT_ENDS = 4, MODULE_LOADED = 9, MODULE_ENDS = 10, LAUNCH_BEGINS = 1, NODE_BEGINS = 4, KERNEL_NODE = 0 };
   const struct sanitizer_resource *resource = (const struct sanitizer_resource *)data;
   const struct sanitizer_node *node = (const struct sanitizer_node *)data;
   const int ends = domain == SANITIZER_RESOURCES && (event == CONTEXT_ENDS || event == MODULE_ENDS);
@@ -139,6 +146,7 @@ static void sanitizer_hear(void *unused, int domain, uint32_t event, const void 
   if (domain == SANITIZER_LAUNCHES && event == LAUNCH_BEGINS) launch = (const struct sanitizer_launch *)data;
   if (domain == SANITIZER_GRAPHS && event == NODE_BEGINS && node->type == KERNEL_NODE) launch = &node->launch;
   (void)unused;
+  if (domain == SANITIZER_RESOURCES && event == MODULE_LOADED && sanitizer.patches_loads) sanitizer_patch(resource->context, resource->module);
   if (!launch && !ends) return;
   pthread_mutex_lock(&sanitizer_lock);
   if (launch) sanitizer_prepare(launch);

@@ -1,7 +1,7 @@
 //! Does for a job's closed kernels what `plans` does for rewritten ones. `shim/sanitizer.h` has NVIDIA's
 //! Sanitizer API patch them, and asks here for the slot of each launch.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Mutex;
 
@@ -22,7 +22,7 @@ const SLOT_BYTES: usize = size_of::<SlotHeader>();
 const MAX_ROW_BYTES: usize = 8 << 20;
 const SLOTS_AT: usize = SURVEYED_KERNELS * CLOSED_STATE_BYTES;
 
-/// How `struct sanitizer_launch` begins.
+/// `struct sanitizer_launch`.
 #[repr(C)]
 struct SanitizerLaunch {
     handles: [*const c_void; 5],
@@ -38,6 +38,7 @@ unsafe extern "C" {
         choose: unsafe extern "C" fn(&SanitizerLaunch) -> u64,
         note: unsafe extern "C" fn(*const c_char),
     );
+    fn stressd_patch_loads(patches: c_int);
 }
 
 /// What the API's callbacks share with the job. They come inside its launches.
@@ -61,6 +62,12 @@ pub fn subscribe() {
         // SAFETY: the types are those of `shim/for_worker.c`, and both strings are leaked, so they last.
         unsafe { stressd_subscribe(library.into_raw(), calls.into_raw(), choose, note) }
     }
+}
+
+/// A library does not tell which of its modules a call will use, so all that a job loads are patched.
+pub fn patch_modules_of(job: &Job) {
+    // SAFETY: it sets a flag, which only this thread's calls of the driver read.
+    unsafe { stressd_patch_loads(job.closed.is_some().into()) }
 }
 
 /// # Safety

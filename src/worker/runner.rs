@@ -116,6 +116,7 @@ impl JobRunner {
             Some(harness) => harness,
             none => none.insert(Harness::load(&job.harness, &self.device, main)?),
         };
+        closed::patch_modules_of(job);
         let captured = job.recipe.captured_memory();
         if let Some((memory, cubin)) = captured.zip(job.cubin.as_deref()) {
             harness.restore_capture(memory, self.code.module(cubin)?)?;
@@ -162,7 +163,7 @@ impl JobRunner {
             main.synchronize()?;
         }
         if job.closed == Some(ClosedWork::Survey) {
-            // Its first call has the kernels patched, which is no part of the time that they take.
+            // Its first call loads and patches the kernels, which is no part of the time that they take.
             harness.prepare(&buffers)?;
             self.progress.step(Phase::Launching);
             closed::as_launch(0, first_call)?;

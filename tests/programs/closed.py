@@ -35,6 +35,8 @@ def normal(*shape: int) -> torch.Tensor:
     return torch.randn(*shape).to(torch.bfloat16).cuda()
 
 
+# As a server does. The API treats the default stream differently.
+torch.cuda.set_stream(torch.cuda.Stream())
 torch.manual_seed(1)
 q, k, v = (normal(4, 8, 1024, 128) for _ in range(3))
 a, b = normal(2048, 4096), normal(4096, 2048)
