@@ -29,6 +29,7 @@ pub const TEMPLATES: &[(&str, &str)] = templates!(
     "repro/control.cu",
     "repro/captured.cu",
     "repro/claim.cu",
+    "repro/closed.cu",
     "repro/trials.cu"
 );
 

@@ -7,6 +7,7 @@ mod calibration;
 mod capture;
 mod cublaslt;
 mod exec;
+mod libraries;
 mod module;
 #[allow(dead_code, reason = "the other tests use the rest")]
 #[path = "../common/process.rs"]
