@@ -23,7 +23,7 @@ pub use explain::leads::leads_in_brief;
 pub use explain::program::to_paste;
 pub use explain::{explain, parameters};
 pub use junit::{Check, CheckVerdict, TestCase, TestResult, junit, junit_of};
-pub use paste::line_to_paste;
+pub use paste::{line_to_paste, slowed_by_line};
 pub use render::one_line;
 pub use repro::captured::{CAPTURE_NVCC_ARGUMENTS, CaptureRepro};
 pub use repro::{

@@ -1,10 +1,14 @@
 //! A stall as a line that a user pastes into their own kernel, so that it fails without stressd.
 
+use std::time::Duration;
+
 use super::stall_source::{LaunchShape, stall_line};
 use crate::case::{ProgramKernel, Stall};
 
 /// With no sites around it, a sleep begins at another moment, so it gets this many times as long.
 const MARGIN: u32 = 2;
+/// A turn of a loop in which warps wait for each other is taken to last at least this long.
+const SHORTEST_TURN_NS: u32 = 500;
 
 /// It stalls every visit of every launch, since one line cannot count them.
 pub fn line_to_paste(stall: &Stall, kernel: &ProgramKernel) -> String {
@@ -15,16 +19,32 @@ pub fn line_to_paste(stall: &Stall, kernel: &ProgramKernel) -> String {
     stall_line(&Stall { ns: MARGIN * stall.ns, ..stall.clone() }, &shape, Vec::new())
 }
 
+/// How long work that takes `usual` could take with the line in a loop, and still be only slow.
+pub fn slowed_by_line(usual: Duration, stall: &Stall) -> Duration {
+    usual * (1 + MARGIN * stall.ns / SHORTEST_TURN_NS)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::case::{Pick, Site, Visits};
 
-    fn line(block: [u32; 3], change: impl Fn(&mut Stall)) -> String {
+    fn stall() -> Stall {
         let (site, visits) =
             (Site::example("bar.sync", 9, "sync();").into(), Visits { skip: 3, count: 50 });
-        let mut stall =
-            Stall { site, launches: Pick::only(3), ctas: Pick::ALL, warps: 2, visits, ns: 2000 };
+        Stall { site, launches: Pick::only(3), ctas: Pick::ALL, warps: 2, visits, ns: 2000 }
+    }
+
+    #[test]
+    fn a_loop_that_sleeps_in_every_turn_is_only_slow() {
+        let (turns, stall) = (10_000, Stall { ns: 50_000, ..stall() });
+        let (turn, sleep) = (Duration::from_micros(1), Duration::from_micros(100));
+        let allowed = slowed_by_line(turns * turn, &stall);
+        assert!((turns * (turn + sleep)..Duration::from_secs(3)).contains(&allowed));
+    }
+
+    fn line(block: [u32; 3], change: impl Fn(&mut Stall)) -> String {
+        let mut stall = stall();
         change(&mut stall);
         let kernel = ProgramKernel {
             symbol: "k".into(),

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::case::{Build, Frame, ProgramKernel, Stall};
 use crate::finding::PastedLine;
-use crate::report::line_to_paste;
+use crate::report::{line_to_paste, slowed_by_line};
 use crate::rewrite::preprocessed::Statements;
 use crate::search::program::RunPlan;
 use crate::sync::lock;
@@ -48,7 +48,7 @@ pub fn find_line(
             match rebuild.run(&pasted, scratch.path(), &is_over) {
                 Err(error) => tracing::debug!("a line above {above} does not compile: {error:#}"),
                 Ok(fatbin) => {
-                    if let Some(rate) = always_fails(prober, &key, &fatbin) {
+                    if let Some(rate) = always_fails(prober, stall, &key, &fatbin) {
                         return Ok(Some(PastedLine { code, above, rate }));
                     }
                 }
@@ -61,10 +61,9 @@ pub fn find_line(
 /// With its key. `None` where a run with a line in it would show nothing, or could hang for ever.
 fn module_of(runner: &Runner, failed: &Run, kernel: &ProgramKernel) -> Option<(String, Rebuild)> {
     let untouched = |setup| [Setup::With(Build::Untouched), Setup::Bare].contains(&setup);
-    let can_wait = lock(&runner.kernels).all.iter().any(|known| {
-        known.kernel.symbol == kernel.symbol
-            && known.functions.iter().flatten().any(|site| site.fuse.is_some())
-    });
+    // No module has fuses in such a run, and another kernel may wait for this one's wrong result.
+    let can_wait = (lock(&runner.kernels).all.iter())
+        .any(|known| known.functions.iter().flatten().any(|site| site.fuse.is_some()));
     let is_a_hang = matches!(failed.failure(), Some(Failure::Hang(_)));
     if runner.controls.rate(failed, untouched).hits > 0
         || runner.program.force_waits && (can_wait || is_a_hang)
@@ -86,7 +85,12 @@ fn line_of(file: &Path, stalled: &Frame, line: u32) -> Option<Frame> {
     is_the_same.then_some(Frame { file, line, text, nth: 0, library: false })
 }
 
-fn always_fails(prober: &mut Prober<Runner>, key: &str, fatbin: &Path) -> Option<Rate> {
+fn always_fails(
+    prober: &mut Prober<Runner>,
+    stall: &Stall,
+    key: &str,
+    fatbin: &Path,
+) -> Option<Rate> {
     // With an exception it is no control, and what it does is not held against the program.
     let mut plan = RunPlan::control(Build::Untouched);
     plan.builds.exceptions.insert(key.into(), Build::Untouched);
@@ -96,7 +100,9 @@ fn always_fails(prober: &mut Prober<Runner>, key: &str, fatbin: &Path) -> Option
         let both_hang = [run.failure(), Some(&prober.sought.failure)];
         // With no fuse, a hang does not say at which wait it stands.
         let both_hang = both_hang.iter().all(|failure| matches!(failure, Some(Failure::Hang(_))));
-        rate.record(both_hang || prober.is_hit(&run));
+        let usual = prober.target.baseline.map(|baseline| baseline.longest_wait);
+        let is_stuck = |usual| run.as_control.longest_wait > slowed_by_line(usual, stall);
+        rate.record(if both_hang { usual.is_some_and(is_stuck) } else { prober.is_hit(&run) });
         if rate.hits < rate.trials
             || rate.trials == RUNS
             || run.failure().is_some_and(Failure::is_costly)

@@ -40,5 +40,6 @@ pub fn add_sides(
         reports::write(&stored)?;
         *found = Found { hits: found.hits, ..Found::of_first_hit(&stored, found.new) };
     }
+    runner.keep_if_worse(run, &minimal.failure);
     Ok(())
 }
