@@ -47,7 +47,9 @@ static struct {
   int patches_loads;
   struct sanitizer_done *done;
 } sanitizer;
-// The API wants one patch at a time, and may call back during one.
+// The API wants one patch at a time, and may call back during one. A patch may wait for another thread's
+// launch, so a launch takes only the second lock, which guards `done`.
+static pthread_mutex_t sanitizer_patching = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static pthread_mutex_t sanitizer_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
 // All its functions take integers and pointers, each as one word, and ignore those that they have no use for.
@@ -91,15 +93,33 @@ static void sanitizer_forget(void *context, void *module) {
   }
 }
 
+// Does `work` unless it has been done for this context or module, and returns its error.
+static int sanitizer_once(void *context, void *module, int (*work)(void *context, void *module)) {
+  enum { UNFINISHED = -1 };
+  pthread_mutex_lock(&sanitizer_lock);
+  struct sanitizer_done *done = sanitizer_find(context, module, NULL);
+  int error = done ? done->error : UNFINISHED;
+  if (!done) {
+    sanitizer_add(context, module, NULL, error);
+    pthread_mutex_unlock(&sanitizer_lock);
+    error = work(context, module);
+    pthread_mutex_lock(&sanitizer_lock);
+    if ((done = sanitizer_find(context, module, NULL))) done->error = error;
+  }
+  pthread_mutex_unlock(&sanitizer_lock);
+  return error;
+}
+
+static int sanitizer_load_calls(void *context, void *no_module) {
+  (void)no_module;
+  return sanitizer_require("sanitizerAddPatchesFromFile", (uintptr_t)sanitizer.calls, (uintptr_t)context, 0, 0);
+}
+
 static int sanitizer_add_calls(void *context, void *module) {
   // Values of Sanitizer_InstructionId. An older API may not know them all.
   static const int kinds[] = {3, 4, 6, 13, 14, 16, 17, 19, 21, 22, 24, 25, 30};
-  const struct sanitizer_done *calls = sanitizer_find(context, NULL, NULL);
-  if (!calls) {
-    const int error = sanitizer_require("sanitizerAddPatchesFromFile", (uintptr_t)sanitizer.calls, (uintptr_t)context, 0, 0);
-    calls = sanitizer_add(context, NULL, NULL, error);
-  }
-  if (calls->error) return calls->error;
+  const int error = sanitizer_once(context, NULL, sanitizer_load_calls);
+  if (error) return error;
   static char names[sizeof kinds / sizeof *kinds][24];
   for (size_t n = 0; n < sizeof kinds / sizeof *kinds; n++) {
     snprintf(names[n], sizeof names[n], "stall_at_%d", kinds[n]);
@@ -110,12 +130,9 @@ static int sanitizer_add_calls(void *context, void *module) {
 
 // It must come before the module's first launch: from within one on a created stream, the API never returns.
 static void sanitizer_patch(void *context, void *module) {
-  pthread_mutex_lock(&sanitizer_lock);
-  if (sanitizer.library && !sanitizer_find(context, module, NULL)) {
-    struct sanitizer_done *done = sanitizer_add(context, module, NULL, 0);
-    done->error = sanitizer_add_calls(context, module);
-  }
-  pthread_mutex_unlock(&sanitizer_lock);
+  pthread_mutex_lock(&sanitizer_patching);
+  if (sanitizer.library) sanitizer_once(context, module, sanitizer_add_calls);
+  pthread_mutex_unlock(&sanitizer_patching);
 }
 
 static void sanitizer_prepare(const struct sanitizer_launch *launch) {

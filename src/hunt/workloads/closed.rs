@@ -124,8 +124,8 @@ fn bursts_for(call_ns: u64) -> impl Iterator<Item = u32> {
 }
 
 /// Finds out whose a new failure is, with nothing else in flight. If its case fails without the API too,
-/// that trial takes its place, and has a dump. A survey that fails only with the API is no finding, since
-/// the API may be to blame; then this returns a note, unless a repeat has passed and can be followed up.
+/// that trial takes its place, and has a dump. A case that keeps failing with the API and no stall is no
+/// finding, since the API may be to blame, and this returns a note. A survey's place goes to a repeat that passes.
 pub fn settle_hit(executor: &mut Executor, hit: &mut Trial) -> Result<Option<String>> {
     let Outcome::Failed(failure) = hit.outcome.clone() else { return Ok(None) };
     let (plain, cancel) =
@@ -138,16 +138,18 @@ pub fn settle_hit(executor: &mut Executor, hit: &mut Trial) -> Result<Option<Str
             return Ok(None);
         }
     }
-    if !hit.case.plan.stalls.is_empty() {
-        return Ok(None);
-    }
-    let repeats = if matches!(failure, Failure::WrongResult(_)) { REPEATS } else { 0 };
+    let is_stalled = !hit.case.plan.stalls.is_empty();
+    // A survey that was costly has shown already what a repeat would.
+    let repeats =
+        if matches!(failure, Failure::WrongResult(_)) { REPEATS } else { is_stalled.into() };
     for _ in 0..repeats {
         executor.surveys = true;
         let trial = executor.run(&plain, Mode::InPlace, &cancel);
         executor.surveys = false;
         if let trial @ Trial { outcome: Outcome::Pass | Outcome::Interrupted, .. } = trial? {
-            *hit = trial;
+            if !is_stalled {
+                *hit = trial;
+            }
             return Ok(None);
         }
     }

@@ -65,10 +65,11 @@ impl ReproKernel {
     pub fn of(repro: &Repro, source: &KernelSource) -> anyhow::Result<ReproKernel> {
         let built_in = Sources::default();
         let edited = repro.sources.files().any(|(name, text)| built_in.get(name) != Some(text));
+        // A closed kernel's stall goes by its offset, so its code must be the very code that the worker had.
+        let is_closed = repro.case.plan.closed_kernel().is_some();
         let build = match repro.ptx {
             Some(_) => ReproBuild::Ptx,
-            // A closed kernel's stall goes by its offset, and nvcc would give other code than the worker had.
-            None if edited || repro.case.plan.closed_kernel().is_some() => ReproBuild::Nvrtc,
+            None if edited || is_closed => ReproBuild::Nvrtc,
             None => ReproBuild::Nvcc,
         };
         let (lines, mut items) = source::read(repro.sources, &source.file, &source.defines)?;
@@ -78,7 +79,7 @@ impl ReproKernel {
         let mut described = Vec::new();
         if build == ReproBuild::Ptx {
             described = case.plan.stalls.drain(..).map(|stall| stall.to_string()).collect();
-        } else {
+        } else if !is_closed {
             items.retain(|item| item.declares() != [WAIT]);
         }
         let original = repro.sources.get(&source.file).unwrap_or_default();
@@ -103,7 +104,7 @@ impl ReproKernel {
         Ok(ReproKernel {
             build,
             defines,
-            waits: build != ReproBuild::Ptx && names.contains(WAIT),
+            waits: build != ReproBuild::Ptx && !is_closed && names.contains(WAIT),
             counting_launches: stalled.counting_launches,
             delimiter: hex::encode(&Sha256::digest(format!("{helpers}{text}"))[..8]),
             stalls: described,

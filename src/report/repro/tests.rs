@@ -203,8 +203,10 @@ fn a_closed_kernels_reproducer_builds_by_its_two_lines_and_stops_without_the_api
     for example in [
         example("cublaslt", "m=8 n=8 k=8", fault()),
         example("refill-race", "m=4 k_tiles=2", wrong()),
+        example("early-flag", "", wrong()),
     ] {
         let (text, folder) = (in_a_closed_kernel(example).text(), TempDir::new().unwrap());
+        assert!(text.matches("stalled_launch = i;").count() == 1 && !text.contains("gives_up"));
         assert!(
             text.contains("{ {1, 0}, {1, 3}, {3, 0, 2147483648u, 800, 2, 5}},")
                 && !text.contains("// STALL"),

@@ -7,7 +7,13 @@ use crate::target::Prober;
 
 impl Oracle for Prober<'_, Executor> {
     fn trial(&mut self, case: &Case) -> Probe {
-        self.repeat(case).map_or(Probe::Stop, |trial| self.judge(&trial))
+        let Some(trial) = self.repeat(case) else { return Probe::Stop };
+        // A graph, or a change that makes the library choose another kernel, would seem to be a cure.
+        let missed_its_kernel = case.plan.closed_kernel().is_some() && trial.fired.is_empty();
+        match self.judge(&trial) {
+            Probe::Miss if missed_its_kernel => Probe::Invalid,
+            judged => judged,
+        }
     }
 
     fn alike(&self, one: &Case, other: &Case) -> bool {
