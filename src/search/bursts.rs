@@ -261,8 +261,11 @@ mod tests {
         let stalls = swept(20..21).0.follow_up(false).unwrap().plan.stalls;
         let is_late = |it: &&Stall| it.total_ns() == Stall::MAX_TOTAL_NS;
         let late = stalls.iter().filter(is_late).filter(|it| it.site.frames[0].line == 20);
-        let counts = HashSet::<u16>::from_iter(late.map(|it| it.visits.count));
+        let (first, later): (Vec<_>, Vec<_>) = late.partition(|it| it.visits.skip == 0);
+        let counts = HashSet::<u16>::from_iter(first.iter().map(|it| it.visits.count));
         assert!(counts.is_superset(&[2, 4, 8].into()), "{counts:?}");
+        let skips = HashSet::<u16>::from_iter(later.iter().map(|it| it.visits.skip));
+        assert!(skips.len() >= 8 && later.iter().all(|it| it.ns == Stall::MAX_NS), "{skips:?}");
     }
 
     #[test]

@@ -30,14 +30,15 @@ enum Turn {
     Random,
     /// Long stalls around a wait that came close to its fuse.
     Near,
-    /// The warps of that wait come as late as they can to its first visits, in some of the CTAs.
+    /// The warps of that wait come as late as they can to some of its visits, in some of the CTAs.
     LateWaiters,
 }
 
-/// The visits that late waiters take in turn. Each poll is one, but a waiter that is late at each
-/// needs no second poll, so the first few reach a later wait.
-const LATE_VISITS: [(u16, u16); 8] =
-    [(0, 4), (0, 1), (0, 2), (0, 8), (1, 1), (2, 2), (0, 6), (4, 4)];
+/// Each poll is a visit, but a waiter that is late at each needs no second poll, so its first few reach
+/// a later wait. So many of them share the time that a warp may sleep.
+const FIRST_VISITS: [u16; 4] = [1, 2, 4, 8];
+/// The longest stall reaches a later wait only by skipping the polls before it, up to so many.
+const SKIPPED_POLLS: u32 = 64;
 
 const TURNS: &[Turn] = &[Turn::Sweep, Turn::OneSite, Turn::Random, Turn::Lengths, Turn::Random];
 const TURNS_WITH_UNTRIED_PAIRS: &[Turn] = &[Turn::Sweep, Turn::OneSite, Turn::Sweep, Turn::Random];
@@ -90,15 +91,16 @@ impl Dealer {
                     (site, 1 << warp)
                 })
             }
-            Turn::LateWaiters => {
-                let (skip, count) = LATE_VISITS[round % LATE_VISITS.len()];
-                let ns = Stall::MAX_NS.min(Stall::MAX_TOTAL_NS as u32 / u32::from(count));
-                to_some_rows(self.rows, bytes, |bytes| {
-                    let &Pair { site, warp } = bytes.one_of(waiters);
-                    let stall = everywhere(site, 1 << warp, Visits { skip, count }, ns);
-                    Vec::from_iter((self.rows == 1 || bytes.one_in(2)).then_some(stall))
-                })
-            }
+            Turn::LateWaiters => to_some_rows(self.rows, bytes, |bytes| {
+                let &Pair { site, warp } = bytes.one_of(waiters);
+                let visits = match round % 2 {
+                    0 => Visits { skip: 0, count: *bytes.one_of(&FIRST_VISITS) },
+                    _ => Visits { skip: bytes.log_uniform(1, SKIPPED_POLLS) as u16, count: 2 },
+                };
+                let ns = Stall::MAX_NS.min(Stall::MAX_TOTAL_NS as u32 / u32::from(visits.count));
+                let stall = everywhere(site, 1 << warp, visits, ns);
+                Vec::from_iter((self.rows == 1 || bytes.one_in(2)).then_some(stall))
+            }),
         }
     }
 
