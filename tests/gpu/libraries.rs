@@ -31,7 +31,8 @@ fn stalled_launches(summary: &Value) -> u64 {
 #[ignore = "needs a Hopper GPU and the Sanitizer API"]
 fn a_specimen_that_is_loaded_as_a_closed_kernel_is_found_minimised_and_reproduced() {
     let bench = Bench::new();
-    let (folder, finding) = bench.hunt("refill-race", "wrong-result", "--stall-libraries");
+    // The API's own delays are enough to show `refill-race`, which then is no finding.
+    let (folder, finding) = bench.hunt("peer-read", "wrong-result", "--stall-libraries");
     let [stall] = items(&finding["minimal"]["case"]["plan"]["stalls"]) else {
         panic!("{finding:#}")
     };
@@ -48,7 +49,7 @@ fn a_specimen_that_is_loaded_as_a_closed_kernel_is_found_minimised_and_reproduce
 #[test]
 #[ignore = "needs a Hopper GPU and the Sanitizer API"]
 fn its_twin_is_clean_as_a_closed_kernel() {
-    let line = "run --gpu 0 --minutes 0.1 --stall-libraries --workload refill-race-fixed";
+    let line = "run --gpu 0 --minutes 0.1 --stall-libraries --workload peer-read-fixed";
     let summary = Bench::new().run(line).exits(0).json();
     let covered = only_workload(&summary);
     assert!(stalled_launches(&summary) >= 1000 && covered["sites_stalled"] == covered["sites"]);
@@ -80,7 +81,7 @@ fn ten_thousand_stalled_calls_of_cublaslt_give_no_false_alarm() {
     let bench = Bench::new();
     // Its time is for stalls, and not for shrinking those bugs.
     fs::write(bench.path("stressd.toml"), "corpus = 'corpus'\n[minimize]\nseconds = 1\n").unwrap();
-    let ran = bench.run("run --gpu 0 --minutes 0.5 --seed 1 --stall-libraries --log-level debug");
+    let ran = bench.run("run --gpu 0 --minutes 0.5 --seed 2 --stall-libraries --log-level debug");
     let summary = ran.json();
     for found in items(&summary["findings"]) {
         let report = read(&bench.path(found["path"].as_str().unwrap()), "report.md");
