@@ -9,7 +9,10 @@ use std::time::{Duration, Instant};
 
 use common::corpora::FAULT;
 use common::{Running, STRESSD, Sandbox, Signal};
+use nix::pty::openpty;
 use nix::sys::stat::Mode;
+use nix::sys::termios::{FlowArg, tcflow};
+use nix::unistd::ttyname;
 
 #[track_caller]
 fn assert_ends_in_time(mut running: Running, signal: Signal) {
@@ -111,4 +114,20 @@ fn while_nobody_reads_the_logs_of_a_hunt() {
     let summary = running.stop(Signal::SIGTERM).exits(0).json();
     assert!(signalled.elapsed() < Duration::from_secs(2), "{:?}", signalled.elapsed());
     assert_eq!(summary["interrupted"], true);
+}
+
+#[test]
+fn while_its_terminal_is_paused() {
+    let (sandbox, terminal) = (Sandbox::with_gpus("none"), openpty(None, None).unwrap());
+    let script = "exec \"$0\" --config stressd.toml run --workload gemm --seed 1 2>\"$1\"";
+    let mut command = sandbox.program("sh");
+    command.args(["-c", script, STRESSD]).arg(ttyname(&terminal.slave).unwrap());
+    let mut running = Running::start(command.env("TERM", "xterm"));
+    running.wait_for("a trial", |_| !sandbox.worker_events("busy").is_empty());
+    tcflow(&terminal.slave, FlowArg::TCOOFF).unwrap();
+    // For the progress line to be drawn again.
+    std::thread::sleep(Duration::from_millis(500));
+    let signalled = Instant::now();
+    running.stop(Signal::SIGTERM).exits(3);
+    assert!(signalled.elapsed() < Duration::from_secs(2), "{:?}", signalled.elapsed());
 }

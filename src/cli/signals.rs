@@ -52,6 +52,7 @@ impl Signals {
                     tokio::time::sleep(GRACE).await;
                     while signals.is_patient.load(Ordering::Relaxed)
                         && !terminal.has_been_delivering_for(GRACE)
+                        && !terminal.is_paused()
                     {
                         tokio::time::sleep(POLL).await;
                     }
@@ -63,7 +64,7 @@ impl Signals {
     }
 
     /// From now on the command may have a coredump to finish, workers to reap and a verdict to give,
-    /// so it is ended for it only if nobody takes its result.
+    /// so it is ended for it only if nobody takes its output.
     pub fn be_patient(&self) {
         self.is_patient.store(true, Ordering::Relaxed);
     }

@@ -80,6 +80,13 @@ impl Terminal {
         lock(&self.delivering_since).is_some_and(|since| since.elapsed() >= time)
     }
 
+    /// As after Ctrl-S. The progress line then blocks whoever updates it.
+    pub fn is_paused(&self) -> bool {
+        let stderr = io::stderr();
+        let room = &mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)];
+        stderr.is_terminal() && poll(room, READER_POLL_MS) == Ok(0)
+    }
+
     pub fn start_logging(&self, log: &LogConfig) {
         let terminal = self.clone();
         let logs = tracing_subscriber::fmt()
