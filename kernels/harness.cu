@@ -79,7 +79,7 @@ __device__ void store(const Matrix& matrix, long long index, int value) {
   const unsigned bits = encode(matrix.dtype, value);
   if (matrix.element_bytes == 4) reinterpret_cast<unsigned*>(matrix.base)[index] = bits;
   else if (matrix.element_bytes == 2) reinterpret_cast<unsigned short*>(matrix.base)[index] = bits;
-  else if (matrix.element_bytes == 8) reinterpret_cast<double*>(matrix.base)[index] = value;
+  else if (matrix.element_bytes == 8) reinterpret_cast<long long*>(matrix.base)[index] = __double_as_longlong(value);
   else matrix.base[index] = bits;
 }
 
