@@ -56,6 +56,7 @@ pub struct Task {
     pub job: Job,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every answer is a report")]
 pub enum Answer {
     Reported(Report),
     /// Its last heartbeat.
