@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::runtime::Runtime;
@@ -49,18 +49,26 @@ impl Signals {
                     if signals.is_patient.load(Ordering::Relaxed) {
                         corpus::hurry();
                     }
-                    tokio::time::sleep(GRACE).await;
-                    while signals.is_patient.load(Ordering::Relaxed)
-                        && !terminal.has_been_delivering_for(GRACE)
-                        && !terminal.is_paused()
-                    {
-                        tokio::time::sleep(POLL).await;
-                    }
+                    signals.wait_for_the_command(&terminal).await;
                     end_the_process(terminal.clone()).await;
                 }
             });
         }
         Ok(shared)
+    }
+
+    async fn wait_for_the_command(&self, terminal: &Terminal) {
+        let (signalled, mut had_room) = (Instant::now(), Instant::now());
+        while signalled.elapsed() < GRACE
+            || self.is_patient.load(Ordering::Relaxed)
+                && had_room.elapsed() < GRACE
+                && !terminal.has_been_delivering_for(GRACE)
+        {
+            tokio::time::sleep(POLL).await;
+            if !terminal.is_paused() {
+                had_room = Instant::now();
+            }
+        }
     }
 
     /// From now on the command may have a coredump to finish, workers to reap and a verdict to give,
