@@ -76,6 +76,8 @@ def test_only_lines_that_the_report_prints_count() -> None:
 def test_stalls_count_only_once_they_are_minimised_or_a_side() -> None:
     finding = stored()
     [stall] = finding["minimal"]["case"]["plan"]["stalls"]
+    finding["minimal"]["case"]["plan"]["stalls"] = 63 * [stall]
+    assert [line.number for line in judge.named_lines(finding, REPORT)] == [8, 18]
     finding["first"], finding["minimal"] = finding["minimal"], None
     assert [line.number for line in judge.named_lines(finding, REPORT)] == [8, 18]
     finding["sides"] = {"late": stall, "overtaker": None}

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from .catalogue import HANG, Bug, Case, Place
 
 NEAR_LINES = 5
+# A report calls more than these "not narrowed to those that matter".
+MOST_STALLS = 4
 NOT_MEASURED = "not measured"
 DID_NOT_END = "did not end"
 FOUND = "found"
@@ -167,7 +169,8 @@ def named_lines(finding: dict[str, Any], report: str) -> list[Line]:
     """
     minimal, sides = finding.get("minimal"), finding.get("sides") or {}
     holders = list((minimal or finding["first"])["failure"].get("waits", ()))
-    holders += minimal["case"]["plan"]["stalls"] if minimal else []
+    stalls = minimal["case"]["plan"]["stalls"] if minimal else []
+    holders += stalls if len(stalls) <= MOST_STALLS else []
     holders += [sides[side] for side in ("late", "overtaker") if sides.get(side)]
     frames = [frame for holder in holders for frame in holder["site"]["frames"]]
     lines = dict.fromkeys(Line(frame["file"], frame["line"]) for frame in frames)
