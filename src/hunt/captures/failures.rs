@@ -23,7 +23,8 @@ const MAX_OVERWRITES: u32 = 8;
 const OVERWRITES: &str =
     "only the order of stores to one address was seen to matter, as in a scatter";
 
-const UNDECIDED: &str = "`minimize.seconds` was too short to tell it from a scatter";
+const UNDECIDED: &str = "it could not be told from a scatter, within `minimize.seconds` and with \
+                         the longest stalls";
 
 impl CaptureHunt<'_> {
     /// Returns the kind of the finding that the trial has hit.
@@ -145,8 +146,9 @@ impl CaptureHunt<'_> {
         }
         let sites = Vec::from_iter(subject.ready.instrumented.stall_sites().cloned());
         let mut prober = self.prober(&shrunk.failure, time);
+        let can_be_told = shrunk.complete || shrunk.case.plan.stalls.len() <= 1;
         let overwriting = sides::search(&mut prober, shrunk.rate, &sites, |it| {
-            it.overwriting_sites(&shrunk.case)
+            can_be_told.then(|| it.overwriting_sites(&shrunk.case))?
         });
         prober.check()?;
         if self.session.cancel.is_due() {

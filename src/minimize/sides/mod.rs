@@ -1,8 +1,7 @@
 //! Names both sides of a race. The last site at which the stall still fails is the access that came late.
 //! The last site at which holding back all other warps cures that is the access that overtook it.
-//!
-//! That also tells a race from threads that are meant to overwrite each other, as in a scatter with
-//! repeated indices: in a race one of the two is no store.
+
+mod scatter;
 
 use std::sync::Arc;
 
@@ -15,11 +14,13 @@ use crate::verdict::Rate;
 
 /// With the stall in one CTA, its own warp of the other CTAs can be held back too.
 const LONE_CTAS: usize = 8;
-/// `nanosleep` gives from half to twice of what is asked.
+/// `nanosleep` gives anything up to twice of what is asked.
 const HOLDING_TIMES: u32 = 8;
 const MAX_TRIALS: u32 = 40;
 /// A cure that is reported must hold for so many times the trials that found it.
 const CONFIRMING_TIMES: u32 = 7;
+/// Uneven sleeps end a cure now and then, but the access that overtakes ends it so many times in a row.
+const ENDING_TIMES: u32 = 4;
 
 /// What one trial showed.
 pub struct Seen {
@@ -35,6 +36,8 @@ pub struct SideSearch<'a> {
     trial: &'a mut dyn FnMut(&Case) -> Option<Seen>,
     /// A case that passes so many has lost the failure.
     trials: u32,
+    /// The share of its trials that may fail once a hold has cured a case.
+    tolerance: f64,
 }
 
 struct LateAccess {
@@ -55,20 +58,7 @@ impl<'a> SideSearch<'a> {
         trial: &'a mut dyn FnMut(&Case) -> Option<Seen>,
     ) -> Self {
         let trials = trials_to_see(rate.interval().0, 0.01).clamp(3, MAX_TRIALS);
-        SideSearch { sites, trial, trials }
-    }
-
-    /// The sites at which the case's stall only changes which of several stores comes last. There are
-    /// none if it shows a race. `None` if the trials end before that is known.
-    pub fn overwriting_sites(mut self, minimal: &Case) -> Option<Vec<Arc<Site>>> {
-        let sites = self.sites;
-        let is_a_store = |at: usize| sites[at].operation() == Operation::Write;
-        let Some(late) = self.late_access(minimal).ok()?.filter(|it| is_a_store(it.at)) else {
-            return Some(Vec::new());
-        };
-        let case = self.in_one_cta(&late.case).ok()?;
-        let is_a_race = !self.cures(&case, late.at, 1).ok()?.is_empty();
-        Some(late.failing.iter().filter(|_| !is_a_race).map(|&at| sites[at].clone()).collect())
+        SideSearch { sites, trial, trials, tolerance: 0.0 }
     }
 
     /// As much as the trials show before they end. `warps` are those of a CTA.
@@ -82,15 +72,33 @@ impl<'a> SideSearch<'a> {
 
     /// `None` if its last stall is never reached.
     fn fails(&mut self, case: &Case, trials: u32) -> Result<Option<bool>, Halt> {
-        for _ in 0..trials {
-            let seen = (self.trial)(case).ok_or(Halt)?;
-            if !seen.fired.contains(&(case.plan.stalls.len() - 1)) {
+        self.fails_more_than(case, (self.tolerance * f64::from(trials)) as u32, trials)
+    }
+
+    fn fails_more_than(
+        &mut self,
+        case: &Case,
+        times: u32,
+        trials: u32,
+    ) -> Result<Option<bool>, Halt> {
+        let mut seen = Rate::default();
+        while seen.hits <= times && seen.hits + trials - seen.trials > times {
+            let Seen { has_failed, fired } = (self.trial)(case).ok_or(Halt)?;
+            if !fired.contains(&(case.plan.stalls.len() - 1)) {
                 return Ok(None);
-            } else if seen.has_failed {
-                return Ok(Some(true));
+            }
+            seen.record(has_failed);
+        }
+        Ok(Some(seen.hits > times))
+    }
+
+    fn keeps_failing(&mut self, case: &Case) -> Result<bool, Halt> {
+        for _ in 0..ENDING_TIMES {
+            if self.fails(case, self.trials)? != Some(true) {
+                return Ok(false);
             }
         }
-        Ok(Some(false))
+        Ok(true)
     }
 
     fn late_access(&mut self, case: &Case) -> Result<Option<LateAccess>, Halt> {
@@ -176,8 +184,9 @@ impl<'a> SideSearch<'a> {
                     // Sleeps are uneven, so a hold can fail by itself, as it does before a scatter's
                     // store. It then says nothing of where the cure ends.
                     let alone = with_stalls(case, held.plan.stalls[1..].to_vec());
-                    let may_go_on =
-                        late == Operation::Write && self.fails(&alone, trials)? == Some(true);
+                    let may_go_on = late == Operation::Write
+                        && (!self.keeps_failing(&held)?
+                            || self.fails_more_than(&alone, 0, trials)? == Some(true));
                     if !may_go_on && self.fails(&cure, trials)? == Some(false) {
                         cures.push(cure);
                     }
@@ -245,134 +254,4 @@ fn can_overtake(other: Operation, late: Operation) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::case::Params;
-
-    /// A kernel with one opcode on each line, in which warp 1 is stalled. No warp reaches a `-`.
-    struct Kernel {
-        opcodes: &'static str,
-        /// The lines at which that stall fails, the minimal case's first.
-        failing: &'static [u32],
-        /// Those at which holding back warp 2 of this CTA cures it.
-        curing: (&'static [u32], u32),
-    }
-
-    impl Kernel {
-        fn search<T>(&self, ask: impl Fn(SideSearch, &Case) -> T) -> T {
-            let site = |(line, opcode)| Site::example(opcode, line, opcode).into();
-            let sites: Vec<Arc<Site>> = (0..).zip(self.opcodes.split(' ')).map(site).collect();
-            let (launches, ctas, visits) = (Pick::ALL, Pick::ALL, Visits { skip: 0, count: 1 });
-            let site = sites[self.failing[0] as usize].clone();
-            let stall = Stall { site, launches, ctas, warps: 2, visits, ns: 900 };
-            let case = with_stalls(&Case::plain("any", Params::default()), vec![stall]);
-            let cures = |hold: &Stall| {
-                let holds_it =
-                    hold.warps & 4 != 0 && hold.ctas.contains(self.curing.1) && hold.ns > 900;
-                holds_it && self.curing.0.contains(&line(&hold.site))
-            };
-            let mut trial = |case: &Case| {
-                let stalls = &case.plan.stalls;
-                let fired = (0..stalls.len()).filter(|&at| stalls[at].site.opcode != "-").collect();
-                let is_late = self.failing.contains(&line(&stalls[0].site));
-                Some(Seen { has_failed: is_late && !stalls.get(1).is_some_and(cures), fired })
-            };
-            ask(SideSearch::new(Rate { hits: 9, trials: 9 }, &sites, &mut trial), &case)
-        }
-    }
-
-    fn line(site: &Site) -> u32 {
-        site.frames[0].line
-    }
-
-    fn overwriting(
-        opcodes: &'static str,
-        failing: &'static [u32],
-        curing: &'static [u32],
-    ) -> Vec<u32> {
-        let kernel = Kernel { opcodes, failing, curing: (curing, 0) };
-        kernel
-            .search(|search, case| search.overwriting_sites(case))
-            .unwrap()
-            .iter()
-            .map(|it| line(it))
-            .collect()
-    }
-
-    /// The lines of the two sides.
-    fn sides(
-        opcodes: &'static str,
-        failing: &'static [u32],
-        curing: &'static [u32],
-    ) -> Option<(u32, Option<u32>)> {
-        let sides = Kernel { opcodes, failing, curing: (curing, 0) }
-            .search(|search, case| search.sides(case, 4))?;
-        Some((line(&sides.late.site), sides.overtaker.map(|it| line(&it.site))))
-    }
-
-    #[test]
-    fn stores_that_only_overwrite_each_other_are_no_race() {
-        let scatter = "st.shared bar.sync ld.global - ld.shared st.global";
-        assert_eq!(overwriting(scatter, &[2, 4, 5], &[]), [2, 4, 5]);
-        assert_eq!(overwriting(scatter, &[2, 4, 5], &[2, 4, 5]), [2, 4, 5]);
-        assert_eq!(overwriting("STS BAR LDS STG BAR", &[0, 1, 2, 3, 4], &[]), [0, 1, 2, 3, 4]);
-    }
-
-    #[test]
-    fn a_hold_that_fails_by_itself_ends_no_cure() {
-        assert_eq!(overwriting("STS BAR LDS STG", &[2, 3], &[2]), [2, 3]);
-    }
-
-    #[test]
-    fn a_late_load_and_a_store_that_a_load_overtakes_are_races() {
-        assert!(overwriting("STS BAR LDS STG", &[2], &[]).is_empty());
-        assert!(overwriting("LDG STS - LDS STG", &[0, 1], &[3]).is_empty());
-        assert!(overwriting("LDG STG UTMASTG", &[0, 1], &[2]).is_empty());
-    }
-
-    #[test]
-    fn each_side_is_the_last_site_of_its_stretch_also_round_a_loop() {
-        assert_eq!(sides("LDG STS - LDS STG", &[0, 1], &[3]), Some((1, Some(3))));
-        assert_eq!(sides("LDG STS BAR LDS STG", &[3], &[0, 1, 3]), Some((3, Some(1))));
-        let ring = "mbarrier.arrive cp.async.bulk mbarrier.try_wait ld.shared";
-        assert_eq!(sides(ring, &[2], &[0, 1]), Some((2, Some(1))));
-        assert_eq!(sides("bar.sync bar.arrive st.global", &[0], &[1]), Some((0, Some(1))));
-    }
-
-    #[test]
-    fn of_several_stretches_that_cure_the_last_is_taken_and_no_wait() {
-        let semaphore = "st.shared ld.global ld.acquire st.release";
-        assert_eq!(sides(semaphore, &[2], &[0, 3]), Some((2, Some(3))));
-        let ring = "mbarrier.try_wait bar.sync cp.async.bulk ld.shared";
-        assert_eq!(sides(ring, &[0], &[0, 2]), Some((0, Some(2))));
-        assert_eq!(sides(ring, &[0], &[0]), Some((0, None)));
-    }
-
-    #[test]
-    fn the_access_behind_a_barrier_is_found_in_a_function_that_is_called() {
-        let kernel_and_function = "barrier.cluster.wait barrier.cluster.arrive st bar.sync ld";
-        assert_eq!(sides(kernel_and_function, &[0, 2], &[4]), Some((2, Some(4))));
-    }
-
-    #[test]
-    fn no_access_to_shared_memory_overtakes_one_to_global_memory() {
-        let histogram = "atom.global ld.global st.shared st.global";
-        assert_eq!(sides(histogram, &[0], &[1, 2]), Some((0, Some(1))));
-    }
-
-    #[test]
-    fn less_is_said_where_the_trials_show_less() {
-        assert_eq!(sides("STS BAR LDS STG", &[2], &[]), Some((2, None)));
-        assert_eq!(sides("LDG STG", &[0, 1], &[]), None);
-    }
-
-    #[test]
-    fn the_overtaker_is_narrowed_to_its_warp_and_told_to_be_of_another_cta() {
-        for (cta, is_the_same) in [(0, true), (5, false)] {
-            let kernel = Kernel { opcodes: "STS LDS STG", failing: &[0], curing: (&[1], cta) };
-            let found =
-                kernel.search(|search, case| search.sides(case, 4)).unwrap().overtaker.unwrap();
-            assert_eq!((found.warp, found.is_in_the_same_cta), (Some(2), Some(is_the_same)));
-        }
-    }
-}
+mod tests;
