@@ -217,9 +217,9 @@ fn add_line_to_paste(work: &mut Work, first: &Run) -> Result<()> {
     Ok(())
 }
 
-/// With no stall to show for it, a failure that never came again was not shrunk at all.
+/// A case that was measured and never failed is not to blame. With no time for that, its stall stands.
 fn is_minimised(shrunk: &ShrunkRun, rate: Rate) -> bool {
-    shrunk.is_minimal() && (rate.hits > 0 || !shrunk.suspects.is_empty())
+    shrunk.is_minimal() && (rate.hits > 0 || rate.trials == 0 && !shrunk.suspects.is_empty())
 }
 
 fn site_of(shrunk: &ShrunkRun) -> Option<Arc<Site>> {

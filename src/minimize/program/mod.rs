@@ -23,6 +23,7 @@ const CTAS: [Pick; 4] = [
 /// The chance that is left of taking a command's own failures for a hit.
 const BY_CHANCE: f64 = 0.05;
 const MAX_EXTRA_HITS: f64 = 8.0;
+const ISOLATIONS: u32 = 2;
 
 pub struct FailedRun {
     pub plan: RunPlan,
@@ -118,10 +119,7 @@ impl Shrinker<'_> {
             self.best.stalls = Stalls::None;
         } else if self.take(self.with(Stalls::None), 1)? {
             // The controls were only lucky.
-        } else if self.isolate(&failed.suspects, failed.experiments_in(RunPlan::EVERY_LAUNCH))?
-            || self.isolate_in_one_launch(&failed)?
-        {
-            self.stop_if_known()?;
+        } else if self.isolate_surely(&failed)? {
             self.simplify()?;
         } else {
             for _ in 0..self.tries {
@@ -181,6 +179,29 @@ impl Shrinker<'_> {
             Stalls::Exactly(experiment) => Some(experiment.clone()),
             _ => None,
         }
+    }
+
+    /// Each step rests on one hit. If one of those came by luck, as when another process takes the GPU
+    /// in the middle of a launch, the result does not fail again, and each step is asked for one more.
+    fn isolate_surely(&mut self, failed: &FailedRun) -> Result<bool, Stop> {
+        let before = self.best.clone();
+        for _ in 0..ISOLATIONS {
+            let is_isolated = self
+                .isolate(&failed.suspects, failed.experiments_in(RunPlan::EVERY_LAUNCH))?
+                || self.isolate_in_one_launch(failed)?;
+            if is_isolated {
+                self.stop_if_known()?;
+            }
+            let is_narrowed = matches!(self.best.stalls, Stalls::Among(_) | Stalls::Exactly(_));
+            for _ in 0..self.tries {
+                if !is_narrowed || self.failure.is_costly() || self.take(self.best.clone(), 1)? {
+                    return Ok(is_isolated);
+                }
+            }
+            self.best = RunPlan { seed: self.best.seed, ..before.clone() };
+            self.extra_hits += 1;
+        }
+        Ok(false)
     }
 
     fn isolate(&mut self, suspects: &[Experiment], mut all: Vec<Experiment>) -> Result<bool, Stop> {
@@ -368,124 +389,4 @@ fn every_visit(stall: &mut Stall<usize>, ns: u32) {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::search::Learner;
-    use crate::search::program::RecordedPlan;
-    use crate::verdict::{CommandFailure, Fault};
-
-    const LAUNCHES: u32 = 20;
-
-    /// Whether a launch of the second kernel fails, by its number and its stalls by row.
-    type Bug = fn(u32, &dyn Fn(u32) -> Vec<Stall<usize>>) -> bool;
-
-    fn is_late(stalls: &[Stall<usize>], warp: u32, visit: u16) -> bool {
-        stalls.iter().any(|Stall { site, warps, visits, ns, .. }| {
-            (*site, warps >> warp & 1) == (17, 1)
-                && *ns >= 3000
-                && (visits.skip..visits.skip + visits.count).contains(&visit)
-        })
-    }
-
-    /// The stall that a program with this bug shrinks to, its launches, and the runs and hits taken.
-    fn shrunk(bug: Bug, failure: &Failure, seed: u64) -> (Stall<usize>, Range<u32>, u32, u32) {
-        let kernels = [Kernel::example("first", 9), Kernel::example("second", 30)];
-        let fails = |plan: &RunPlan| {
-            let plans = plan.for_kernel(&kernels[1], 128, 8, &Learner::default());
-            (0..LAUNCHES).filter(|launch| plan.launches.contains(launch)).any(|launch| {
-                let dealt = plans.deal(launch);
-                bug(launch, &|cta| {
-                    dealt
-                        .iter()
-                        .filter(|(row, _)| *row == cta % plans.rows)
-                        .map(|(_, stall)| stall.clone())
-                        .collect()
-                })
-            })
-        };
-        let searched =
-            (0..).map(|run| (run as u32 + 1, RunPlan::drawn(seed, run, true, Stall::MIN_NS)));
-        let (runs, plan) = searched.take(500).find(|(_, plan)| fails(plan)).unwrap();
-        let experiments = kernels
-            .iter()
-            .flat_map(|kernel| {
-                plan.for_kernel(kernel, 128, 8, &Learner::default()).experiments(LAUNCHES)
-            })
-            .collect();
-        let dealt = plan.for_kernel(&kernels[1], 128, 8, &Learner::default());
-        let plan = RunPlan {
-            stalls: Stalls::Recorded(RecordedPlan::of(&[(&dealt, LAUNCHES)]).into()),
-            ..plan
-        };
-        let launches = vec![("second".into(), LAUNCHES)];
-        let failed = FailedRun {
-            plan,
-            failure: failure.clone(),
-            suspects: Vec::new(),
-            experiments,
-            launches,
-            runs,
-            by_itself: 0.0,
-        };
-        let (mut runs, mut hits) = (0, 0);
-        let shrunk = shrink_run(failed, &|_, _| false, &mut |plan| {
-            let hit = fails(plan);
-            (runs, hits) = (runs + 1, hits + u32::from(hit));
-            if hit { Probe::Hit(failure.clone()) } else { Probe::Miss }
-        });
-        assert!(shrunk.complete && fails(&shrunk.plan) && shrunk.plan.gap_us == 0);
-        let Stalls::Exactly(Experiment { kernel, stalls }) = shrunk.plan.stalls else { panic!() };
-        assert_eq!((kernel.symbol.as_str(), stalls.len()), ("second", 1));
-        (stalls[0].clone(), shrunk.plan.launches, runs, hits)
-    }
-
-    fn exit_status() -> Failure {
-        Failure::Command(CommandFailure {
-            check: Default::default(),
-            symptom: "exit status 1".into(),
-            output: String::new(),
-        })
-    }
-
-    #[test]
-    fn a_race_within_a_cta_shrinks_to_its_site_and_warp_in_a_few_dozen_runs() {
-        let bug: Bug =
-            |_, of| (0..64).any(|cta| is_late(&of(cta), 5, 0) && !is_late(&of(cta), 0, 0));
-        let fault = Failure::Fault(Fault { error: "x".into(), launch: None });
-        for seed in 0..6 {
-            let (stall, launches, runs, _) = shrunk(bug, &exit_status(), seed);
-            assert_eq!((stall.site, stall.warps, stall.ns, launches), (17, 1 << 5, 4000, 0..1));
-            assert!(runs <= 30, "{runs}");
-            let (stall, _, _, hits) = shrunk(bug, &fault, seed);
-            assert!(stall.site == 17 && hits <= 9, "{hits}");
-        }
-    }
-
-    #[test]
-    fn a_race_between_ctas_keeps_some_of_them_free() {
-        let bug: Bug = |_, of| {
-            (0..32).any(|pair| is_late(&of(2 * pair), 0, 0) && !is_late(&of(2 * pair + 1), 0, 0))
-        };
-        let (stall, ..) = shrunk(bug, &exit_status(), 1);
-        assert_eq!((stall.warps, stall.ctas), (1, Pick { first: 0, every: 2 }));
-    }
-
-    #[test]
-    fn a_race_that_any_other_sites_stall_hides_is_shrunk() {
-        let bug: Bug = |_, of| {
-            let all = Vec::from_iter((0..64).flat_map(of));
-            is_late(&all, 0, 0) && all.iter().all(|stall| stall.site == 17)
-        };
-        for seed in 0..10 {
-            assert_eq!(shrunk(bug, &exit_status(), seed).0.site, 17);
-        }
-    }
-
-    #[test]
-    fn the_one_launch_that_can_fail_is_named() {
-        let bug: Bug = |launch, of| launch == 13 && (0..64).any(|cta| is_late(&of(cta), 2, 1));
-        for seed in 0..20 {
-            assert_eq!(shrunk(bug, &exit_status(), seed).1, 13..14);
-        }
-    }
-}
+mod tests;
