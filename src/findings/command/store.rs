@@ -15,7 +15,7 @@ use crate::sync::lock;
 use crate::target::command::names_of;
 use crate::target::command::run::{Hit, Run};
 use crate::target::command::runner::Runner;
-use crate::verdict::{Failure, Signature};
+use crate::verdict::{Failure, Fault, Hang, Signature};
 
 pub const HOW_TO_TRACE: &str =
     "`stressd trace` records one, of a program built with STRESSD_TRACE=1";
@@ -46,6 +46,7 @@ pub fn name_kernel(
     hit: &Hit,
     blamed: Option<ProgramKernel>,
 ) {
+    take_the_dumps_word(finding);
     let stuck = hit.alarm.as_ref().and_then(|alarm| alarm.kernel);
     let stuck = stuck.map(|at| lock(&runner.kernels).all[at].stored.clone());
     let dumped = finding.evidence.triage.as_ref().and_then(|triage| triage.kernel.as_deref());
@@ -55,6 +56,22 @@ pub fn name_kernel(
         .program
         .iter_mut()
         .for_each(|program| program.kernel = blamed.clone().or(stuck.clone()));
+}
+
+/// An exception stops the kernel too, and on a busy GPU the driver may take longer than a hang's deadline
+/// to begin its dump. A hang that came again under a stall is a hang all the same.
+fn take_the_dumps_word(finding: &mut Finding) {
+    let has_raised = finding.evidence.triage.as_ref().is_some_and(|it| it.exception.is_some());
+    let has_hung_again = finding.minimal.as_ref().is_some_and(|it| !it.case.plan.stalls.is_empty());
+    if let Failure::Hang(Hang { ref waits, launch, .. }) = finding.first.failure
+        && waits.is_empty()
+        && has_raised
+        && !has_hung_again
+    {
+        let fault = Failure::Fault(Fault { error: Fault::UNNAMED.into(), launch });
+        finding.minimal.iter_mut().for_each(|minimal| minimal.failure = fault.clone());
+        (finding.first.failure, finding.evidence.nvml) = (fault, None);
+    }
 }
 
 /// With what the run left.
@@ -161,6 +178,19 @@ pub fn case_of(plan: &RunPlan) -> Case {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_standstill_whose_dump_shows_an_exception_is_a_fault() {
+        let kind_with = |exception: Option<&str>| {
+            let failure = Failure::Hang(Hang { waits: Vec::new(), launch: None, forced: false });
+            let mut finding = Finding { minimal: None, ..crate::report::examples::hang() };
+            finding.first.failure = failure;
+            finding.evidence.triage.get_or_insert_default().exception = exception.map(Into::into);
+            take_the_dumps_word(&mut finding);
+            Signature::of("any", finding.failure()).kind.to_string()
+        };
+        assert_eq!([None, Some("Warp Illegal Instruction")].map(kind_with), ["hang", "fault"]);
+    }
 
     #[test]
     fn commands_that_differ_in_an_argument_are_told_apart_unless_a_kernel_is_known() {
