@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::Bench;
 use super::sanitizer::{self, SanitizerTally, SanitizerTool};
-use crate::case::{Case, Conditions, Params, Plan};
+use crate::case::{Case, Conditions, Params, Pick, Plan, Stall, Visits};
 use crate::error::Exit;
 use crate::protocol::Job;
 use crate::selftest::{Pursuit, Row, Twin};
@@ -17,8 +17,6 @@ use crate::workload;
 
 /// Plain repetition gets this long, or as long as the search took.
 const PLAIN_LIMIT: Duration = Duration::from_secs(1);
-
-const HANG_ATTEMPTS: u32 = 20;
 
 impl Bench<'_> {
     pub(super) fn specimens(&mut self) -> Result<()> {
@@ -107,7 +105,13 @@ impl Bench<'_> {
             Params::default().with("m", self.executor.gpu.device.sms).with("unfused", 1_u32);
         let plain = Case::plain("double-arrive", params.with("k_tiles", 8_u32));
         self.pass(&plain)?;
-        for case in self.planned(&plain)?.take(HANG_ATTEMPTS as usize) {
+        // It is not the search that is measured, so each warp is simply late at each site.
+        let (sites, (_, warps)) = (self.sites(&plain)?, self.executor.recipe(&plain)?.geometry());
+        for (site, warp) in sites.iter().flat_map(|site| (0..warps).map(move |warp| (site, warp))) {
+            let (launches, ctas, visits) = (Pick::ALL, Pick::ALL, Visits { skip: 0, count: 1 });
+            let (site, warps, ns) = (site.clone(), 1 << warp, Stall::MAX_NS);
+            let stalls = vec![Stall { site, launches, ctas, warps, visits, ns }];
+            let case = Case { plan: Plan { stalls }, ..plain.clone() };
             // The only launch starts within a millisecond of this, and is the last progress.
             let started = Instant::now();
             let trial = self.executor.run(&case, Mode::InPlace, &self.session.cancel)?;
@@ -123,6 +127,6 @@ impl Bench<'_> {
                 return Ok(());
             }
         }
-        bail!("the specimen did not hang in {HANG_ATTEMPTS} trials")
+        bail!("no stall made the specimen hang")
     }
 }
