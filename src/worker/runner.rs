@@ -136,21 +136,27 @@ impl JobRunner {
         let buffers = Buffers { job, areas, base: self.buffers.address };
         let bindings = (0..job.conditions.burst).map(|launch| buffers.bind(launch));
         let bindings = bindings.collect::<Result<Vec<Bindings>>>()?;
-        let first_call =
-            || steps.iter().try_for_each(|step| step.enqueue(&buffers, &bindings[0], main));
+        let enqueue = |launch: &Bindings| {
+            steps.iter().try_for_each(|step| step.enqueue(&buffers, launch, main))
+        };
+        let first_call = || enqueue(&bindings[0]);
         if job.is_warm_up {
             main.warm_up(first_call)?;
             return Ok(JobEnding::Refused(Refusal::Unsupported("it was only a warm-up".into())));
         }
         buffers.upload_pointer_arrays(main)?;
         job.closed.iter().try_for_each(|work| self.closed_plans.upload(job, work, main))?;
-        if job.recipe.calls_a_library() && job.conditions.co_runner != CoRunner::None {
-            // A library loads a kernel at its first call, which would wait for the co-runner to end.
+        let launch_and_wait = |queue: &dyn Fn() -> Result<()>| {
             self.progress.step(Phase::Launching);
-            first_call()?;
+            queue()?;
             self.progress.step(Phase::Waiting);
             main.synchronize()?;
             self.progress.step(Phase::Preparing);
+            anyhow::Ok(())
+        };
+        if job.recipe.calls_a_library() && job.conditions.co_runner != CoRunner::None {
+            // A library loads a kernel at its first call, which would wait for the co-runner to end.
+            launch_and_wait(&first_call)?;
         }
         let upload =
             |stalls| tables.iter().try_for_each(|it| self.plans.upload(job, stalls, it, main));
@@ -158,10 +164,7 @@ impl JobRunner {
             let control = buffers.bind(CONTROL)?;
             upload(&[])?;
             harness.prepare(&buffers)?;
-            self.progress.step(Phase::Launching);
-            steps.iter().try_for_each(|step| step.enqueue(&buffers, &control, main))?;
-            self.progress.step(Phase::Waiting);
-            main.synchronize()?;
+            launch_and_wait(&|| enqueue(&control))?;
         }
         if let Some(problem) = job.recipe.problem().ok().filter(|it| it.needs_control()) {
             harness.prepare_controls(&buffers, problem)?;
@@ -169,16 +172,13 @@ impl JobRunner {
             for launch in (0..buffers.areas.inputs[0].1.copies).map(control_of) {
                 let control = buffers.bind(launch)?;
                 harness.clean_scratch(&buffers, launch)?;
-                steps.iter().try_for_each(|step| step.enqueue(&buffers, &control, main))?;
+                enqueue(&control)?;
             }
         }
         if job.closed == Some(ClosedWork::Survey) {
             // Its first call loads and patches the kernels, which is no part of the time that they take.
             harness.prepare(&buffers)?;
-            self.progress.step(Phase::Launching);
-            closed::as_launch(0, first_call)?;
-            self.progress.step(Phase::Waiting);
-            main.synchronize()?;
+            launch_and_wait(&|| closed::as_launch(0, first_call))?;
         }
         upload(&job.stalls)?;
         harness.prepare(&buffers)?;
