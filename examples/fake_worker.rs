@@ -27,6 +27,8 @@
 //! | `miscompiled` | gives wrong results with the first module that it meets, and notes `passed` for the others |
 //! | `freeze` | hangs in every trial, at a wait with no fuse |
 //! | `library` | leaves out the tail of K in a library call that splits K |
+//! | `half-library` | as `library`, in every second trial |
+//! | `crowded` | as `library`, and once a worker has had 30 such hits, one generated kernel raises an exception |
 //! | `short-k` | as `library`, but only where K is under 10,000 |
 //! | `unsplit` | leaves out the tail of K in a library call that does not split K |
 //! | `claimed` | gives wrong values in any library call while a lower SM count is claimed |
@@ -328,6 +330,25 @@ impl Gpu {
                 wrong(problem, None)
             }
             ("library", _) if number(&algorithm["splits"]) > 1 => wrong(problem, Some(1)),
+            ("half-library", _)
+                if number(&algorithm["splits"]) > 1
+                    && TRIALS.fetch_add(1, Ordering::Relaxed).is_multiple_of(2) =>
+            {
+                wrong(problem, Some(1))
+            }
+            ("crowded", _) if number(&algorithm["splits"]) > 1 => {
+                if TRIALS.fetch_add(1, Ordering::Relaxed) == 30
+                    && fs::create_dir(self.folder.join("once")).is_ok()
+                {
+                    drop(fs::create_dir(self.folder.join("crowded")));
+                }
+                wrong(problem, Some(1))
+            }
+            ("crowded", _)
+                if algorithm.is_null() && fs::remove_dir(self.folder.join("crowded")).is_ok() =>
+            {
+                self.fault("CUDA_ERROR_ILLEGAL_INSTRUCTION", &algorithm)
+            }
             ("short-k", _)
                 if number(&algorithm["splits"]) > 1 && number(&problem["k"]) < 10_000 =>
             {

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use common::{Running, Sandbox, Signal, items, names_in, wait_until};
+use common::{Ran, Running, Sandbox, Signal, items, names_in, wait_until};
 use serde_json::{Value, json};
 
 /// Starts a long run, and waits until its first GPU has answered some trials.
@@ -257,4 +257,36 @@ fn logs_can_be_json_lines() {
     let lines = ran.stderr.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     let levels: Vec<Value> = lines.map(|line| line["level"].clone()).collect();
     assert!(levels.contains(&json!("ERROR")) && !levels.contains(&json!("INFO")), "{levels:?}");
+}
+
+/// Until the search has gone on from its first finding, which must be the library's and the only one.
+fn hunt_beside_the_library(bug: &str, memory_mib: u32) -> Ran {
+    let sandbox = Sandbox::with_gpus(bug);
+    sandbox.set("gpu.memory_mib", memory_mib);
+    sandbox.set("minimize.seconds", 8);
+    let mut running = searching(&sandbox, "--json --log-level debug --workload phase-lap,cublaslt");
+    running.wait_for("the search", |it| it.stderr().matches("searching").count() > 1);
+    let ran = running.stop(Signal::SIGTERM).exits(1);
+    let summary = ran.json();
+    let [found] = items(&summary["findings"]) else { panic!("{summary:#}") };
+    assert!(found["minimised"] == true && found["title"].to_string().contains("cublaslt"));
+    assert_nothing_is_left(&sandbox);
+    ran
+}
+
+#[test]
+fn the_search_goes_on_beside_the_work_on_a_library_bug_that_always_shows() {
+    for (bug, memory_mib, goes_on) in
+        [("library", 3072, true), ("library", 3071, false), ("half-library", 3072, false)]
+    {
+        let log = hunt_beside_the_library(bug, memory_mib).stderr;
+        let (_, work) = log.split_once("minimising cublaslt").unwrap();
+        let (work, _) = work.split_once("searching").unwrap();
+        assert_eq!(work.contains("trial workload=\"phase-lap\""), goes_on, "{bug}");
+    }
+}
+
+#[test]
+fn a_fault_beside_that_work_is_no_finding_unless_it_comes_again() {
+    hunt_beside_the_library("crowded", 3072).prints("A case failed beside the work on a finding");
 }

@@ -1,6 +1,5 @@
 //! Figures of whole searches: false alarms, how busy the GPU is, and the supervisor's memory.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,6 +13,7 @@ use crate::error::{CannotRun, Exit};
 use crate::hunt::workloads::gpu::WorkloadHunt;
 use crate::machine::{Event, Gpu, Session};
 use crate::search::{self, Covered, Material, Search};
+use crate::sync::lock;
 use crate::target::worker::{Executor, Mode};
 use crate::telemetry::Monitor;
 use crate::workload::Workload;
@@ -23,9 +23,9 @@ const ALONE_LAUNCHES: u64 = 500_000;
 const SHARED_LAUNCHES: u64 = 50_000;
 /// For a GPU so slow that the launches are out of reach.
 const LONGEST: Duration = Duration::from_secs(900);
-const WARM_UP: Duration = Duration::from_secs(10);
-/// After the warm-up. The work on new findings comes on top.
-const SEARCH_SECONDS: usize = 50;
+const DEFAULT_RUN: Duration = Duration::from_secs(300);
+/// A default run with no launch by then will have none.
+const FIRST_LAUNCH: Duration = Duration::from_secs(60);
 const SECOND: Duration = Duration::from_secs(1);
 const READINGS_A_SECOND: u32 = 20;
 
@@ -35,6 +35,33 @@ struct Second {
     busy: Vec<u32>,
     peak_mb: f64,
     searching: bool,
+}
+
+/// What the events of a default run have shown so far.
+#[derive(Clone, Copy, Default)]
+struct Shown {
+    has_launched: bool,
+    has_an_alarm: bool,
+    is_investigating: bool,
+}
+
+impl Shown {
+    fn note(&mut self, event: &Event) {
+        match event {
+            Event::Trial { launches } => self.has_launched |= *launches > 0,
+            Event::Found { signature, .. } => {
+                self.has_an_alarm |= signature.family != CublasLt.name();
+                self.is_investigating = true;
+            }
+            Event::Settled { .. } => self.is_investigating = false,
+            _ => {}
+        }
+    }
+
+    fn is_enough_after(self, time: Duration) -> bool {
+        time >= if self.has_launched { DEFAULT_RUN } else { FIRST_LAUNCH }
+            || self.has_an_alarm && !self.is_investigating
+    }
 }
 
 fn busy_share<'a>(seconds: impl Iterator<Item = &'a Second>) -> Option<f64> {
@@ -162,14 +189,12 @@ impl Bench<'_> {
     }
 
     pub(super) fn default_run(&mut self) -> Result<()> {
-        let (events, searching) = (self.session.events.clone(), Arc::new(AtomicBool::new(true)));
-        let is_searching = || searching.load(Ordering::Relaxed);
+        let (events, noted) = (self.session.events.clone(), Arc::new(Mutex::new(Shown::default())));
+        let shown = || *lock(&noted);
         let watch = {
-            let searching = searching.clone();
+            let noted = noted.clone();
             move |event: Event| {
-                if let Event::Found { .. } | Event::Settled { .. } = event {
-                    searching.store(matches!(event, Event::Settled { .. }), Ordering::Relaxed);
-                }
+                lock(&noted).note(&event);
                 events(event);
             }
         };
@@ -178,37 +203,29 @@ impl Bench<'_> {
         let (gpu, seed, workloads) =
             (&self.executor.gpu, self.selftest.seed, self.default_workloads());
         let monitor = Monitor::start(&gpu.uuid, SECOND / READINGS_A_SECOND);
-        let (started, mut most_mb, mut seconds) = (Instant::now(), 0.0, Vec::<Second>::new());
+        let (started, mut seconds) = (Instant::now(), Vec::<Second>::new());
         let hunted = thread::scope(|scope| {
             let hunting = scope.spawn(|| hunt(&session, gpu, seed, workloads));
             while !hunting.is_finished() && !session.cancel.is_due() {
-                let (begun, was_searching) = (Instant::now(), is_searching());
+                let (begun, before) = (Instant::now(), shown());
                 let peak_mb = peak_mb_of_a_second().inspect_err(|_| session.cancel.signal())?;
-                most_mb = peak_mb.max(most_mb);
-                if begun - started >= WARM_UP {
-                    let samples = monitor.samples(begun, Duration::ZERO);
-                    seconds.push(Second {
-                        busy: samples.iter().filter_map(|sample| sample.gpu).collect(),
-                        peak_mb,
-                        searching: was_searching && is_searching(),
-                    });
-                }
-                if seconds.iter().filter(|second| second.searching).count() == SEARCH_SECONDS {
+                let samples = monitor.samples(begun, Duration::ZERO);
+                seconds.push(Second {
+                    busy: samples.iter().filter_map(|sample| sample.gpu).collect(),
+                    peak_mb,
+                    searching: !before.is_investigating && !shown().is_investigating,
+                });
+                if shown().is_enough_after(started.elapsed()) {
                     session.cancel.signal();
                 }
             }
             hunting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
         self.go_on()?;
-        self.record_default_run(&seconds, most_mb, hunted)
+        self.record_default_run(&seconds, hunted)
     }
 
-    fn record_default_run(
-        &mut self,
-        seconds: &[Second],
-        most_mb: f64,
-        hunted: Hunted,
-    ) -> Result<()> {
+    fn record_default_run(&mut self, seconds: &[Second], hunted: Hunted) -> Result<()> {
         if !hunted.alarms.is_empty() {
             self.record_alarms("in the correct workloads of a default run", hunted.alarms);
         }
@@ -219,20 +236,20 @@ impl Bench<'_> {
             |seconds: &[Second]| seconds.iter().map(|second| second.peak_mb).fold(0.0, f64::max);
         ensure!(!seconds.is_empty(), "the run ended early");
         let fifths = seconds.chunks(seconds.len().div_ceil(5)).map(|part| memory(part).round());
-        self.record("the supervisor's memory, at most", most_mb, "MB").note(format!(
-            "in each fifth of the time after {WARM_UP:?}: {:.0?} MB",
-            fifths.collect::<Vec<_>>()
-        ));
+        self.record("the supervisor's memory, at most", memory(seconds), "MB")
+            .note(format!("in each fifth of the time: {:.0?} MB", fifths.collect::<Vec<_>>()));
         let share = busy_share(seconds.iter())
             .ok_or_else(|| CannotRun("NVML gives no utilisation here".into()))?;
-        let name = format!(
-            "share of a default run with work on the GPU, in {} s after {WARM_UP:?}",
-            seconds.len()
-        );
+        let name = format!("share of a default run with work on the GPU, in {} s", seconds.len());
         let figure = self.record(name, share, "%").note(format!(
             "{launches} checked launches; it hit {} findings, and minimised {} new ones",
             hunted.findings, hunted.new_findings
         ));
+        for Covered { workload, launches, stopped_early, .. } in &hunted.covered {
+            let how_long =
+                if *stopped_early { "given up after" } else { "searched to the end, in" };
+            figure.note(format!("{workload} was {how_long} {launches} launches"));
+        }
         let searching = seconds.iter().filter(|second| second.searching);
         if let Some(share) = busy_share(searching).filter(|_| hunted.new_findings > 0) {
             figure.beside("without the time spent on new findings", share);

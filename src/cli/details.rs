@@ -134,10 +134,9 @@ machine code, in the search's bursts of 64 against the same loop.
 library-rate: 10 s of fp16 calls with fp32 output, with M and N log-uniform to
 2,048 and K to 250,000, the first eight heuristics and a search's bursts.
 
-default-run: NVML's mean utilisation from 10 s into a default run until it has
-searched for 50 s, and stressd's resident memory, both read every 50 ms. It uses
-the corpus. New findings are minimised on top of that time, and the share
-without them is given too.
+default-run: NVML's mean utilisation over the first five minutes of a default
+run, and stressd's resident memory, both read every 50 ms. It uses the corpus.
+If it meets new findings, the share without the time on them is given too.
 
 rewriting, patching: The median of seven bursts at 4096³, changed and untouched
 in turn.

@@ -262,12 +262,16 @@ fn every_matmul_of_a_pytorch_log_replays() {
 #[test]
 #[ignore = "needs a Hopper GPU or newer"]
 fn a_default_search_keeps_the_gpu_busy_in_little_memory() {
-    let measured = Bench::new().run("bench --gpu 0 --seed 1 --only default-run").exits(0).json();
+    let bench = Bench::new();
+    fs::write(bench.path("stressd.toml"), "corpus = 'corpus'\n").unwrap();
+    let running = bench.start("bench --gpu 0 --seed 1 --only default-run");
+    // It takes five minutes, which is more than a test waits for a command.
+    thread::sleep(Duration::from_secs(120));
+    let measured = running.finish().exits(0).json();
     let [memory, busy] = items(&measured["figures"]) else { panic!("{measured:#}") };
     println!("{memory}\n{busy}");
-    // The library's real bugs take time to minimise, and then the search has a figure of its own.
-    let searching = items(&busy["baselines"]).first().unwrap_or(busy);
     assert!(memory["value"].as_f64().unwrap() < 100.0);
-    // The workers start afresh after each finding. One worker alone stays below this even with none.
-    assert!(searching["value"].as_f64() >= Some(80.0));
+    assert!(busy["notes"].to_string().contains("cublaslt was searched to the end"));
+    // The share depends on the host's CPUs too. One worker alone stays below this with any.
+    assert!(busy["value"].as_f64() >= Some(80.0));
 }

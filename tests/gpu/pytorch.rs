@@ -141,10 +141,12 @@ fn compiled_training_keeps_its_losses_and_is_told_what_checked_them() {
 fn a_wgmma_race_is_found_and_its_fix_passes() {
     let bench = Bench::with_programs();
     let exec =
-        |mode| bench.run(&format!("exec --gpu 0 --runs 2 -- python3 wgmma_refill.py {mode}"));
-    let summary = exec("racy").exits(1).json();
-    assert!(summary["findings"][0]["title"].to_string().contains("refill"), "{summary:#}");
-    exec("fixed").exits(0);
+        |mode| bench.start(&format!("exec --gpu 0 --runs 2 -- python3 wgmma_refill.py {mode}"));
+    let mut racy = exec("racy");
+    racy.wait_for_log("found: ");
+    let summary = racy.stop(Signal::SIGINT).exits(1).json();
+    assert_eq!(summary["findings"][0]["kind"], "wrong-result", "{summary:#}");
+    exec("fixed").finish().exits(0);
 }
 
 #[test]

@@ -264,7 +264,10 @@ fn confirm(work: &mut Work) -> Result<()> {
     }
     work.announce("confirming");
     allow(work, 4);
+    // A dump stops the whole GPU, and NVML's readings must be this case's.
+    let alone = work.prober.target.have_the_gpu_alone();
     let trial = work.prober.first_failure(work.draft.finding().case(), CONFIRM_ATTEMPTS);
+    drop(alone);
     let trial = trial.filter(|trial| work.prober.is_hit(trial));
     let Some((Outcome::Failed(failure), remains)) =
         trial.map(|trial| (trial.outcome, trial.remains))

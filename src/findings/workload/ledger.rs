@@ -12,9 +12,10 @@ use crate::corpus::{self, Corpus, Stored};
 use crate::finding::{Environment, Finding, Observation, Sighting};
 use crate::findings::{reports, sighting};
 use crate::machine::{Event, Session};
+use crate::minimize;
 use crate::search::Hazard;
-use crate::target::Budget;
 use crate::target::worker::{Executor, Trial};
+use crate::target::{Budget, Prober};
 use crate::verdict::{FailureKind, Signature};
 use crate::workload;
 
@@ -22,6 +23,7 @@ const FLUSH_PERIOD: Duration = Duration::from_secs(5);
 /// One in so many of a fault's exceptions are kept from its investigation. The search needs a few
 /// hits to learn which cases to leave out, and must stop once there are none left.
 const SEARCH_SHARE: u32 = 4;
+const SURE_HITS: u32 = 8;
 
 pub struct Entry {
     pub stored: Stored,
@@ -142,6 +144,17 @@ impl Ledger {
         let seen = Sighting { failing_shipped_cases, ..sighting(entry.environment.clone(), 0) };
         entry.stored = corpus::update(&entry.stored.folder, |finding| finding.count_hits(seen))?;
         Ok(())
+    }
+
+    /// Whether the entry that was opened last fails in a few trials in a row, or in one if that is costly.
+    pub fn last_always_fails(&mut self, executor: &mut Executor) -> Result<bool> {
+        let Some(Entry { stored, budget, .. }) = self.entries.last_mut() else { return Ok(false) };
+        let (cancel, trials) =
+            (executor.session.cancel.clone(), if budget.every_hit { 1 } else { SURE_HITS });
+        let mut prober = Prober::new(executor, stored.finding.sought(), *budget, cancel);
+        let rate = minimize::measure(stored.finding.case(), trials, trials, &mut prober);
+        *budget = prober.budget;
+        prober.check().map(|()| rate.hits == trials)
     }
 
     /// Takes the entry that was opened last to its report.

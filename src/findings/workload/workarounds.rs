@@ -64,7 +64,13 @@ pub fn tabulate(
 /// Any failure counts, since a workaround that fails in another way is none.
 fn attempt(case: &Case, trials: u32, prober: &mut Prober<Executor>) -> (Rate, Option<String>) {
     let mut rate = Rate::default();
+    let mut alone = None;
     while rate.trials < trials {
+        // The first trial may have had to start a worker. The others are timed.
+        if rate.trials == 1 {
+            alone = prober.target.have_the_gpu_alone();
+            prober.target.best_launch_ns.take_if(|_| alone.is_some());
+        }
         let Some(trial) = prober.repeat(case) else { break };
         if let Outcome::NotRun(reason) = trial.outcome {
             return (rate, Some(reason.to_string()));
@@ -74,6 +80,7 @@ fn attempt(case: &Case, trials: u32, prober: &mut Prober<Executor>) -> (Rate, Op
             break;
         }
     }
+    drop(alone);
     (rate, (rate.trials == 0).then(|| "the finding's time or fault budget was spent".into()))
 }
 

@@ -83,10 +83,8 @@ impl Coverage {
             Outcome::NotRun(refusal) => {
                 let reason = refusal.to_string();
                 let is_an_error = matches!(refusal, Refusal::LibraryError(_));
-                if is_an_error {
-                    let Case { params, conditions, .. } = &trial.case;
-                    tracing::debug!("{reason}: {params}; {conditions}");
-                }
+                let Case { params, conditions, .. } = &trial.case;
+                tracing::debug!("{reason}: {params}; {conditions}");
                 self.library_errors.extend(is_an_error.then(|| reason.clone()));
                 let listed = summary.not_run.len() < MAX_REASONS
                     || summary.not_run.contains_key(&reason)

@@ -62,9 +62,14 @@ impl Feed {
         feed
     }
 
-    /// No more episodes of this workload are handed over.
-    pub fn retire(&mut self, workload: &'static str) {
-        self.retired.insert(workload);
+    /// No more episodes of this workload are handed over. Returns whether they were until now.
+    pub fn retire(&mut self, workload: &'static str) -> bool {
+        self.retired.insert(workload)
+    }
+
+    pub fn resume(&mut self, workload: &'static str) {
+        self.retired.remove(workload);
+        self.top_up();
     }
 
     fn top_up(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -13,17 +13,13 @@ use super::logged::{LogRecord, LoggedTrial};
 use super::unproven::Unproven;
 use crate::case::Case;
 use crate::corpus;
-use crate::finding::{Minimal, Observation};
-use crate::findings::draft::attach_dump;
-use crate::findings::workload::investigate::CONFIRM_ATTEMPTS;
+use crate::finding::Minimal;
 use crate::findings::workload::ledger::{self, Ledger};
-use crate::findings::workload::replay::was_interrupted;
 use crate::machine::{Event, Gpu, Session};
 use crate::search::{Hazard, Material, Planner, Search};
-use crate::sync::lock;
 use crate::target::worker::{Executor, Mode, Trial};
-use crate::target::{Budget, Outcome, Prober, Target};
-use crate::verdict::{Failure, FailureKind, Signature, Sought};
+use crate::target::{Outcome, Target};
+use crate::verdict::{FailureKind, Signature};
 use crate::workload::cublaslt::CublasLt;
 use crate::workload::{self, Workload};
 
@@ -36,7 +32,7 @@ const STRAY_PASSES: u32 = 3;
 
 /// Why a case is being run.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
+pub(super) enum Purpose {
     Search,
     Logged(LoggedTrial),
     /// A hit that was counted for the ledger's `entry`, which always fails. It should again.
@@ -47,7 +43,7 @@ enum Purpose {
 }
 
 impl Purpose {
-    fn logged(self) -> Option<LoggedTrial> {
+    pub fn logged(self) -> Option<LoggedTrial> {
         if let Purpose::Logged(trial) = self { Some(trial) } else { None }
     }
 
@@ -58,33 +54,35 @@ impl Purpose {
 }
 
 pub struct WorkloadHunt<'a> {
-    session: &'a Session,
+    pub(super) session: &'a Session,
     pub executor: Executor,
     pub ledger: Ledger,
     pub coverage: BTreeMap<&'static str, Coverage>,
     pub logged: LogRecord,
     /// With `--stall-libraries`.
     pub(super) closed: Option<ClosedSearch>,
-    feed: Feed,
+    /// The daemon blames the case in flight if the machine dies, so it has one process with trials.
+    pub(super) is_round: bool,
+    pub(super) feed: Feed,
     /// The workload of the latest episode.
-    turn: Option<&'static str>,
+    pub(super) turn: Option<&'static str>,
     /// The episode of the library that had the last warm-up.
     warmed_up: Option<u64>,
     /// That of the latest variant with sites, and its workload.
     planner: Option<(&'static str, Planner)>,
     /// The signatures that some GPU is shrinking now.
-    investigated: &'a Mutex<HashSet<Signature>>,
-    cases: VecDeque<(Case, Purpose)>,
+    pub(super) investigated: &'a Mutex<HashSet<Signature>>,
+    pub(super) cases: VecDeque<(Case, Purpose)>,
     in_flight: VecDeque<Purpose>,
     /// Trials that were in flight when an investigation needed the GPU.
-    backlog: VecDeque<(Trial, Purpose)>,
-    repeats: u32,
+    pub(super) backlog: VecDeque<(Trial, Purpose)>,
+    pub(super) repeats: u32,
     /// By the id of their finding.
     hazards: BTreeMap<String, Hazard>,
     unproven: Unproven,
-    length: Duration,
+    pub(super) length: Duration,
     /// The search ends this long before the run must.
-    reserve: Duration,
+    pub(super) reserve: Duration,
 }
 
 impl<'a> WorkloadHunt<'a> {
@@ -113,6 +111,7 @@ impl<'a> WorkloadHunt<'a> {
             coverage,
             logged,
             closed: None,
+            is_round: false,
             feed,
             turn: None,
             warmed_up: None,
@@ -152,16 +151,16 @@ impl<'a> WorkloadHunt<'a> {
         }
     }
 
-    fn next_in_flight(&mut self) -> Option<Result<(Trial, Purpose)>> {
+    pub(super) fn next_in_flight(&mut self) -> Option<Result<(Trial, Purpose)>> {
         let purpose = self.in_flight.pop_front()?;
         Some(self.executor.next().map(|trial| (trial, purpose)))
     }
 
-    fn is_over(&self) -> bool {
+    pub(super) fn is_over(&self) -> bool {
         self.session.cancel.is_due() || self.session.cancel.left() < self.reserve
     }
 
-    fn top_up(&mut self) -> Result<()> {
+    pub(super) fn top_up(&mut self) -> Result<()> {
         let cancel = &self.session.cancel;
         if self.is_over() {
             self.take_back_unsent();
@@ -173,10 +172,10 @@ impl<'a> WorkloadHunt<'a> {
                     continue;
                 }
                 let mode = self.mode_for(&case.workload);
-                self.executor.surveys = self.stalls_libraries();
-                let submitted = self.executor.submit(case, mode, cancel);
-                self.executor.surveys = false;
-                submitted?;
+                match self.stalls_libraries() {
+                    true => self.executor.submit_as_closed(case, mode, cancel)?,
+                    false => self.executor.submit(case, mode, cancel)?,
+                }
                 self.in_flight.push_back(purpose);
             } else if let Some(case) = self.follow_up() {
                 self.cases.push_back((case, Purpose::Search));
@@ -190,10 +189,6 @@ impl<'a> WorkloadHunt<'a> {
             }
         }
         Ok(())
-    }
-
-    fn stalls_libraries(&self) -> bool {
-        self.closed.as_ref().is_some_and(|closed| closed.given_up.is_none())
     }
 
     fn follow_up(&mut self) -> Option<Case> {
@@ -263,7 +258,7 @@ impl<'a> WorkloadHunt<'a> {
         }
     }
 
-    fn clear_the_gpu(&mut self) -> Result<()> {
+    pub(super) fn clear_the_gpu(&mut self) -> Result<()> {
         loop {
             self.take_back_unsent();
             let Some(trial) = self.next_in_flight() else { return Ok(()) };
@@ -293,7 +288,7 @@ impl<'a> WorkloadHunt<'a> {
         Ok(())
     }
 
-    fn judge(&mut self, mut trial: Trial, purpose: Purpose) -> Result<()> {
+    pub(super) fn judge(&mut self, mut trial: Trial, purpose: Purpose) -> Result<()> {
         let workload = workload::named(&trial.case.workload)?.name();
         if trial.uses_sanitizer && !self.follow_closed(workload, &mut trial, purpose)? {
             return Ok(());
@@ -350,46 +345,6 @@ impl<'a> WorkloadHunt<'a> {
         Ok(())
     }
 
-    /// Queues what a trial through the Sanitizer API leads to. Returns whether it is still to be judged:
-    /// once the API is given up, its case is run again without.
-    fn follow_closed(
-        &mut self,
-        workload: &'static str,
-        trial: &mut Trial,
-        purpose: Purpose,
-    ) -> Result<bool> {
-        if !self.stalls_libraries() {
-            self.cases.push_front((trial.case.clone(), purpose));
-            return Ok(false);
-        }
-        if let Outcome::Failed(failure) = &trial.outcome
-            && self.ledger.entry(&Signature::of(workload, failure), &trial.case).is_none()
-        {
-            self.clear_the_gpu()?;
-            if let Some(doubt) = closed::settle_hit(&mut self.executor, trial)? {
-                self.coverage.entry(workload).or_default().leave_out(doubt);
-            }
-        }
-        let Some(closed) = &mut self.closed else { return Ok(true) };
-        if let Some(why) = closed.gives_up_after(trial) {
-            tracing::warn!(
-                gpu = self.executor.gpu.index,
-                "going on without stalls in libraries: {why}"
-            );
-            self.clear_the_gpu()?;
-            self.cases.push_front((trial.case.clone(), purpose));
-            return self.executor.stop().map(|()| false);
-        }
-        let coverage = self.coverage.entry(workload).or_default();
-        let surveyed = trial.closed_kernels.iter().filter(|kernel| !kernel.sites.is_empty());
-        surveyed.for_each(|kernel| coverage.add_closed_kernel(kernel));
-        let logged = purpose.logged().map(LoggedTrial::again);
-        for case in closed.cases_after(trial, &self.executor) {
-            self.cases.push_front((case, logged.map_or(Purpose::Search, Purpose::Logged)));
-        }
-        Ok(true)
-    }
-
     /// A faulty card's errors have the signature of any wrong result, and must not pass for those
     /// of a known bug. Unlike a bug that fails every time, they do not repeat.
     fn repeat_if_sure(&mut self, signature: &Signature, case: Case) {
@@ -427,64 +382,5 @@ impl<'a> WorkloadHunt<'a> {
             let note = format!("Its search stopped early: {id} has used up `{}`", budget.setting);
             self.coverage.entry(workload).or_default().stop_early(note);
         }
-    }
-
-    fn first_hit(&mut self, signature: &Signature, trial: &Trial) -> Result<()> {
-        let Outcome::Failed(failure) = &trial.outcome else { return Ok(()) };
-        let session = self.session;
-        if trial.mode == Mode::Forcing && matches!(failure, Failure::Hang(hang) if hang.forced) {
-            // A blown fuse alone is no finding: the wait may only have been slow.
-            self.clear_the_gpu()?;
-            let mut budget = Budget::for_failure(failure, &session.config.minimize);
-            budget.spend(trial.costly.into());
-            let sought = Sought { failure: failure.clone(), signature: Some(signature.clone()) };
-            let mut prober =
-                Prober::new(&mut self.executor, sought, budget, session.cancel.clone());
-            let confirmed = prober.first_failure(&trial.case, CONFIRM_ATTEMPTS);
-            prober.check()?;
-            if confirmed.is_none() {
-                let note = format!(
-                    "A wait was slow enough for its fuse (timeout) to end it, but did not \
-                     hang when it was run again: {}",
-                    signature.symptom
-                );
-                self.coverage
-                    .entry(workload::named(&trial.case.workload)?.name())
-                    .or_default()
-                    .note(note);
-            }
-            self.backlog.extend(confirmed.map(|trial| (trial, Purpose::Search)));
-            return Ok(());
-        }
-        let hit = Observation { case: trial.case.clone(), failure: failure.clone() };
-        let (stored, new) = self.ledger.open(&self.executor, hit, trial)?;
-        self.ledger.announce_last(&self.executor);
-        if new {
-            attach_dump(&stored.folder, trial.remains.dump().as_deref())?;
-        }
-        if self.ledger.has_shipped_cases_to_try() {
-            self.clear_the_gpu()?;
-            self.ledger.try_shipped_cases(&mut self.executor)?;
-        }
-        let unfinished = was_interrupted(&stored) || stored.finding.minimal.is_none();
-        let ours = stored.finding.edited_sources == session.sources.edited
-            && self.executor.recipe(stored.finding.case()).is_ok();
-        if unfinished && ours && self.investigated().insert(signature.clone()) {
-            self.clear_the_gpu()?;
-            let started = Instant::now();
-            let investigated = self.ledger.investigate_last(&mut self.executor);
-            self.investigated().remove(signature);
-            // Where there was one new finding there may be another, and one that comes too late
-            // for a reproducer is worth little.
-            self.reserve = self.reserve.max(2 * started.elapsed()).min(self.length / 5);
-            investigated?;
-            self.executor.announce("searching");
-        }
-        self.ledger.settle_last(session);
-        Ok(())
-    }
-
-    fn investigated(&self) -> std::sync::MutexGuard<'a, HashSet<Signature>> {
-        lock(self.investigated)
     }
 }

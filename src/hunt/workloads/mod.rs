@@ -4,6 +4,7 @@ mod closed;
 pub mod coverage;
 pub mod dry_run;
 pub mod feed;
+mod first_hit;
 pub mod gpu;
 mod logged;
 mod unproven;
@@ -174,6 +175,7 @@ impl HuntRequest {
                 let workloads = search.material.workloads();
                 let mut hunt = WorkloadHunt::new(session, gpu, gpus, search, investigated)?;
                 hunt.closed = self.stalls_libraries.then(ClosedSearch::default);
+                hunt.is_round = self.is_round;
                 let ended = hunt.run();
                 findings = hunt.ledger.entries.iter().map(Found::of).collect();
                 self.account(&hunt, &workloads, &findings, &mut summary);

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Executor, Trial};
+use anyhow::Result;
+
+use super::{Executor, Mode, Trial};
+use crate::cancel::Cancel;
 use crate::case::{Case, Invalid};
 use crate::protocol::{ClosedWork, Refusal};
 use crate::toolkit::sanitizer;
@@ -18,11 +21,16 @@ pub fn require_self_ending(case: &Case) -> Result<(), Invalid> {
     Invalid::unless(!is_meant_to_hang, "as a closed kernel it would have no fuse to end its hang")
 }
 
+/// `None` if the case runs without the API.
+pub fn work_of(case: &Case) -> Option<ClosedWork> {
+    case.plan.closed_kernel().map(|symbol| ClosedWork::Stall(symbol.into()))
+}
+
 impl Executor {
-    /// `None` if the case runs without the API.
-    pub(super) fn closed_work(&self, case: &Case) -> Option<ClosedWork> {
-        let stalled = case.plan.closed_kernel().map(|symbol| ClosedWork::Stall(symbol.into()));
-        stalled.or((self.surveys && case.plan.stalls.is_empty()).then_some(ClosedWork::Survey))
+    /// As [`Executor::submit`], but its kernels are taken for closed ones. With no stalls it is their survey.
+    pub fn submit_as_closed(&mut self, case: Case, mode: Mode, cancel: &Cancel) -> Result<()> {
+        let survey = case.plan.stalls.is_empty().then_some(ClosedWork::Survey);
+        self.submit_with(work_of(&case).or(survey), case, mode, cancel)
     }
 
     pub(super) fn sanitizer_variables(&self) -> Result<&BTreeMap<String, String>, Refusal> {

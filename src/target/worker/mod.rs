@@ -3,6 +3,7 @@
 mod captured;
 mod closed;
 mod oracle;
+mod sharing;
 mod trial;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -14,6 +15,7 @@ use tempfile::TempDir;
 use tokio::runtime::Handle;
 
 pub use captured::ReadyCapture;
+pub use sharing::SharedGpu;
 pub use trial::{Mode, Trial, number_stalls};
 
 use super::{Outcome, Target};
@@ -25,7 +27,7 @@ use crate::case::{Case, Invalid};
 use crate::error::{Cancelled, CannotRun};
 use crate::finding::Environment;
 use crate::machine::{Event, Events, Gpu, Session, harness_source};
-use crate::protocol::{Job, Refusal, Report, Spent};
+use crate::protocol::{ClosedWork, Job, Refusal, Report, Spent};
 use crate::recipe::Recipe;
 use crate::search;
 use crate::supervisor::{Answer, Crew, Limits, Task, WorkerSettings, WorkerSetup};
@@ -63,8 +65,8 @@ pub struct Executor {
     pub best_launch_ns: Option<f64>,
     /// Kernels are built as they are, with no sites and no fuses: a baseline for measurements.
     pub untouched: bool,
-    /// A case with no stalls is a survey of its kernels, which are taken for closed ones.
-    pub surveys: bool,
+    /// Set while its trials take turns with a search's.
+    pub shared_gpu: Option<Arc<SharedGpu>>,
     /// The CTAs and warps of the latest closed kernels, by their symbols.
     closed_geometry: HashMap<String, (u32, u32)>,
     /// The variables of a worker that uses the Sanitizer API, once a case has needed them.
@@ -128,7 +130,7 @@ impl Executor {
             spent: Spent::default(),
             best_launch_ns: None,
             untouched: false,
-            surveys: false,
+            shared_gpu: None,
             closed_geometry: HashMap::new(),
             sanitizer: OnceLock::new(),
             reports_order: false,
@@ -149,7 +151,7 @@ impl Executor {
             return ready.recipe(case, &self.gpu.device);
         }
         let mut recipe = recipe_for(case, &self.gpu.device)?;
-        let is_untouched = self.untouched || self.closed_work(case).is_some();
+        let is_untouched = self.untouched || case.plan.closed_kernel().is_some();
         recipe.source.iter_mut().for_each(|source| source.rewrite &= !is_untouched);
         Ok(recipe)
     }
@@ -225,8 +227,19 @@ impl Executor {
 
     /// Queues a case behind those in flight. `cancel` bounds its compilation.
     pub fn submit(&mut self, case: Case, mode: Mode, cancel: &Cancel) -> Result<()> {
+        self.submit_with(closed::work_of(&case), case, mode, cancel)
+    }
+
+    fn submit_with(
+        &mut self,
+        closed: Option<ClosedWork>,
+        case: Case,
+        mode: Mode,
+        cancel: &Cancel,
+    ) -> Result<()> {
         (self.events)(Event::Submitted { case: &case });
-        let build = match self.task(&case, mode, cancel) {
+        let uses_sanitizer = closed.is_some();
+        let build = match self.task(closed, &case, mode, cancel) {
             Ok((task, build)) => {
                 self.crew.submit(task)?;
                 Ok(build)
@@ -237,15 +250,16 @@ impl Executor {
                 Err(Outcome::NotRun(Refusal::Unsupported(error.downcast::<Invalid>()?.0)))
             }
         };
-        let uses_sanitizer = self.closed_work(&case).is_some();
         self.pending.push_back(Pending { case, mode, uses_sanitizer, build });
         Ok(())
     }
 
+    pub fn has_room_for(&self, workers: u64) -> bool {
+        !self.gpu.exclusive && self.gpu.device.memory_budget >= workers * search::MOST_MEMORY
+    }
+
     pub fn can_warm_up(&self) -> bool {
-        !self.gpu.exclusive
-            && self.gpu.device.memory_budget >= 2 * search::MOST_MEMORY
-            && self.crew.can_warm_up()
+        self.has_room_for(2) && self.crew.can_warm_up()
     }
 
     pub fn is_warming_up(&self) -> bool {
@@ -255,7 +269,7 @@ impl Executor {
     /// Has a second worker get ready for these library calls, beside the trials of the first. A
     /// case that cannot run is left out, and says why in its turn.
     pub fn warm_up(&mut self, cases: &[Case], mode: Mode) {
-        let task = |case| Some(self.task(case, mode, &self.session.cancel).ok()?.0);
+        let task = |case| Some(self.task(None, case, mode, &self.session.cancel).ok()?.0);
         let tasks = cases.iter().filter_map(task).collect();
         let _in_runtime = self.runtime.enter();
         self.crew.warm_up(tasks);
@@ -263,16 +277,18 @@ impl Executor {
 
     /// What a worker would be sent for `case`.
     pub fn job(&self, case: &Case, cancel: &Cancel) -> Result<Job> {
-        Ok(self.task(case, Mode::InPlace, cancel)?.0.job)
+        Ok(self.task(closed::work_of(case), case, Mode::InPlace, cancel)?.0.job)
     }
 
     fn task(
         &self,
+        closed: Option<ClosedWork>,
         case: &Case,
         mode: Mode,
         cancel: &Cancel,
     ) -> Result<(Task, Option<Arc<Compiled>>)> {
-        let recipe = self.recipe(case)?;
+        let mut recipe = self.recipe(case)?;
+        recipe.source.iter_mut().for_each(|source| source.rewrite &= closed.is_none());
         let build = self.build_of(case, &recipe, cancel)?;
         let is_patched = self.capture_of(case)?.map(|ready| ready.is_machine_code());
         let timing = self.gpu.device.timing();
@@ -296,7 +312,6 @@ impl Executor {
                     .clone(),
             );
         }
-        let closed = self.closed_work(case);
         if closed.is_some() {
             closed::require_self_ending(case)?;
             process.get_or_insert_default().env.extend(self.sanitizer_variables()?.clone());
