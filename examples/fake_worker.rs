@@ -28,7 +28,7 @@
 //! | `freeze` | hangs in every trial, at a wait with no fuse |
 //! | `library` | leaves out the tail of K in a library call that splits K |
 //! | `half-library` | as `library`, in every second trial |
-//! | `crowded` | as `library`, and once a worker has had 30 such hits, one generated kernel raises an exception |
+//! | `crowded` | as `library`, and once a worker has had eight such hits, one generated kernel raises an exception |
 //! | `short-k` | as `library`, but only where K is under 10,000 |
 //! | `unsplit` | leaves out the tail of K in a library call that does not split K |
 //! | `claimed` | gives wrong values in any library call while a lower SM count is claimed |
@@ -337,7 +337,7 @@ impl Gpu {
                 wrong(problem, Some(1))
             }
             ("crowded", _) if number(&algorithm["splits"]) > 1 => {
-                if TRIALS.fetch_add(1, Ordering::Relaxed) == 30
+                if TRIALS.fetch_add(1, Ordering::Relaxed) == 7
                     && fs::create_dir(self.folder.join("once")).is_ok()
                 {
                     drop(fs::create_dir(self.folder.join("crowded")));

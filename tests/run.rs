@@ -281,7 +281,7 @@ fn the_search_goes_on_beside_the_work_on_a_library_bug_that_always_shows() {
     {
         let log = hunt_beside_the_library(bug, memory_mib).stderr;
         let (_, work) = log.split_once("minimising cublaslt").unwrap();
-        let (work, _) = work.split_once("searching").unwrap();
+        let (work, _) = work.split_once("the minimal case fails").unwrap();
         assert_eq!(work.contains("trial workload=\"phase-lap\""), goes_on, "{bug}");
     }
 }

@@ -80,6 +80,15 @@ pub struct Triage {
     pub missing: Vec<String>,
 }
 
+impl Triage {
+    /// A cuda-gdb that is too old for the dump cannot tell whether there was one.
+    pub const UNKNOWN_EXCEPTION: &str = "unknown";
+
+    pub fn shows_an_exception(&self) -> bool {
+        self.exception.as_ref().is_some_and(|it| it != Self::UNKNOWN_EXCEPTION)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WarpGroup {
     /// The inline chain, innermost first. Empty with no line information.

@@ -15,7 +15,7 @@ use crate::sync::lock;
 use crate::target::command::names_of;
 use crate::target::command::run::{Hit, Run};
 use crate::target::command::runner::Runner;
-use crate::verdict::{Failure, Fault, Hang, Signature};
+use crate::verdict::{Failure, Fault, Hang, Signature, Triage};
 
 pub const HOW_TO_TRACE: &str =
     "`stressd trace` records one, of a program built with STRESSD_TRACE=1";
@@ -61,7 +61,7 @@ pub fn name_kernel(
 /// An exception stops the kernel too, and on a busy GPU the driver may take longer than a hang's deadline
 /// to begin its dump. A hang that came again under a stall is a hang all the same.
 fn take_the_dumps_word(finding: &mut Finding) {
-    let has_raised = finding.evidence.triage.as_ref().is_some_and(|it| it.exception.is_some());
+    let has_raised = finding.evidence.triage.as_ref().is_some_and(Triage::shows_an_exception);
     let has_hung_again = finding.minimal.as_ref().is_some_and(|it| !it.case.plan.stalls.is_empty());
     if let Failure::Hang(Hang { ref waits, launch, .. }) = finding.first.failure
         && waits.is_empty()
@@ -189,7 +189,8 @@ mod tests {
             take_the_dumps_word(&mut finding);
             Signature::of("any", finding.failure()).kind.to_string()
         };
-        assert_eq!([None, Some("Warp Illegal Instruction")].map(kind_with), ["hang", "fault"]);
+        let exceptions = [None, Some(Triage::UNKNOWN_EXCEPTION), Some("Warp Illegal Instruction")];
+        assert_eq!(exceptions.map(kind_with), ["hang", "hang", "fault"]);
     }
 
     #[test]

@@ -88,7 +88,9 @@ impl Feed {
 
     /// Whether [`Feed::next`] would return at once.
     pub fn is_ready(&self) -> bool {
-        self.building.front().is_none_or(|(_, building)| building.is_finished())
+        let is_wanted = |index| !self.retired.contains(self.search.workload(index).name());
+        let next = self.building.iter().find(|(index, it)| is_wanted(*index) || !it.is_finished());
+        next.is_none_or(|(_, building)| building.is_finished())
     }
 
     /// The next episode of each workload, in their order.

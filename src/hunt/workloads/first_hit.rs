@@ -3,14 +3,16 @@
 //! The investigation of a library's failure mostly waits for new workers and for nvcc. So the search of the
 //! other workloads goes on beside it, as long as it fails in every trial and so needs no timing of its own.
 
+use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use super::gpu::{Purpose, WorkloadHunt};
+use crate::error::CannotRun;
 use crate::finding::Observation;
 use crate::findings::draft::attach_dump;
 use crate::findings::workload::investigate::CONFIRM_ATTEMPTS;
@@ -29,8 +31,8 @@ impl WorkloadHunt<'_> {
         let session = self.session;
         if trial.mode == Mode::Forcing && matches!(failure, Failure::Hang(hang) if hang.forced) {
             // A blown fuse alone is no finding: the wait may only have been slow.
-            let doubt = "A wait was slow enough for its fuse (timeout) to end it, but did not hang";
-            return self.confirm(trial, failure, doubt);
+            let doubt = "A wait was slow enough for its fuse (timeout) to end it";
+            return self.confirm(trial, failure, doubt).map(drop);
         }
         let hit = Observation { case: trial.case.clone(), failure: failure.clone() };
         let (stored, new) = self.ledger.open(&self.executor, hit, trial)?;
@@ -59,7 +61,8 @@ impl WorkloadHunt<'_> {
     }
 
     /// Runs the case again with nothing else in flight. If it fails, that trial is judged in its place.
-    fn confirm(&mut self, trial: &Trial, failure: &Failure, doubt: &str) -> Result<()> {
+    /// Returns whether the time and the budget were enough to tell.
+    fn confirm(&mut self, trial: &Trial, failure: &Failure, doubt: &str) -> Result<bool> {
         self.clear_the_gpu()?;
         let (session, workload) = (self.session, workload::named(&trial.case.workload)?.name());
         let mut budget = Budget::for_failure(failure, &session.config.minimize);
@@ -68,13 +71,18 @@ impl WorkloadHunt<'_> {
         let sought = Sought { failure: failure.clone(), signature: Some(signature.clone()) };
         let mut prober = Prober::new(&mut self.executor, sought, budget, session.cancel.clone());
         let confirmed = prober.first_failure(&trial.case, CONFIRM_ATTEMPTS);
+        let is_told = confirmed.is_some() || prober.can_go_on();
         prober.check()?;
         if confirmed.is_none() {
-            let note = format!("{doubt} when it was run again: {}", signature.symptom);
+            let again = match is_told {
+                true => "but it passed when it was run again",
+                false => "and no time or budget was left to run it again",
+            };
+            let note = format!("{doubt}, {again}: {}", signature.symptom);
             self.coverage.entry(workload).or_default().note(note);
         }
         self.backlog.extend(confirmed.map(|trial| (trial, Purpose::Search)));
-        Ok(())
+        Ok(is_told)
     }
 
     fn investigate(&mut self) -> Result<()> {
@@ -106,7 +114,7 @@ impl WorkloadHunt<'_> {
             self.feed.resume(CublasLt.name());
         }
         investigated?;
-        failed?.into_iter().try_for_each(|trial| self.take_up(trial))
+        self.take_up(failed?)
     }
 
     /// A hang is told by how long it stands, which another process changes.
@@ -133,7 +141,9 @@ impl WorkloadHunt<'_> {
             let (_turn, mut is_wanted) = (shared.turn(), false);
             loop {
                 is_wanted |= shared.is_wanted();
-                if !is_wanted && !has_ended() && failed.is_empty() {
+                if !failed.is_empty() {
+                    self.take_back_unsent();
+                } else if !is_wanted && !has_ended() {
                     self.top_up()?;
                 }
                 match self.next_in_flight().transpose()? {
@@ -151,16 +161,25 @@ impl WorkloadHunt<'_> {
     }
 
     /// Another process can hold a kernel up, and under MPS end it, but cannot change its result.
-    fn take_up(&mut self, trial: Trial) -> Result<()> {
-        match &trial.outcome {
-            Outcome::Failed(failure @ (Failure::Hang(_) | Failure::Fault(_))) => {
-                self.confirm(&trial, failure, "A case failed beside the work on a finding, but not")
-            }
-            _ => {
-                self.backlog.push_back((trial, Purpose::Search));
-                Ok(())
+    fn take_up(&mut self, failed: Vec<Trial>) -> Result<()> {
+        let (mut doubted, doubt) = (HashSet::new(), "A case failed beside the work on a finding");
+        for trial in failed {
+            match &trial.outcome {
+                Outcome::Failed(failure @ (Failure::Hang(_) | Failure::Fault(_))) => {
+                    let is_new = doubted.insert(Signature::of(&trial.case.workload, failure));
+                    ensure!(
+                        !is_new || self.confirm(&trial, failure, doubt)?,
+                        CannotRun(format!(
+                            "a case of {} failed beside the work on a finding, and could not be run \
+                             again alone: give it more --minutes or --max-faults",
+                            trial.case.workload
+                        ))
+                    );
+                }
+                _ => self.backlog.push_back((trial, Purpose::Search)),
             }
         }
+        Ok(())
     }
 }
 

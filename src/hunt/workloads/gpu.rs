@@ -251,7 +251,7 @@ impl<'a> WorkloadHunt<'a> {
         if confirmed { Mode::Forcing } else { Mode::InPlace }
     }
 
-    fn take_back_unsent(&mut self) {
+    pub(super) fn take_back_unsent(&mut self) {
         for case in self.executor.withdraw_unsent().into_iter().rev() {
             self.cases.extend(self.in_flight.pop_back().map(|purpose| (case, purpose)));
             self.cases.rotate_right(1);

@@ -23,7 +23,6 @@ const CTAS: [Pick; 4] = [
 /// The chance that is left of taking a command's own failures for a hit.
 const BY_CHANCE: f64 = 0.05;
 const MAX_EXTRA_HITS: f64 = 8.0;
-const ISOLATIONS: u32 = 2;
 
 pub struct FailedRun {
     pub plan: RunPlan,
@@ -185,23 +184,32 @@ impl Shrinker<'_> {
     /// in the middle of a launch, the result does not fail again, and each step is asked for one more.
     fn isolate_surely(&mut self, failed: &FailedRun) -> Result<bool, Stop> {
         let before = self.best.clone();
-        for _ in 0..ISOLATIONS {
-            let is_isolated = self
-                .isolate(&failed.suspects, failed.experiments_in(RunPlan::EVERY_LAUNCH))?
-                || self.isolate_in_one_launch(failed)?;
-            if is_isolated {
-                self.stop_if_known()?;
+        let is_isolated = self.isolate_anyhow(failed)?;
+        let is_narrowed = matches!(self.best.stalls, Stalls::Among(_) | Stalls::Exactly(_));
+        for _ in 0..self.tries {
+            if !is_narrowed || self.failure.is_costly() || self.take(self.best.clone(), 1)? {
+                return Ok(is_isolated);
             }
-            let is_narrowed = matches!(self.best.stalls, Stalls::Among(_) | Stalls::Exactly(_));
-            for _ in 0..self.tries {
-                if !is_narrowed || self.failure.is_costly() || self.take(self.best.clone(), 1)? {
-                    return Ok(is_isolated);
-                }
-            }
-            self.best = RunPlan { seed: self.best.seed, ..before.clone() };
-            self.extra_hits += 1;
         }
-        Ok(false)
+        let afresh = RunPlan { seed: self.best.seed, ..before };
+        let doubted = std::mem::replace(&mut self.best, afresh);
+        self.extra_hits += 1;
+        let again = self.isolate_anyhow(failed);
+        if !matches!(again, Ok(true)) {
+            // A rare failure does not come twice in a row, and may have been isolated rightly.
+            (self.best, self.extra_hits) = (doubted, self.extra_hits - 1);
+        }
+        again.map(|is_isolated_again| is_isolated || is_isolated_again)
+    }
+
+    fn isolate_anyhow(&mut self, failed: &FailedRun) -> Result<bool, Stop> {
+        let all = failed.experiments_in(RunPlan::EVERY_LAUNCH);
+        let is_isolated =
+            self.isolate(&failed.suspects, all)? || self.isolate_in_one_launch(failed)?;
+        if is_isolated {
+            self.stop_if_known()?;
+        }
+        Ok(is_isolated)
     }
 
     fn isolate(&mut self, suspects: &[Experiment], mut all: Vec<Experiment>) -> Result<bool, Stop> {

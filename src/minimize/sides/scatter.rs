@@ -12,8 +12,8 @@ use crate::minimize::candidates::{cover_visits, set_length, with_burst, with_sta
 use crate::minimize::trials::Halt;
 use crate::verdict::Rate;
 
-/// The longest hold still outlasts a stall of this length three times in four.
-const HOLDABLE_NS: u64 = Stall::MAX_NS as u64 / 3;
+/// The longest hold still outlasts a stall of this length in all three times in four.
+const HOLDABLE_NS: u32 = 32_000;
 /// A weaker case is taken if it fails in over half of so many trials.
 const WEAKENING_TRIALS: u32 = 16;
 /// The case's rate rests on so many hits, and must get them within so many trials.
@@ -27,10 +27,9 @@ impl SideSearch<'_> {
     /// none if it shows a race. `None` if the trials cannot tell.
     pub fn overwriting_sites(mut self, minimal: &Case) -> Option<Vec<Arc<Site>>> {
         let Some(late) = self.late_store(minimal).ok()? else { return Some(Vec::new()) };
-        let case = self.weakened(late.case).ok()?;
-        if case.plan.stalls[0].total_ns() > HOLDABLE_NS {
-            return None;
-        }
+        let case = with_stall(&self.weakened(late.case).ok()?, 0, |stall| {
+            set_length(stall, stall.ns.min(HOLDABLE_NS / u32::from(stall.visits.count.max(1))));
+        });
         let rate = self.measure(&case)?.estimate();
         (self.trials, self.tolerance) = ((TELLING_HITS / rate).ceil() as u32, rate / 2.0);
         let is_a_race = !self.cures(&case, late.at, 1).ok()?.is_empty();
