@@ -57,6 +57,31 @@ const RUN_BY: &[(&str, &str, &str)] = &[
     ("watch --variables", "watch.rs", "a_shell_reads_the_variables_back_as_they_are"),
 ];
 
+/// For each other program in the manual: a file in `tests/` and a test there that runs it, or a
+/// script of CI and its line that does.
+#[rustfmt::skip]
+const PROGRAMS_RUN_BY: &[(&str, &str, &str)] = &[
+    ("./handover", "gpu/trace.rs", "trace_shows_a_stalled_producer_as_that_much_wait"),
+    ("apt", "shell_lines.rs", "as_root_apt_installs_the_package_and_a_purge_leaves_the_findings"),
+    ("cargo", ".ci/builds", "cargo install --locked --path ."),
+    ("cmake", "shell_lines.rs", "a_cmake_project_is_built_through_stressd"),
+    ("ctest", "exec/processes.rs", "a_bug_is_found_in_a_test_that_ctest_starts"),
+    ("eval", "shell_lines.rs", "the_variables_of_the_watch_reach_the_shells_next_program"),
+    ("fleet/slurm", "package.rs", "a_slurm_array_has_distinct_seeds_and_ends_in_one_corpus"),
+    ("make", "shell_lines.rs", "a_makefile_is_built_through_stressd"),
+    ("prebuilt/run", ".ci/builds", "prebuilt/run a_hang"),
+    ("pytest", "exec/pytest.rs", "a_finding_names_its_test_and_is_minimised_in_that_alone_also_under_xdist"),
+    ("python", "gpu/cublaslt.rs", "a_pytorch_log_with_gelu_and_row_wise_scales_replays_with_no_call_skipped"),
+    ("rsync", "shell_lines.rs", "stressd_and_its_tools_work_where_rsync_puts_them"),
+    ("scripts/build-deb", "package.rs", "the_package_unpacks_and_runs"),
+    ("scripts/gpu-tests", ".ci/builds", "scripts/gpu-tests --build"),
+    ("scripts/stressd", ".ci/builds", "scripts/stressd --corpus corpus corpus list"),
+    ("sudo", "shell_lines.rs", "as_root_apt_installs_the_package_and_a_purge_leaves_the_findings"),
+];
+
+/// stressd has [`RUN_BY`], `./app` stands for the reader's program, and `command -v` runs nothing.
+const NEED_NO_ROW: [&str; 3] = ["stressd", "./app", "command"];
+
 /// Each test has its own settings, corpus and length.
 const SET_BY_TESTS: [&str; 3] = ["--config", "--corpus", "--minutes"];
 
@@ -128,6 +153,19 @@ fn commands() -> Vec<(String, Vec<String>)> {
         commands_in(&page.shell).into_iter().map(move |words| (name.clone(), words))
     };
     pages().into_iter().flat_map(of_page).collect()
+}
+
+/// The first word of each command, also in a pipe, a list or `$(...)`, and after `sudo` or `--`.
+fn programs_in(shell: &str) -> Vec<String> {
+    let comment = Regex::new(r"(?m)(^|\s)#.*").unwrap();
+    let start = Regex::new(r"(?m)^|[;&|(`]| -- ").unwrap();
+    let first = r#"^\s*(?:\w+=(?:"[^"]*"|\S*) +)*(?:(sudo)(?: -u \S+)? +)?([^\s;&|()`]+)"#;
+    let first = Regex::new(first).unwrap();
+    let text = comment.replace_all(shell, "").replace("\\\n", " ");
+    let rests = start.find_iter(&text).filter_map(|it| text[it.end()..].lines().next());
+    let found = rests.filter_map(|rest| first.captures(rest));
+    let words = found.flat_map(|it| [it.get(1), it.get(2)]).flatten();
+    words.map(|word| word.as_str().into()).collect()
 }
 
 fn without(words: &[String], options: &[&str]) -> Vec<String> {
@@ -236,4 +274,32 @@ fn commands_are_found_wherever_a_shell_would_run_them() {
                  systemctl reload stressd   # after editing\n";
     let forms = Vec::from_iter(commands_in(shell).iter().map(|words| form(words)));
     assert_eq!(forms, ["corpus list", "watch --variables", "nvcc", "exec --junit --"]);
+}
+
+#[test]
+fn every_other_program_has_a_test_or_a_step_of_ci_that_runs_it() {
+    let mut shown = BTreeSet::from_iter(pages().iter().flat_map(|(_, it)| programs_in(&it.shell)));
+    shown.retain(|program| !NEED_NO_ROW.contains(&program.as_str()));
+    let listed = BTreeSet::from_iter(PROGRAMS_RUN_BY.iter().map(|(name, ..)| name.to_string()));
+    let unmatched = Vec::from_iter(shown.symmetric_difference(&listed));
+    assert!(unmatched.is_empty(), "only the manual or only PROGRAMS_RUN_BY has {unmatched:#?}");
+    let has_line = |script: &str, start: &str| {
+        fs::read_to_string(repository(script)).unwrap().lines().any(|it| it.starts_with(start))
+    };
+    for &(program, file, place) in PROGRAMS_RUN_BY {
+        let runs_it = if file.starts_with(".ci/") {
+            has_line(".ci/run", file) && has_line(file, place) && place.starts_with(program)
+        } else {
+            source_of(file, place).contains(program)
+        };
+        assert!(runs_it, "`{place}` in {file} does not run {program}");
+    }
+}
+
+#[test]
+fn programs_are_found_wherever_a_shell_would_run_them() {
+    let shell = "A=\"x y\" B=1 a --flag \\\n value  # no; nor this\n\
+                 sudo -u user b | c && d; e &\n\
+                 f \"$(g -v)\" -- ./h file\n";
+    assert_eq!(programs_in(shell), ["a", "sudo", "b", "c", "d", "e", "f", "g", "./h"]);
 }

@@ -74,3 +74,13 @@ fn a_signal_to_the_keeper_leaves_nothing_either() {
     machine.start_script("--runs 1", &script).finish().exits(0);
     assert!(alive(&machine).is_empty());
 }
+
+#[test]
+#[cfg_attr(not(feature = "system-tools"), ignore = "needs ctest")]
+fn a_bug_is_found_in_a_test_that_ctest_starts() {
+    let machine = Machine::new();
+    machine.write("build/CTestTestfile.cmake", "add_test(kernel ../client ../k.ptx corrupts)\n");
+    let hunt = machine.run("exec --json --seed 1 --runs 4 -- ctest --test-dir build");
+    let found = Found::in_summary(hunt);
+    assert!(machine.read(found.folder.join("report.md")).contains("corrupts"));
+}
