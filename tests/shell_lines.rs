@@ -45,6 +45,8 @@ fn starts_and_has_sites(sandbox: &Sandbox, program: &str) {
     Ran::of(&mut sandbox.program(program)).exits(0);
     let built = fs::read(sandbox.path(program)).unwrap();
     assert!(String::from_utf8_lossy(&built).contains("__stressd_sites__Z1kPVi"));
+    let listed = sandbox.run(&format!("sites {program}")).exits(0).prints("sites already");
+    assert!(!listed.stdout.contains("Sites: 0"), "{listed:?}");
 }
 
 #[test]

@@ -18,6 +18,8 @@ use crate::rewrite::sass::{self, SassError, SassOptions, Survey, fatbin};
 use crate::toolkit::{prologue_for, user_source};
 
 const MAX_BYTES: u64 = 4 << 30;
+const BUILT_WITH_SITES: &str = "a module is left out, since it has stressd's sites already. \
+                                To list those, give `stressd sites` its source";
 
 pub fn is_machine_code(file: &Path) -> bool {
     // A pipe would lose what is read of it.
@@ -82,6 +84,7 @@ pub fn list(app: &App, options: &SitesArgs) -> Result<Listed> {
         match Survey::of(&cubin, &choices) {
             Ok(survey) => listed.add(&survey),
             Err(error @ SassError::Damaged) => bail!(bad(&error)),
+            Err(SassError::RewrittenAlready) => listed.note = Some(BUILT_WITH_SITES.into()),
             Err(why) => listed.note = Some(format!("a module is left out, since {why}")),
         }
     }

@@ -189,6 +189,12 @@ fn describe(
     Listed { sites, left_alone, note, .. }: &Listed,
     is_machine_code: bool,
 ) -> Result<String> {
+    // A count of 0 would say that there are none, where none was looked at.
+    if let Some(note) =
+        note.as_ref().filter(|_| is_machine_code && sites.is_empty() && left_alone.is_empty())
+    {
+        return Ok(format!("No site is listed: {note}\n"));
+    }
     let mut text = String::new();
     let functions = || sites.chunk_by(|a, b| a.site.function == b.site.function);
     let symbols: Vec<&str> = functions().map(|sites| sites[0].site.function.as_str()).collect();
