@@ -62,5 +62,5 @@ fn a_default_run_is_no_pass_with_an_alarm_or_with_no_launch() {
     let measured = idle.finish().exits(3).json();
     assert!(items(&measured["figures"]).is_empty(), "{measured:#}");
     assert_eq!(measured["not_measured"][0]["reason"], "no launch ran");
-    alarmed.finish().exits(1).prints("Wrong result in gemm");
+    alarmed.finish().exits(1).prints("in the correct workloads").prints("Wrong result in");
 }
