@@ -1,5 +1,6 @@
 //! What follows a replay that failed: a finding, a note that it depends on timing, or only a count.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -7,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use super::CaptureHunt;
 use super::subject::Subject;
 use crate::capture::Rule;
+use crate::case::{Site, Stall};
 use crate::error::{Cancelled, CannotRun};
 use crate::finding::Observation;
 use crate::findings::workload::replay::was_interrupted;
@@ -137,20 +139,15 @@ impl CaptureHunt<'_> {
         if subject.ready.capture.launches.len() > 1 {
             return Ok(Some(hit.clone()));
         }
-        let time = self.session.config.minimize.time;
         let smaller =
             |it: &Shrunk| Observation { case: it.case.clone(), failure: it.failure.clone() };
         let mut shrunk = self.shrink(hit, SHRINKING)?;
-        if !shrunk.complete && shrunk.case.plan.stalls.len() > 1 {
-            shrunk = self.shrink(&smaller(&shrunk), time)?;
+        let mut overwriting = self.overwriting_sites(subject, &shrunk)?;
+        // A finding is shrunk to the end anyway, and only its minimal stall can be trusted.
+        if !shrunk.complete && overwriting.as_ref().is_none_or(Vec::is_empty) {
+            shrunk = self.shrink(&smaller(&shrunk), self.session.config.minimize.time)?;
+            overwriting = self.overwriting_sites(subject, &shrunk)?;
         }
-        let sites = Vec::from_iter(subject.ready.instrumented.stall_sites().cloned());
-        let mut prober = self.prober(&shrunk.failure, time);
-        let can_be_told = shrunk.complete || shrunk.case.plan.stalls.len() <= 1;
-        let overwriting = sides::search(&mut prober, shrunk.rate, &sites, |it| {
-            can_be_told.then(|| it.overwriting_sites(&shrunk.case))?
-        });
-        prober.check()?;
         if self.session.cancel.is_due() {
             // A daemon's next round meets it again.
             ensure!(self.search.stops_when_covered || self.search.must_reach_all, Cancelled);
@@ -174,6 +171,30 @@ impl CaptureHunt<'_> {
         }
         self.list_as_timing(subject, shrunk, why);
         Ok(None)
+    }
+
+    /// See [`minimize::SideSearch::overwriting_sites`].
+    fn overwriting_sites(
+        &mut self,
+        subject: &Subject,
+        shrunk: &Shrunk,
+    ) -> Result<Option<Vec<Arc<Site>>>> {
+        if !shrunk.complete && shrunk.case.plan.stalls.len() > 1 {
+            return Ok(None);
+        }
+        let sites = Vec::from_iter(subject.ready.instrumented.stall_sites().cloned());
+        let mut prober = self.prober(&shrunk.failure, self.session.config.minimize.time);
+        let overwriting = sides::search(&mut prober, shrunk.rate, &sites, |it| {
+            it.overwriting_sites(&shrunk.case)
+        });
+        let (plan, sites) = (&shrunk.case.plan, overwriting.as_ref().map(Vec::len));
+        tracing::debug!(
+            shrunk.complete,
+            sites,
+            "looked for a scatter under {:?}",
+            Vec::from_iter(plan.stalls.iter().map(Stall::to_string))
+        );
+        prober.check().map(|()| overwriting)
     }
 
     /// It is no finding, but the user may know better, and is told its stall.

@@ -92,15 +92,6 @@ impl<'a> SideSearch<'a> {
         Ok(Some(seen.hits > times))
     }
 
-    fn keeps_failing(&mut self, case: &Case) -> Result<bool, Halt> {
-        for _ in 0..ENDING_TIMES {
-            if self.fails(case, self.trials)? != Some(true) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
     fn late_access(&mut self, case: &Case) -> Result<Option<LateAccess>, Halt> {
         let ([stall], sites) = (case.plan.stalls.as_slice(), self.sites) else { return Ok(None) };
         let Some(first) = stall.site.find_in(sites.iter().map(|site| &**site)) else {
@@ -167,6 +158,25 @@ impl<'a> SideSearch<'a> {
         Ok(None)
     }
 
+    /// A hold can fail by itself, as it does before a scatter's store, whose warps then wake together. It
+    /// then says nothing of where the cure ends. Their order may also depend on the late warp's absence.
+    fn ends_a_cure(&mut self, held: &Case, trials: u32) -> Result<bool, Halt> {
+        for _ in 0..ENDING_TIMES {
+            if self.fails(held, self.trials)? != Some(true) {
+                return Ok(false);
+            }
+        }
+        let alone = with_stalls(held, held.plan.stalls[1..].to_vec());
+        let on_time = with_stall(held, 0, |stall| set_length(stall, Stall::MIN_NS));
+        let by_chance = (self.tolerance / 4.0 * f64::from(trials)) as u32;
+        for control in [alone, on_time] {
+            if self.fails_more_than(&control, by_chance, trials)? == Some(true) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// The cases that are cured at the last site of a stretch, `most` at most, in the order of the code.
     fn cures(&mut self, case: &Case, late: usize, most: usize) -> Result<Vec<Case>, Halt> {
         let is_global = self.sites[late].is_in_global_memory();
@@ -181,12 +191,7 @@ impl<'a> SideSearch<'a> {
                 Some((held, false)) if !only_delays => last_cure = Some(held),
                 Some((held, true)) => {
                     let Some(cure) = last_cure.take().filter(conflicts) else { continue };
-                    // Sleeps are uneven, so a hold can fail by itself, as it does before a scatter's
-                    // store. It then says nothing of where the cure ends.
-                    let alone = with_stalls(case, held.plan.stalls[1..].to_vec());
-                    let may_go_on = late == Operation::Write
-                        && (!self.keeps_failing(&held)?
-                            || self.fails_more_than(&alone, 0, trials)? == Some(true));
+                    let may_go_on = late == Operation::Write && !self.ends_a_cure(&held, trials)?;
                     if !may_go_on && self.fails(&cure, trials)? == Some(false) {
                         cures.push(cure);
                     }

@@ -2,13 +2,14 @@
 //! indices: in a race one of the two sides is no store.
 //!
 //! A sleep ends at the next tick of a period about as long as itself, so it can be very short, and a hold
-//! ends together with the stall now and then. A cure is therefore a rate that falls by more than half.
+//! ends together with the stall now and then. Another process that takes the GPU reorders warps too. So one
+//! trial shows nothing here, and a case passes only if its rate falls by more than half.
 
 use std::sync::Arc;
 
-use super::{HOLDING_TIMES, LONE_CTAS, LateAccess, SideSearch};
+use super::{CONFIRMING_TIMES, HOLDING_TIMES, LONE_CTAS, LateAccess, SideSearch};
 use crate::case::{Case, Operation, Pick, Site, Stall, Visits};
-use crate::minimize::candidates::{cover_visits, set_length, with_burst, with_stall};
+use crate::minimize::candidates::{cover_visits, set_length, with_burst, with_stall, with_stalls};
 use crate::minimize::trials::Halt;
 use crate::verdict::Rate;
 
@@ -18,48 +19,40 @@ const HOLDABLE_NS: u32 = 32_000;
 const WEAKENING_TRIALS: u32 = 16;
 /// The case's rate rests on so many hits, and must get them within so many trials.
 const MEASURED_HITS: u32 = 40;
-const MEASURED_TRIALS: u32 = 800;
+const MEASURED_TRIALS: u32 = 2000;
 /// A case that is not cured has about so many hits in the trials that tell.
-const TELLING_HITS: f64 = 14.0;
+const TELLING_HITS: f64 = 24.0;
 
 impl SideSearch<'_> {
     /// The sites at which the case's stall only changes which of several stores comes last. There are
     /// none if it shows a race. `None` if the trials cannot tell.
     pub fn overwriting_sites(mut self, minimal: &Case) -> Option<Vec<Arc<Site>>> {
-        let Some(late) = self.late_store(minimal).ok()? else { return Some(Vec::new()) };
-        let case = with_stall(&self.weakened(late.case).ok()?, 0, |stall| {
-            set_length(stall, stall.ns.min(HOLDABLE_NS / u32::from(stall.visits.count.max(1))));
-        });
-        let rate = self.measure(&case)?.estimate();
-        (self.trials, self.tolerance) = ((TELLING_HITS / rate).ceil() as u32, rate / 2.0);
-        let is_a_race = !self.cures(&case, late.at, 1).ok()?.is_empty();
-        let sites = late.failing.iter().filter(|_| !is_a_race);
-        Some(sites.map(|&at| self.sites[at].clone()).collect())
-    }
-
-    /// `None` if the late access is no store. A stall that is moved out of a loop loses its delay, or its
-    /// visit, and may then pass before the very store that it made late. So its other forms are asked too.
-    fn late_store(&mut self, case: &Case) -> Result<Option<LateAccess>, Halt> {
-        let [stall] = case.plan.stalls.as_slice() else { return Ok(None) };
-        let at_once = with_stall(case, 0, |it| {
-            it.visits = Visits { skip: 0, count: 1 };
-            set_length(it, (2 * stall.total_ns()) as u32);
-        });
-        let from_the_start = with_stall(case, 0, |it| {
-            set_length(it, 2 * stall.ns);
-            cover_visits(it, stall.visits.skip.saturating_add(stall.visits.count));
-        });
-        let (sites, mut forms) = (self.sites, vec![at_once, from_the_start, case.clone()]);
-        forms.dedup();
-        for form in forms {
-            if form == *case || self.fails(&form, self.trials)? == Some(true) {
-                let late = self.late_access(&form)?;
-                if late.as_ref().is_some_and(|it| sites[it.at].operation() == Operation::Write) {
-                    return Ok(late);
+        let mut is_told = minimal.plan.stalls.len() != 1;
+        let first_look = CONFIRMING_TIMES * self.trials;
+        for form in forms_of(minimal) {
+            let fails = self.fails_more_than(&form, 0, first_look).ok()? == Some(true);
+            if (fails || form == *minimal) && self.go_by_rate_of(&form).ok()? {
+                is_told = true;
+                let late = self.late_access(&form).ok()?;
+                if let Some(late) =
+                    late.filter(|it| self.sites[it.at].operation() == Operation::Write)
+                {
+                    return self.unless_overtaken(late);
                 }
             }
         }
-        Ok(None)
+        is_told.then(Vec::new)
+    }
+
+    /// The sites at which a late store fails, or none if an access of another kind overtakes it.
+    fn unless_overtaken(&mut self, late: LateAccess) -> Option<Vec<Arc<Site>>> {
+        let case = with_stall(&self.weakened(late.case).ok()?, 0, |stall| {
+            set_length(stall, stall.ns.min(HOLDABLE_NS / u32::from(stall.visits.count.max(1))));
+        });
+        self.go_by_rate_of(&case).ok()?.then_some(())?;
+        let is_a_race = !self.cures(&case, late.at, 1).ok()?.is_empty();
+        let sites = late.failing.iter().filter(|_| !is_a_race);
+        Some(sites.map(|&at| self.sites[at].clone()).collect())
     }
 
     /// With a stall that a hold outlasts, and that sleeps as seldom as it can: each sleep is another chance
@@ -99,11 +92,38 @@ impl SideSearch<'_> {
         Ok(false)
     }
 
-    fn measure(&mut self, case: &Case) -> Option<Rate> {
+    /// From now on a case fails if it does so over half as often as this one. Says whether this one does
+    /// so often enough for that.
+    fn go_by_rate_of(&mut self, case: &Case) -> Result<bool, Halt> {
         let mut rate = Rate::default();
         while rate.hits < MEASURED_HITS && rate.trials < MEASURED_TRIALS {
-            rate.record((self.trial)(case)?.has_failed);
+            rate.record((self.trial)(case).ok_or(Halt)?.has_failed);
         }
-        (rate.hits == MEASURED_HITS).then_some(rate)
+        (self.trials, self.tolerance) =
+            ((TELLING_HITS / rate.estimate()) as u32, rate.estimate() / 2.0);
+        Ok(rate.hits == MEASURED_HITS)
     }
+}
+
+/// Cases of one stall that make the same warps late, the plainest first. A stall may pass before the very
+/// store that it has made late: moved out of a loop it loses its delay or its visit, and of several warps
+/// that sleep before a load, one may only have missed the others' tick.
+fn forms_of(case: &Case) -> Vec<Case> {
+    let mut forms = Vec::new();
+    for stall in &case.plan.stalls {
+        let alone = with_stalls(case, vec![stall.clone()]);
+        let at_once = with_stall(&alone, 0, |it| {
+            it.visits = Visits { skip: 0, count: 1 };
+            set_length(it, (2 * stall.total_ns()) as u32);
+        });
+        let from_the_start = with_stall(&alone, 0, |it| {
+            set_length(it, 2 * stall.ns);
+            cover_visits(it, stall.visits.skip.saturating_add(stall.visits.count));
+        });
+        let warps = (0..u32::BITS).map(|warp| 1 << warp).filter(|warp| stall.warps & warp != 0);
+        forms.extend(warps.map(|warp| with_stall(&at_once, 0, |it| it.warps = warp)));
+        forms.extend([at_once, from_the_start, alone]);
+    }
+    forms.dedup();
+    forms
 }

@@ -26,7 +26,7 @@ impl Kernel {
         let mut trial = |case: &Case| {
             let stalls = &case.plan.stalls;
             let fired = (0..stalls.len()).filter(|&at| stalls[at].site.opcode != "-").collect();
-            let is_late = self.failing.contains(&line(&stalls[0].site));
+            let is_late = self.failing.contains(&line(&stalls[0].site)) && stalls[0].ns >= 400;
             Some(Seen { has_failed: is_late && !stalls.get(1).is_some_and(cures), fired })
         };
         ask(SideSearch::new(Rate { hits: 9, trials: 9 }, &sites, &mut trial), &case)
@@ -129,36 +129,41 @@ type TimedSite = (&'static str, u16, fn(f64) -> f64);
 /// Eight warps, each with its own speed, whose sleeps end at the ticks of one timer.
 struct TimedKernel {
     sites: &'static [TimedSite],
+    /// Between warps that wake at one tick.
+    jitter_ns: f64,
     /// By the time at which each warp leaves each site.
     fails: fn(&[Vec<f64>]) -> bool,
 }
 
 impl TimedKernel {
     const WARPS: u32 = 8;
+    /// The share of launches that another process puts out of order.
+    const PREEMPTED: f64 = 0.002;
 
     fn launch(&self, stalls: &[Stall], rng: &mut fastrand::Rng) -> Seen {
-        let (start, mut fired) = (rng.f64() * 1e6, Vec::new());
-        let mut times_of = |warp: u32| {
-            let own = stalls.iter().position(|stall| stall.warps >> warp & 1 == 1);
-            let mut now = start;
-            let mut leave = |at: u32| {
-                let (_, visits, work) = self.sites[at as usize];
+        let (mut now, mut fired) = ([rng.f64() * 1e6; Self::WARPS as usize], Vec::new());
+        let mut times = vec![Vec::new(); now.len()];
+        for (at, &(opcode, visits, work)) in (0..).zip(self.sites) {
+            for (warp, now) in now.iter_mut().enumerate() {
+                let own = stalls.iter().position(|stall| stall.warps >> warp & 1 == 1);
                 if let Some(own) = own.filter(|&own| line(&stalls[own].site) == at) {
                     let Stall { visits: Visits { skip, count }, ns, .. } = stalls[own];
                     let period = f64::from(ns.next_power_of_two());
                     for _ in skip..visits.min(skip + count) {
-                        now = ((now / period).floor() + 1.0) * period + 30.0 * rng.f64();
+                        *now =
+                            ((*now / period).floor() + 1.0) * period + self.jitter_ns * rng.f64();
                         fired.push(own);
                     }
                 }
-                let left = now;
-                now += work(warp.into());
-                left
-            };
-            Vec::from_iter((0..self.sites.len() as u32).map(&mut leave))
-        };
-        let times = Vec::from_iter((0..Self::WARPS).map(&mut times_of));
-        Seen { has_failed: (self.fails)(&times), fired }
+            }
+            let last = now.iter().copied().fold(0.0, f64::max);
+            for (warp, now) in now.iter_mut().enumerate() {
+                *now = if opcode == "BAR" { last } else { *now };
+                times[warp].push(*now);
+                *now += work(warp as f64) + 40.0 * rng.f64();
+            }
+        }
+        Seen { has_failed: (self.fails)(&times) || rng.f64() < Self::PREEMPTED, fired }
     }
 
     /// The share of drawn stalls, of those that always fail, that are taken for a race.
@@ -166,21 +171,21 @@ impl TimedKernel {
         let site = |(line, it): (u32, &TimedSite)| Arc::new(Site::example(it.0, line, it.0));
         let sites = Vec::from_iter((0..).zip(self.sites).map(site));
         let (mut rng, mut races) = (fastrand::Rng::with_seed(1), Rate::default());
-        while races.trials < 200 {
+        while races.trials < 150 {
             let visits = Visits { skip: rng.u16(0..3) * 5, count: 1 << rng.u16(0..5) };
-            let (site, warps) =
-                (sites[rng.usize(..sites.len())].clone(), 1 << rng.u32(..Self::WARPS));
+            let site = sites[rng.usize(..sites.len())].clone();
+            let warps = [1 << rng.u32(..Self::WARPS), 0xf0, u32::MAX][rng.usize(..3)];
             let mut stall =
                 Stall { site, launches: Pick::ALL, ctas: Pick::ALL, warps, visits, ns: 0 };
             set_length(&mut stall, 250 << rng.u32(0..10));
             let mut case = with_stalls(&Case::plain("any", Params::default()), vec![stall]);
-            case.conditions.burst = 1 << rng.u32(0..5);
+            case.conditions.burst = 1 << rng.u32(0..7);
             let mut trial = |case: &Case| {
                 let burst =
                     (0..case.conditions.burst).map(|_| self.launch(&case.plan.stalls, &mut rng));
                 burst.max_by_key(|seen| seen.has_failed)
             };
-            if (0..24).all(|_| trial(&case).unwrap().has_failed) {
+            if (0..6).all(|_| trial(&case).unwrap().has_failed) {
                 let search = SideSearch::new(Rate { hits: 24, trials: 24 }, &sites, &mut trial);
                 races.record(search.overwriting_sites(&case).is_some_and(|sites| sites.is_empty()));
             }
@@ -191,29 +196,34 @@ impl TimedKernel {
 
 #[test]
 fn a_scatter_is_no_race_under_any_stall_in_or_before_its_loop() {
-    let kernel = TimedKernel {
-        sites: &[
-            ("LDG", 1, |_| 500.0),
-            ("LDS", 40, |warp| 300.0 * warp),
-            ("LDS", 40, |warp| 900.0 * warp),
-            ("LDS", 2, |warp| 4.0 * warp),
-            ("STG", 1, |_| 0.0),
-        ],
-        fails: |times| times.iter().any(|warp| warp[4] > times[7][4]),
-    };
-    assert_eq!(kernel.share_of_races(), 0.0);
+    let sites: &[TimedSite] = &[
+        ("LDG", 1, |_| 500.0),
+        ("BAR", 1, |_| 30.0),
+        ("LDG", 1, |_| 300.0),
+        ("LDS", 40, |warp| 1000.0 * warp),
+        ("STG", 1, |_| 0.0),
+    ];
+    for jitter_ns in [0.0, 30.0] {
+        let fails = |times: &[Vec<f64>]| times.iter().any(|warp| warp[4] > times[7][4]);
+        assert_eq!(TimedKernel { sites, jitter_ns, fails }.share_of_races(), 0.0);
+    }
 }
 
 #[test]
-fn a_store_that_a_load_overtakes_is_a_race_however_long_its_stall() {
-    let kernel = TimedKernel {
-        sites: &[
-            ("LDG", 4, |_| 500.0),
-            ("STG", 1, |_| 7000.0),
-            ("LDG", 1, |_| 500.0),
-            ("STG", 1, |_| 0.0),
-        ],
-        fails: |times| times.iter().zip(times.iter().rev()).any(|(one, other)| one[1] > other[2]),
-    };
-    assert!(kernel.share_of_races() >= 0.95, "{}", kernel.share_of_races());
+fn a_late_store_and_a_late_load_are_races_however_long_their_stalls() {
+    let load: &[TimedSite] =
+        &[("BAR", 1, |_| 30.0), ("LDS", 8, |_| 2000.0), ("STS", 1, |_| 30.0), ("BAR", 1, |_| 0.0)];
+    let store: &[TimedSite] = &[
+        ("LDG", 4, |_| 500.0),
+        ("STG", 1, |_| 7000.0),
+        ("LDG", 1, |_| 500.0),
+        ("STG", 1, |_| 0.0),
+    ];
+    for sites in [load, store] {
+        let fails = |times: &[Vec<f64>]| {
+            times.iter().zip(times.iter().rev()).any(|(one, other)| one[1] > other[2])
+        };
+        let share = TimedKernel { sites, jitter_ns: 30.0, fails }.share_of_races();
+        assert!(share >= 0.9, "{share}");
+    }
 }
