@@ -159,7 +159,7 @@ impl<'a> SideSearch<'a> {
     }
 
     /// A hold can fail by itself, as it does before a scatter's store, whose warps then wake together. It
-    /// then says nothing of where the cure ends. Their order may also depend on the late warp's absence.
+    /// then says nothing of where the cure ends.
     fn ends_a_cure(&mut self, held: &Case, trials: u32) -> Result<bool, Halt> {
         for _ in 0..ENDING_TIMES {
             if self.fails(held, self.trials)? != Some(true) {
@@ -167,18 +167,17 @@ impl<'a> SideSearch<'a> {
             }
         }
         let alone = with_stalls(held, held.plan.stalls[1..].to_vec());
-        let on_time = with_stall(held, 0, |stall| set_length(stall, Stall::MIN_NS));
-        let by_chance = (self.tolerance / 4.0 * f64::from(trials)) as u32;
-        for control in [alone, on_time] {
-            if self.fails_more_than(&control, by_chance, trials)? == Some(true) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        self.fails_beyond_chance(&alone, trials).map(|fails| !fails)
     }
 
-    /// The cases that are cured at the last site of a stretch, `most` at most, in the order of the code.
-    fn cures(&mut self, case: &Case, late: usize, most: usize) -> Result<Vec<Case>, Halt> {
+    /// Also at a rate that would count as cured, though not at a far lower one.
+    fn fails_beyond_chance(&mut self, case: &Case, trials: u32) -> Result<bool, Halt> {
+        let by_chance = (self.tolerance / 4.0 * f64::from(trials)) as u32;
+        Ok(self.fails_more_than(case, by_chance, trials)? == Some(true))
+    }
+
+    /// The cases that are cured at the last site of a stretch, in the order of the code.
+    fn cures(&mut self, case: &Case, late: usize) -> Result<Vec<Case>, Halt> {
         let is_global = self.sites[late].is_in_global_memory();
         let (late, trials) = (self.sites[late].operation(), CONFIRMING_TIMES * self.trials);
         let is_an_access = matches!(late, Operation::Read | Operation::Write);
@@ -197,9 +196,6 @@ impl<'a> SideSearch<'a> {
                     }
                 }
                 _ => {}
-            }
-            if cures.len() >= most {
-                return Ok(cures);
             }
         }
         if let Some(cure) = last_cure.filter(conflicts) {
@@ -223,7 +219,7 @@ impl<'a> SideSearch<'a> {
 
     fn overtaker(&mut self, late: &LateAccess, warps: u32) -> Result<Option<Overtaker>, Halt> {
         let case = self.in_one_cta(&late.case)?;
-        let cures = self.cures(&case, late.at, usize::MAX)?;
+        let cures = self.cures(&case, late.at)?;
         let Some(mut held) = self.latest(cures)? else { return Ok(None) };
         let mut narrow = |held: &mut Case, change: &dyn Fn(&mut Stall)| {
             let narrower = with_stall(held, 1, change);

@@ -50,9 +50,21 @@ impl SideSearch<'_> {
             set_length(stall, stall.ns.min(HOLDABLE_NS / u32::from(stall.visits.count.max(1))));
         });
         self.go_by_rate_of(&case).ok()?.then_some(())?;
-        let is_a_race = !self.cures(&case, late.at, 1).ok()?.is_empty();
-        let sites = late.failing.iter().filter(|_| !is_a_race);
-        Some(sites.map(|&at| self.sites[at].clone()).collect())
+        for cure in self.cures(&case, late.at).ok()? {
+            if !self.leads_to_the_store(&cure).ok()? {
+                return Some(Vec::new());
+            }
+        }
+        Some(late.failing.iter().map(|&at| self.sites[at].clone()).collect())
+    }
+
+    /// Whether the late warp fails at the site of the hold too. That site is then on the way to the store,
+    /// and holding the others there only puts their own stores off.
+    fn leads_to_the_store(&mut self, cure: &Case) -> Result<bool, Halt> {
+        let [late, hold] = &cure.plan.stalls[..] else { return Ok(false) };
+        let visits = Visits { skip: hold.visits.skip, ..late.visits };
+        let moved = with_stalls(cure, vec![Stall { visits, ..late.at(hold.site.clone()) }]);
+        self.fails_beyond_chance(&moved, CONFIRMING_TIMES * self.trials)
     }
 
     /// With a stall that a hold outlasts, and that sleeps as seldom as it can: each sleep is another chance

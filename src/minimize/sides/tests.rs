@@ -8,6 +8,8 @@ struct Kernel {
     failing: &'static [u32],
     /// Those at which holding back warp 2 of this CTA cures it.
     curing: (&'static [u32], u32),
+    /// Holding all warps at a failing line fails too.
+    wakes_in_any_order: bool,
 }
 
 impl Kernel {
@@ -26,7 +28,8 @@ impl Kernel {
         let mut trial = |case: &Case| {
             let stalls = &case.plan.stalls;
             let fired = (0..stalls.len()).filter(|&at| stalls[at].site.opcode != "-").collect();
-            let is_late = self.failing.contains(&line(&stalls[0].site)) && stalls[0].ns >= 400;
+            let is_late = self.failing.contains(&line(&stalls[0].site))
+                && (stalls[0].warps == 2 || self.wakes_in_any_order);
             Some(Seen { has_failed: is_late && !stalls.get(1).is_some_and(cures), fired })
         };
         ask(SideSearch::new(Rate { hits: 9, trials: 9 }, &sites, &mut trial), &case)
@@ -38,7 +41,7 @@ fn line(site: &Site) -> u32 {
 }
 
 fn overwriting(opcodes: &'static str, failing: &'static [u32], curing: &'static [u32]) -> Vec<u32> {
-    let kernel = Kernel { opcodes, failing, curing: (curing, 0) };
+    let kernel = Kernel { opcodes, failing, curing: (curing, 0), wakes_in_any_order: false };
     kernel
         .search(|search, case| search.overwriting_sites(case))
         .unwrap()
@@ -53,7 +56,7 @@ fn sides(
     failing: &'static [u32],
     curing: &'static [u32],
 ) -> Option<(u32, Option<u32>)> {
-    let sides = Kernel { opcodes, failing, curing: (curing, 0) }
+    let sides = Kernel { opcodes, failing, curing: (curing, 0), wakes_in_any_order: false }
         .search(|search, case| search.sides(case, 4))?;
     Some((line(&sides.late.site), sides.overtaker.map(|it| line(&it.site))))
 }
@@ -68,7 +71,18 @@ fn stores_that_only_overwrite_each_other_are_no_race() {
 
 #[test]
 fn a_hold_that_fails_by_itself_ends_no_cure() {
-    assert_eq!(overwriting("STS BAR LDS STG", &[2, 3], &[2]), [2, 3]);
+    for wakes_in_any_order in [false, true] {
+        let kernel =
+            Kernel { opcodes: "BAR LDG STG", failing: &[2], curing: (&[1], 0), wakes_in_any_order };
+        let sites = kernel.search(|search, case| search.overwriting_sites(case)).unwrap();
+        assert_eq!(sites.is_empty(), !wakes_in_any_order);
+    }
+}
+
+#[test]
+fn a_load_on_the_way_to_the_late_store_does_not_overtake_it() {
+    assert_eq!(overwriting("STS BAR LDG LDS STG", &[2, 3, 4], &[2, 3]), [2, 3, 4]);
+    assert_eq!(overwriting("STS BAR LDG LDS STG", &[4, 2, 3], &[2, 3]), [4]);
 }
 
 #[test]
@@ -117,7 +131,12 @@ fn less_is_said_where_the_trials_show_less() {
 #[test]
 fn the_overtaker_is_narrowed_to_its_warp_and_told_to_be_of_another_cta() {
     for (cta, is_the_same) in [(0, true), (5, false)] {
-        let kernel = Kernel { opcodes: "STS LDS STG", failing: &[0], curing: (&[1], cta) };
+        let kernel = Kernel {
+            opcodes: "STS LDS STG",
+            failing: &[0],
+            curing: (&[1], cta),
+            wakes_in_any_order: false,
+        };
         let found = kernel.search(|search, case| search.sides(case, 4)).unwrap().overtaker.unwrap();
         assert_eq!((found.warp, found.is_in_the_same_cta), (Some(2), Some(is_the_same)));
     }
