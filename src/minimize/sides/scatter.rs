@@ -3,7 +3,8 @@
 //!
 //! A sleep ends at the next tick of a period about as long as itself, so it can be very short, and a hold
 //! ends together with the stall now and then. Another process that takes the GPU reorders warps too. So one
-//! trial shows nothing here, and a case passes only if its rate falls by more than half.
+//! trial shows nothing here, and a case passes only if its rate falls by more than half. A short stall is
+//! made longer, so that less depends on where in its period it begins.
 
 use std::sync::Arc;
 
@@ -13,6 +14,8 @@ use crate::minimize::candidates::{cover_visits, set_length, with_burst, with_sta
 use crate::minimize::trials::Halt;
 use crate::verdict::Rate;
 
+/// The longest stall that still gets a hold of the usual multiple.
+const TELLING_NS: u32 = Stall::MAX_NS / HOLDING_TIMES;
 /// The longest hold still outlasts a stall of this length in all three times in four.
 const HOLDABLE_NS: u32 = 32_000;
 /// A weaker case is taken if it fails in over half of so many trials.
@@ -32,26 +35,43 @@ impl SideSearch<'_> {
         for form in forms_of(minimal) {
             let fails = self.fails_more_than(&form, 0, first_look).ok()? == Some(true);
             if (fails || form == *minimal) && self.go_by_rate_of(&form).ok()? {
-                is_told = true;
                 let late = self.late_access(&form).ok()?;
                 if let Some(late) =
                     late.filter(|it| self.sites[it.at].operation() == Operation::Write)
                 {
                     return self.unless_overtaken(late);
                 }
+                if form == *minimal && self.needs_more_than_one_sleep(&form).ok()? {
+                    return None;
+                }
+                is_told = true;
             }
         }
         is_told.then(Vec::new)
     }
 
+    /// Its warp falls behind over several visits, and no stall at a store can make it as late.
+    fn needs_more_than_one_sleep(&mut self, case: &Case) -> Result<bool, Halt> {
+        if case.plan.stalls[0].total_ns() <= Stall::MAX_NS.into() {
+            return Ok(false);
+        }
+        for half in on_half_the_visits(case) {
+            if self.fails_beyond_chance(&half, CONFIRMING_TIMES * self.trials)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// The sites at which a late store fails, or none if an access of another kind overtakes it.
     fn unless_overtaken(&mut self, late: LateAccess) -> Option<Vec<Arc<Site>>> {
         let case = with_stall(&self.weakened(late.case).ok()?, 0, |stall| {
-            set_length(stall, stall.ns.min(HOLDABLE_NS / u32::from(stall.visits.count.max(1))));
+            let visits = u32::from(stall.visits.count.max(1));
+            set_length(stall, stall.ns.clamp(TELLING_NS / visits, HOLDABLE_NS / visits));
         });
         self.go_by_rate_of(&case).ok()?.then_some(())?;
         for cure in self.cures(&case, late.at).ok()? {
-            if !self.leads_to_the_store(&cure).ok()? {
+            if !self.leads_to_the_store(&cure).ok()? && !self.only_aligns(&cure, late.at).ok()? {
                 return Some(Vec::new());
             }
         }
@@ -67,6 +87,28 @@ impl SideSearch<'_> {
         self.fails_beyond_chance(&moved, CONFIRMING_TIMES * self.trials)
     }
 
+    /// A hold before a barrier delays the late warp too, and lets it go at a tick. Its own sleep is then the
+    /// same in every trial, and may always be too short. From there only a later round can overtake it.
+    fn only_aligns(&mut self, cure: &Case, store: usize) -> Result<bool, Halt> {
+        let sites = self.sites;
+        let [late, hold] = &cure.plan.stalls[..] else { return Ok(false) };
+        let held = sites[..store].iter().position(|site| *site == hold.site);
+        let Some(held) = held.filter(|_| hold.site.function == late.site.function) else {
+            return Ok(false);
+        };
+        for barrier in sites[held..store].iter().filter(|it| it.operation() == Operation::Barrier) {
+            let visits = Visits { skip: 0, count: 1 };
+            let both = [late, hold].map(|stall| Stall { visits, ..stall.at(barrier.clone()) });
+            let seen = (self.trial)(&with_stalls(cure, both.into())).ok_or(Halt)?;
+            if seen.fired.contains(&0) && seen.fired.contains(&1) {
+                let visits = Visits { skip: late.visits.skip.saturating_add(1), ..late.visits };
+                let later = with_stall(cure, 1, |hold| hold.visits = visits);
+                return Ok(self.fails(&later, CONFIRMING_TIMES * self.trials)? != Some(false));
+            }
+        }
+        Ok(false)
+    }
+
     /// With a stall that a hold outlasts, and that sleeps as seldom as it can: each sleep is another chance
     /// for the two to end together.
     fn weakened(&mut self, mut case: Case) -> Result<Case, Halt> {
@@ -76,13 +118,8 @@ impl SideSearch<'_> {
         let lone = ctas.map(|cta| with_stall(&case, 0, |it| it.ctas = Pick::only(cta))).collect();
         self.take_first(&mut case, lone)?;
         loop {
-            let stall = &case.plan.stalls[0];
-            let Visits { skip, count } = stall.visits;
-            let on = |skip| {
-                with_stall(&case, 0, |it| it.visits = Visits { skip, count: count.div_ceil(2) })
-            };
-            let mut halves = vec![on(skip), on(skip.saturating_add(count / 2))];
-            if stall.total_ns() > (Stall::MAX_NS / HOLDING_TIMES).into() {
+            let (stall, mut halves) = (&case.plan.stalls[0], Vec::from(on_half_the_visits(&case)));
+            if stall.total_ns() > TELLING_NS.into() {
                 halves.push(with_stall(&case, 0, |it| set_length(it, stall.ns / 2)));
             }
             if !self.take_first(&mut case, halves)? {
@@ -115,6 +152,12 @@ impl SideSearch<'_> {
             ((TELLING_HITS / rate.estimate()) as u32, rate.estimate() / 2.0);
         Ok(rate.hits == MEASURED_HITS)
     }
+}
+
+fn on_half_the_visits(case: &Case) -> [Case; 2] {
+    let Visits { skip, count } = case.plan.stalls[0].visits;
+    let (skips, count) = ([skip, skip.saturating_add(count / 2)], count.div_ceil(2));
+    skips.map(|skip| with_stall(case, 0, |it| it.visits = Visits { skip, count }))
 }
 
 /// Cases of one stall that make the same warps late, the plainest first. A stall may pass before the very

@@ -10,7 +10,12 @@ struct Kernel {
     curing: (&'static [u32], u32),
     /// Holding all warps at a failing line fails too.
     wakes_in_any_order: bool,
+    /// Each warp's visits to each line.
+    rounds: u16,
 }
+
+const KERNEL: Kernel =
+    Kernel { opcodes: "", failing: &[], curing: (&[], 0), wakes_in_any_order: false, rounds: 2 };
 
 impl Kernel {
     fn search<T>(&self, ask: impl Fn(SideSearch, &Case) -> T) -> T {
@@ -27,7 +32,8 @@ impl Kernel {
         };
         let mut trial = |case: &Case| {
             let stalls = &case.plan.stalls;
-            let fired = (0..stalls.len()).filter(|&at| stalls[at].site.opcode != "-").collect();
+            let fires = |it: &Stall| it.site.opcode != "-" && it.visits.skip < self.rounds;
+            let fired = (0..stalls.len()).filter(|&at| fires(&stalls[at])).collect();
             let is_late = self.failing.contains(&line(&stalls[0].site))
                 && (stalls[0].warps == 2 || self.wakes_in_any_order);
             Some(Seen { has_failed: is_late && !stalls.get(1).is_some_and(cures), fired })
@@ -41,7 +47,7 @@ fn line(site: &Site) -> u32 {
 }
 
 fn overwriting(opcodes: &'static str, failing: &'static [u32], curing: &'static [u32]) -> Vec<u32> {
-    let kernel = Kernel { opcodes, failing, curing: (curing, 0), wakes_in_any_order: false };
+    let kernel = Kernel { opcodes, failing, curing: (curing, 0), ..KERNEL };
     kernel
         .search(|search, case| search.overwriting_sites(case))
         .unwrap()
@@ -56,7 +62,7 @@ fn sides(
     failing: &'static [u32],
     curing: &'static [u32],
 ) -> Option<(u32, Option<u32>)> {
-    let sides = Kernel { opcodes, failing, curing: (curing, 0), wakes_in_any_order: false }
+    let sides = Kernel { opcodes, failing, curing: (curing, 0), ..KERNEL }
         .search(|search, case| search.sides(case, 4))?;
     Some((line(&sides.late.site), sides.overtaker.map(|it| line(&it.site))))
 }
@@ -72,8 +78,13 @@ fn stores_that_only_overwrite_each_other_are_no_race() {
 #[test]
 fn a_hold_that_fails_by_itself_ends_no_cure() {
     for wakes_in_any_order in [false, true] {
-        let kernel =
-            Kernel { opcodes: "BAR LDG STG", failing: &[2], curing: (&[1], 0), wakes_in_any_order };
+        let kernel = Kernel {
+            opcodes: "BAR LDG STG",
+            failing: &[2],
+            curing: (&[1], 0),
+            wakes_in_any_order,
+            ..KERNEL
+        };
         let sites = kernel.search(|search, case| search.overwriting_sites(case)).unwrap();
         assert_eq!(sites.is_empty(), !wakes_in_any_order);
     }
@@ -83,6 +94,16 @@ fn a_hold_that_fails_by_itself_ends_no_cure() {
 fn a_load_on_the_way_to_the_late_store_does_not_overtake_it() {
     assert_eq!(overwriting("STS BAR LDG LDS STG", &[2, 3, 4], &[2, 3]), [2, 3, 4]);
     assert_eq!(overwriting("STS BAR LDG LDS STG", &[4, 2, 3], &[2, 3]), [4]);
+}
+
+#[test]
+fn a_load_before_a_barrier_overtakes_a_store_behind_it_only_in_a_loop() {
+    for (rounds, is_a_race) in [(1, false), (2, true)] {
+        let kernel =
+            Kernel { opcodes: "LDG BAR STG", failing: &[2], curing: (&[0], 0), rounds, ..KERNEL };
+        let sites = kernel.search(|search, case| search.overwriting_sites(case)).unwrap();
+        assert_eq!(sites.is_empty(), is_a_race);
+    }
 }
 
 #[test]
@@ -131,30 +152,26 @@ fn less_is_said_where_the_trials_show_less() {
 #[test]
 fn the_overtaker_is_narrowed_to_its_warp_and_told_to_be_of_another_cta() {
     for (cta, is_the_same) in [(0, true), (5, false)] {
-        let kernel = Kernel {
-            opcodes: "STS LDS STG",
-            failing: &[0],
-            curing: (&[1], cta),
-            wakes_in_any_order: false,
-        };
+        let kernel =
+            Kernel { opcodes: "STS LDS STG", failing: &[0], curing: (&[1], cta), ..KERNEL };
         let found = kernel.search(|search, case| search.sides(case, 4)).unwrap().overtaker.unwrap();
         assert_eq!((found.warp, found.is_in_the_same_cta), (Some(2), Some(is_the_same)));
     }
 }
 
 /// Its opcode, a warp's visits to it, and the work that follows those, by the warp.
-type TimedSite = (&'static str, u16, fn(f64) -> f64);
+type TimedSite<'a> = (&'static str, u16, &'a dyn Fn(f64) -> f64);
 
 /// Eight warps, each with its own speed, whose sleeps end at the ticks of one timer.
-struct TimedKernel {
-    sites: &'static [TimedSite],
+struct TimedKernel<'a> {
+    sites: &'a [TimedSite<'a>],
     /// Between warps that wake at one tick.
     jitter_ns: f64,
     /// By the time at which each warp leaves each site.
     fails: fn(&[Vec<f64>]) -> bool,
 }
 
-impl TimedKernel {
+impl TimedKernel<'_> {
     const WARPS: u32 = 8;
     /// The share of launches that another process puts out of order.
     const PREEMPTED: f64 = 0.002;
@@ -186,11 +203,11 @@ impl TimedKernel {
     }
 
     /// The share of drawn stalls, of those that always fail, that are taken for a race.
-    fn share_of_races(&self) -> f64 {
+    fn share_of_races(&self, draws: u32) -> f64 {
         let site = |(line, it): (u32, &TimedSite)| Arc::new(Site::example(it.0, line, it.0));
         let sites = Vec::from_iter((0..).zip(self.sites).map(site));
         let (mut rng, mut races) = (fastrand::Rng::with_seed(1), Rate::default());
-        while races.trials < 150 {
+        while races.trials < draws {
             let visits = Visits { skip: rng.u16(0..3) * 5, count: 1 << rng.u16(0..5) };
             let site = sites[rng.usize(..sites.len())].clone();
             let warps = [1 << rng.u32(..Self::WARPS), 0xf0, u32::MAX][rng.usize(..3)];
@@ -213,36 +230,58 @@ impl TimedKernel {
     }
 }
 
+/// Its last warp works longest, and so wins unless another is late.
+fn share_of_races_in_a_scatter(load_ns: f64, step_ns: f64, jitter_ns: f64, draws: u32) -> f64 {
+    let sites: &[TimedSite] = &[
+        ("LDG", 1, &|_| load_ns),
+        ("BAR", 1, &|_| 30.0),
+        ("LDG", 1, &|_| 300.0),
+        ("LDS", 40, &|warp| step_ns * warp),
+        ("STG", 1, &|_| 0.0),
+    ];
+    let fails = |times: &[Vec<f64>]| times.iter().any(|warp| warp[4] > times[7][4]);
+    TimedKernel { sites, jitter_ns, fails }.share_of_races(draws)
+}
+
 #[test]
 fn a_scatter_is_no_race_under_any_stall_in_or_before_its_loop() {
-    let sites: &[TimedSite] = &[
-        ("LDG", 1, |_| 500.0),
-        ("BAR", 1, |_| 30.0),
-        ("LDG", 1, |_| 300.0),
-        ("LDS", 40, |warp| 1000.0 * warp),
-        ("STG", 1, |_| 0.0),
-    ];
     for jitter_ns in [0.0, 30.0] {
-        let fails = |times: &[Vec<f64>]| times.iter().any(|warp| warp[4] > times[7][4]);
-        assert_eq!(TimedKernel { sites, jitter_ns, fails }.share_of_races(), 0.0);
+        assert_eq!(share_of_races_in_a_scatter(500.0, 1000.0, jitter_ns, 150), 0.0);
     }
 }
 
 #[test]
+fn a_scatter_that_ends_at_a_tick_after_its_barrier_is_no_race() {
+    for period_ns in [4096.0, 8192.0, 16_384.0, 32_768.0, 65_536.0] {
+        let step_ns = (period_ns - 900.0) / 7.0;
+        assert_eq!(share_of_races_in_a_scatter(900.0, step_ns, 30.0, 20), 0.0, "{period_ns}");
+    }
+}
+
+#[test]
+fn a_scatter_whose_last_warp_ends_over_a_sleep_after_the_first_is_no_race() {
+    assert_eq!(share_of_races_in_a_scatter(400.0, 19_000.0, 0.0, 60), 0.0);
+}
+
+#[test]
 fn a_late_store_and_a_late_load_are_races_however_long_their_stalls() {
-    let load: &[TimedSite] =
-        &[("BAR", 1, |_| 30.0), ("LDS", 8, |_| 2000.0), ("STS", 1, |_| 30.0), ("BAR", 1, |_| 0.0)];
+    let load: &[TimedSite] = &[
+        ("BAR", 1, &|_| 30.0),
+        ("LDS", 8, &|_| 2000.0),
+        ("STS", 1, &|_| 30.0),
+        ("BAR", 1, &|_| 0.0),
+    ];
     let store: &[TimedSite] = &[
-        ("LDG", 4, |_| 500.0),
-        ("STG", 1, |_| 7000.0),
-        ("LDG", 1, |_| 500.0),
-        ("STG", 1, |_| 0.0),
+        ("LDG", 4, &|_| 500.0),
+        ("STG", 1, &|_| 7000.0),
+        ("LDG", 1, &|_| 500.0),
+        ("STG", 1, &|_| 0.0),
     ];
     for sites in [load, store] {
         let fails = |times: &[Vec<f64>]| {
             times.iter().zip(times.iter().rev()).any(|(one, other)| one[1] > other[2])
         };
-        let share = TimedKernel { sites, jitter_ns: 30.0, fails }.share_of_races();
+        let share = TimedKernel { sites, jitter_ns: 30.0, fails }.share_of_races(150);
         assert!(share >= 0.9, "{share}");
     }
 }
