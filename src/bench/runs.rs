@@ -16,6 +16,7 @@ use crate::search::{self, Covered, Material, Search};
 use crate::sync::lock;
 use crate::target::worker::{Executor, Mode};
 use crate::telemetry::Monitor;
+use crate::verdict::Signature;
 use crate::workload::Workload;
 use crate::workload::cublaslt::CublasLt;
 
@@ -50,7 +51,7 @@ impl Shown {
         match event {
             Event::Trial { launches } => self.has_launched |= *launches > 0,
             Event::Found { signature, .. } => {
-                self.has_an_alarm |= signature.family != CublasLt.name();
+                self.has_an_alarm |= is_an_alarm(signature);
                 self.is_investigating = true;
             }
             Event::Settled { .. } => self.is_investigating = false,
@@ -64,6 +65,11 @@ impl Shown {
     }
 }
 
+/// The generated workloads are correct.
+fn is_an_alarm(signature: &Signature) -> bool {
+    signature.family != CublasLt.name()
+}
+
 fn busy_share<'a>(seconds: impl Iterator<Item = &'a Second>) -> Option<f64> {
     let busy: Vec<u32> = seconds.flat_map(|second| second.busy.clone()).collect();
     (!busy.is_empty()).then(|| f64::from(busy.iter().sum::<u32>()) / busy.len() as f64)
@@ -73,7 +79,7 @@ struct Hunted {
     covered: Vec<Covered>,
     findings: usize,
     new_findings: usize,
-    /// The titles of the findings in generated workloads, which are correct.
+    /// Their titles.
     alarms: Vec<String>,
 }
 
@@ -91,7 +97,7 @@ fn hunt(
     hunt.run()?;
     let entries = &hunt.ledger.entries;
     let findings = entries.iter().map(|entry| &entry.stored.finding);
-    let alarms = findings.filter(|finding| finding.signature.family != CublasLt.name());
+    let alarms = findings.filter(|finding| is_an_alarm(&finding.signature));
     Ok(Hunted {
         covered: hunt.coverage.iter().map(|(name, coverage)| coverage.summary(name)).collect(),
         findings: entries.len(),

@@ -156,7 +156,7 @@ impl<'a> WorkloadHunt<'a> {
         Some(self.executor.next().map(|trial| (trial, purpose)))
     }
 
-    pub(super) fn is_over(&self) -> bool {
+    fn is_over(&self) -> bool {
         self.session.cancel.is_due() || self.session.cancel.left() < self.reserve
     }
 
