@@ -2,21 +2,11 @@
 
 mod common;
 
-use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use common::{Ran, STRESSD, Sandbox, repository, tool};
-
-/// The one line of a page in `docs/` that starts so.
-#[track_caller]
-fn line(page: &str, start: &str) -> String {
-    let text = fs::read_to_string(repository("docs").join(page)).unwrap();
-    let lines = Vec::from_iter(text.lines().filter(|line| line.starts_with(start)));
-    assert_eq!(lines.len(), 1, "lines of {page} that start with `{start}`");
-    lines[0].into()
-}
+use common::{Ran, STRESSD, Sandbox, manual_line, tool};
 
 /// It stops at the first line that fails, and has stressd and nvcc on its `PATH`.
 fn shell(sandbox: &Sandbox, lines: &[&str]) -> Command {
@@ -57,7 +47,8 @@ fn a_cmake_project_is_built_through_stressd() {
         "cmake_minimum_required(VERSION 3.18)\nset(CMAKE_CUDA_ARCHITECTURES 90)\n\
          project(app CUDA)\nadd_executable(app app.cu)\n",
     );
-    Ran::of(&mut shell(&sandbox, &[&line("hunt.md", "cmake "), "cmake --build build"])).exits(0);
+    Ran::of(&mut shell(&sandbox, &[&manual_line("hunt.md", "cmake "), "cmake --build build"]))
+        .exits(0);
     starts_and_has_sites(&sandbox, "build/app");
 }
 
@@ -65,14 +56,14 @@ fn a_cmake_project_is_built_through_stressd() {
 #[cfg_attr(not(feature = "system-tools"), ignore = "needs make")]
 fn a_makefile_is_built_through_stressd() {
     let sandbox = project("Makefile", "NVCC = nvcc\napp: app.cu\n\t$(NVCC) -arch=sm_90 $< -o $@\n");
-    Ran::of(&mut shell(&sandbox, &[&line("hunt.md", "make ")])).exits(0);
+    Ran::of(&mut shell(&sandbox, &[&manual_line("hunt.md", "make ")])).exits(0);
     starts_and_has_sites(&sandbox, "./app");
 }
 
 #[test]
 fn the_variables_of_the_watch_reach_the_shells_next_program() {
     let sandbox = Sandbox::new();
-    let lines = [&line("watch.md", "eval "), "printenv CUDA_COREDUMP_PIPE"];
+    let lines = [&manual_line("watch.md", "eval "), "printenv CUDA_COREDUMP_PIPE"];
     Ran::of(&mut shell(&sandbox, &lines)).exits(0).prints("/stressd-watch/pipe.%p\n");
 }
 
@@ -86,7 +77,7 @@ fn stressd_and_its_tools_work_where_rsync_puts_them() {
     assert!(fetch.status().unwrap().success());
     // The other machine is the sandbox's home folder.
     let ssh = sandbox.write("ssh", "shift; cd && exec \"$@\"\n");
-    let mut copy = shell(&sandbox, &[&line("install.md", "rsync "), "rm -r stressd-cuda"]);
+    let mut copy = shell(&sandbox, &[&manual_line("install.md", "rsync "), "rm -r stressd-cuda"]);
     Ran::of(copy.env("RSYNC_RSH", format!("sh '{}'", ssh.display()))).exits(0);
 
     let there = |line: &str| {
@@ -96,44 +87,4 @@ fn stressd_and_its_tools_work_where_rsync_puts_them() {
     };
     there("doctor").prints("/home/bin/stressd-cuda/");
     there("run --dry-run --workload gemm --variants 1").exits(0).prints("gemm: ");
-}
-
-/// In a mount namespace, it keeps all changes to the system in memory, and hides a running systemd.
-const SCRATCH_SYSTEM: &str = r#"mkdir layers
-mount -t tmpfs none layers
-for top in etc usr var; do
-    mkdir layers/$top layers/$top.work
-    mount -t overlay none -o lowerdir=/$top,upperdir=layers/$top,workdir=layers/$top.work /$top
-done
-mount -t tmpfs none /run
-PATH=/usr/sbin:/usr/bin:/sbin:/bin"#;
-
-#[test]
-#[cfg_attr(not(feature = "system-tools"), ignore = "needs root, apt, sudo and dpkg-dev")]
-fn as_root_apt_installs_the_package_and_a_purge_leaves_the_findings() {
-    let sandbox = Sandbox::new();
-    // The service's user works in it.
-    fs::set_permissions(sandbox.path(""), fs::Permissions::from_mode(0o755)).unwrap();
-    symlink(repository("corpus"), sandbox.path("shipped")).unwrap();
-    let mut build = Command::new(repository("scripts/build-deb"));
-    Ran::of(build.arg(sandbox.path("target")).arg(STRESSD)).exits(0);
-
-    let lines = [
-        SCRATCH_SYSTEM,
-        &line("install.md", "sudo apt install "),
-        "test $(systemctl is-enabled stressd) = disabled",
-        "systemctl enable stressd",
-        "test -e /etc/systemd/system/multi-user.target.wants/stressd.service",
-        // As the service would have left it.
-        "mkdir -p /var/lib/stressd/corpus",
-        "cp -r shipped/phase-lap-* /var/lib/stressd/corpus",
-        "chown -R stressd: /var/lib/stressd",
-        &line("service.md", "sudo -u stressd "),
-        "apt-get purge --yes stressd",
-        "test ! -e /usr/bin/stressd -a ! -e /etc/stressd",
-        "test -e /var/lib/stressd/corpus/phase-lap-*/finding.json",
-    ];
-    let mut unshare = sandbox.program("unshare");
-    unshare.args(["--mount", "--net", "bash", "-exc", &lines.join("\n")]);
-    Ran::of(&mut unshare).exits(0).prints("phase-lap-hang-");
 }

@@ -19,13 +19,22 @@ pub use nix::sys::signal::Signal;
 pub use process::{Ran, Running, wait_until};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-pub use tools::tool;
+pub use tools::{fake_worker, tool};
 
 pub const STRESSD: &str = env!("CARGO_BIN_EXE_stressd");
 
 /// A file or folder of this repository.
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The one line of a page in `docs/` that starts so.
+#[track_caller]
+pub fn manual_line(page: &str, start: &str) -> String {
+    let text = fs::read_to_string(repository("docs").join(page)).unwrap();
+    let lines = Vec::from_iter(text.lines().filter(|line| line.starts_with(start)));
+    assert_eq!(lines.len(), 1, "lines of {page} that start with `{start}`");
+    lines[0].into()
 }
 
 /// The names in a folder, in order.
