@@ -4,6 +4,7 @@ mod common;
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use common::{Ran, Sandbox, names_in, repository};
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
@@ -12,7 +13,11 @@ use regex::Regex;
 /// For the [`form`] of each command in the manual: a file in `tests/`, and a test there that runs it.
 #[rustfmt::skip]
 const RUN_BY: &[(&str, &str, &str)] = &[
-    ("bench --only", "gpu/calibration.rs", "calibration_is_plausible_and_gives_the_same_limits_each_time"),
+    ("--help", "usage.rs", "the_help_lists_the_commands_and_explains_each"),
+    ("bench --faults --only specimens", "selftest.rs", "bench_sets_the_specimens_against_plain_repetition_and_names_a_tool_that_did_not_run"),
+    ("bench --only calibration", "gpu/bench.rs", "calibration_is_plausible_and_gives_the_same_limits_each_time"),
+    ("bench --only default-run", "gpu/bench.rs", "a_default_search_keeps_the_gpu_busy_in_little_memory"),
+    ("bench --only patching", "gpu/bench.rs", "sites_and_checks_cost_little"),
     ("capture --out --", "exec/captures.rs", "each_kernel_is_captured_once_with_its_memory_or_is_named_with_the_reason"),
     ("corpus check --junit", "findings.rs", "check_tells_failing_from_fixed_from_untested_also_in_junit"),
     ("corpus compare", "corpus.rs", "a_merged_corpus_sets_the_card_that_fails_against_those_that_pass"),
@@ -21,15 +26,19 @@ const RUN_BY: &[(&str, &str, &str)] = &[
     ("corpus mute", "findings.rs", "a_muted_finding_is_counted_and_fails_nothing"),
     ("corpus prune", "quota.rs", "with_no_room_a_finding_stays_whole_and_pruning_still_works"),
     ("corpus show", "shipped.rs", "every_finding_opens_and_is_complete"),
+    ("daemon", "daemon/systemd.rs", "it_tells_systemd_of_its_start_reloads_and_stop"),
     ("doctor", "usage.rs", "doctor_is_content_without_the_optional_tools"),
     ("exec --", "gpu/pytorch.rs", "eager_training_keeps_its_losses_with_all_its_own_kernels_stalled"),
     ("exec --fail-on --", "exec/checks.rs", "a_line_that_matches_fail_on_is_a_failure"),
     ("exec --junit --", "exec/pytest.rs", "junit_has_a_case_for_each_kernel_and_passes_none_that_was_not_stalled"),
     ("exec --kernel --", "exec/verdicts.rs", "only_the_kernels_that_match_are_stalled"),
+    ("exec --mode", "exec/captures.rs", "a_late_store_is_a_finding_only_if_another_kind_of_access_has_overtaken_it"),
     ("exec --same-output --", "exec/checks.rs", "same_output_passes_times_and_rounding_and_catches_a_checksum"),
     ("exec --stall-libraries --", "exec/libraries.rs", "a_race_in_a_closed_kernel_is_minimised_and_replayed"),
     ("fetch-cuda", "fetch.rs", "with_no_folder_it_fills_the_cache_and_then_fetches_nothing_more"),
     ("fetch-cuda --into", "package.rs", "the_folder_of_tools_is_found_and_works_after_a_move"),
+    ("fetch-cuda --sanitizer", "fetch.rs", "the_sanitizer_api_is_fetched_only_when_it_is_asked_for_and_missing"),
+    ("help", "usage.rs", "the_help_lists_the_commands_and_explains_each"),
     ("minimize", "run.rs", "a_finding_survives_a_signal_and_the_next_run_completes_it"),
     ("nvcc", "nvcc.rs", "every_image_of_a_program_is_rewritten_and_its_host_code_runs"),
     ("replay", "shipped.rs", "every_stored_stall_finds_its_site"),
@@ -41,13 +50,17 @@ const RUN_BY: &[(&str, &str, &str)] = &[
     ("run --cublaslt-log", "gpu/main.rs", "every_matmul_of_a_pytorch_log_replays"),
     ("run --cublaslt-log --dry-run", "dry_run.rs", "a_log_gives_the_same_calls_as_journald_or_windows_saves_it"),
     ("run --dry-run --seed --variants", "dry_run.rs", "every_workload_builds_for_sm_90a"),
+    ("run --dry-run", "dry_run.rs", "every_workload_builds_for_sm_90a"),
     ("run --workload", "findings.rs", "a_muted_bug_does_not_cover_for_errors_that_do_not_repeat"),
     ("run --stall-libraries", "stall_libraries.rs", "only_the_library_is_searched_and_its_sites_are_stalled"),
     ("selftest", "selftest.rs", "a_specimen_that_is_found_and_a_clean_twin_pass"),
+    ("selftest --faults", "gpu/main.rs", "selftest_finds_every_specimen_and_no_twin"),
     ("sites", "sites.rs", "a_programs_waits_are_fused_and_named_by_their_own_lines"),
     ("sites --kernel", "machine_code.rs", "a_program_a_library_and_a_fat_binary_list_the_same_sites_by_their_lines"),
     ("status", "daemon/outside.rs", "a_finding_shows_in_the_metrics_the_page_and_the_terminal_until_it_is_muted"),
+    ("status --json", "daemon/outside.rs", "a_finding_shows_in_the_metrics_the_page_and_the_terminal_until_it_is_muted"),
     ("trace --", "gpu/pytorch.rs", "compiled_training_keeps_its_losses_and_is_told_what_checked_them"),
+    ("trace --param", "gpu/trace.rs", "trace_costs_the_tma_gemm_little"),
     ("trace --pressure --", "gpu/trace.rs", "trace_under_pressure_tells_what_bounds_a_kernel"),
     ("trace --stall --", "gpu/trace.rs", "trace_shows_a_stalled_producer_as_that_much_wait"),
     ("trace --workload --out", "gpu/trace.rs", "trace_costs_the_tma_gemm_little"),
@@ -62,25 +75,40 @@ const RUN_BY: &[(&str, &str, &str)] = &[
 #[rustfmt::skip]
 const PROGRAMS_RUN_BY: &[(&str, &str, &str)] = &[
     ("./handover", "gpu/trace.rs", "trace_shows_a_stalled_producer_as_that_much_wait"),
-    ("apt", "shell_lines.rs", "as_root_apt_installs_the_package_and_a_purge_leaves_the_findings"),
+    ("./repro", "gpu/capture.rs", "replays_find_the_programs_races_and_their_reproducers_fail_by_hand"),
+    (".ci/builds", ".ci/run", ".ci/builds"),
+    ("apt", "installed.rs", "as_root_apt_installs_the_package_and_a_purge_leaves_the_findings"),
     ("cargo", ".ci/builds", "cargo install --locked --path ."),
     ("cmake", "shell_lines.rs", "a_cmake_project_is_built_through_stressd"),
     ("ctest", "exec/processes.rs", "a_bug_is_found_in_a_test_that_ctest_starts"),
+    ("echo", "watch.rs", "a_dump_is_asked_for_by_hand_as_the_manual_says"),
     ("eval", "shell_lines.rs", "the_variables_of_the_watch_reach_the_shells_next_program"),
     ("fleet/slurm", "package.rs", "a_slurm_array_has_distinct_seeds_and_ends_in_one_corpus"),
+    ("journalctl", "installed.rs", "as_root_systemd_starts_reloads_and_stops_the_service_and_its_journal_has_the_finding"),
+    ("kill", "daemon/recovery.rs", "two_hundred_kills_leave_every_finding_whole_and_no_worker"),
     ("make", "shell_lines.rs", "a_makefile_is_built_through_stressd"),
+    ("pip", "gpu/pytorch.rs", "an_extension_that_pip_builds_through_stressd_has_its_own_sites"),
     ("prebuilt/run", ".ci/builds", "prebuilt/run a_hang"),
     ("pytest", "exec/pytest.rs", "a_finding_names_its_test_and_is_minimised_in_that_alone_also_under_xdist"),
     ("python", "gpu/cublaslt.rs", "a_pytorch_log_with_gelu_and_row_wise_scales_replays_with_no_call_skipped"),
     ("rsync", "shell_lines.rs", "stressd_and_its_tools_work_where_rsync_puts_them"),
     ("scripts/build-deb", "package.rs", "the_package_unpacks_and_runs"),
     ("scripts/gpu-tests", ".ci/builds", "scripts/gpu-tests --build"),
+    ("scripts/real-bugs", ".ci/builds", "scripts/real-bugs --stressd"),
     ("scripts/stressd", ".ci/builds", "scripts/stressd --corpus corpus corpus list"),
-    ("sudo", "shell_lines.rs", "as_root_apt_installs_the_package_and_a_purge_leaves_the_findings"),
+    ("scripts/test", ".ci/run", "scripts/test --features"),
+    ("sudo", "installed.rs", "as_root_apt_installs_the_package_and_a_purge_leaves_the_findings"),
+    ("sweeps/build", ".ci/builds", "sweeps/build \"$work"),
+    ("sweeps/hunt", "exec/captures.rs", "a_sweep_is_hunted_by_replays_with_the_options_that_follow_it"),
+    ("systemctl", "installed.rs", "as_root_systemd_starts_reloads_and_stops_the_service_and_its_journal_has_the_finding"),
 ];
 
-/// stressd has [`RUN_BY`], `./app` stands for the reader's program, and `command -v` runs nothing.
-const NEED_NO_ROW: [&str; 3] = ["stressd", "./app", "command"];
+/// stressd has [`RUN_BY`], `./app` stands for the reader's program, `command -v` runs nothing, and
+/// `.ci/run` is CI.
+const NEED_NO_ROW: [&str; 4] = ["stressd", "./app", "command", ".ci/run"];
+
+/// Code in the text is a command if it has several words or is a script. These start the exceptions.
+const NO_COMMANDS: [&str; 6] = ["-", "{", "//", "H of N", "dtype=", "stressd_"];
 
 /// Each test has its own settings, corpus and length.
 const SET_BY_TESTS: [&str; 3] = ["--config", "--corpus", "--minutes"];
@@ -90,6 +118,8 @@ struct Page {
     links: Vec<String>,
     anchors: Vec<String>,
     shell: String,
+    /// The commands in its text, one on each line. They may lack values, which the text supplies.
+    inline: String,
 }
 
 impl Page {
@@ -111,6 +141,7 @@ impl Page {
                 Event::Start(Tag::CodeBlock(CodeBlockKind::Indented)) => is_shell = true,
                 Event::End(TagEnd::CodeBlock) => is_shell = false,
                 Event::Text(text) if is_shell => page.shell.push_str(&text),
+                Event::Code(code) if heading.is_none() => page.inline.extend(as_a_command(&code)),
                 Event::Text(text) | Event::Code(text) => {
                     heading.iter_mut().for_each(|heading| heading.push_str(&text));
                 }
@@ -119,6 +150,17 @@ impl Page {
         }
         page
     }
+}
+
+fn as_a_command(code: &str) -> Option<String> {
+    let (first, _) = code.split_once(' ').unwrap_or((code, ""));
+    let is_executable = |it: fs::Metadata| it.is_file() && it.permissions().mode() & 0o100 != 0;
+    let is_a_script =
+        !code.starts_with('/') && repository(code).metadata().is_ok_and(is_executable);
+    let is_a_subcommand = RUN_BY.iter().any(|(form, ..)| form.split(' ').next() == Some(first));
+    let program = if is_a_subcommand { "stressd " } else { "" };
+    ((first != code || is_a_script) && !NO_COMMANDS.iter().any(|it| code.starts_with(it)))
+        .then(|| format!("{program}{code}\n"))
 }
 
 /// As GitHub makes it.
@@ -175,7 +217,7 @@ fn without(words: &[String], options: &[&str]) -> Vec<String> {
     (0..words.len()).filter(|&at| !is_dropped(at)).map(|at| words[at].clone()).collect()
 }
 
-/// The subcommand and its flags, with no values, and `--` if a command follows.
+/// The subcommand and its flags, with no values but that of `--only`, and `--` if a command follows.
 fn form(words: &[String]) -> String {
     let words = without(words, &SET_BY_TESTS);
     let (name, rest) = match words[0].as_str() {
@@ -184,7 +226,8 @@ fn form(words: &[String]) -> String {
         _ => words.split_at(1),
     };
     let own = rest.split_inclusive(|word| word == "--").next().unwrap_or_default();
-    let flags = own.iter().filter(|word| word.starts_with('-'));
+    let group = own.iter().skip_while(|word| *word != "--only").nth(1);
+    let flags = own.iter().filter(|word| word.starts_with('-')).chain(group);
     Vec::from_iter(name.iter().chain(flags).map(String::as_str)).join(" ")
 }
 
@@ -193,9 +236,10 @@ fn source_of(file: &str, test: &str) -> String {
     let source = fs::read_to_string(repository("tests").join(file)).unwrap();
     let is_a_test = Regex::new(&format!(r"#\[test\]\n(#\[.*\n)*fn {test}\(")).unwrap();
     assert!(is_a_test.is_match(&source), "tests/{file} has no test {test}");
-    let item = Regex::new(r"(?ms)^fn (\w+).*?^\}|^const (\w+).*?;$").unwrap();
+    let item =
+        Regex::new(r"(?ms)^fn (\w+).*?^\}|^const (\w+).*?;$|^    fn (\w+).*?^    \}").unwrap();
     let items = Vec::from_iter(item.captures_iter(&source).map(|found| {
-        (found.get(1).or(found.get(2)).unwrap().as_str(), found.get(0).unwrap().as_str())
+        (found.iter().skip(1).flatten().next().unwrap().as_str(), found.get(0).unwrap().as_str())
     }));
     let (_, body) = items.iter().find(|(name, _)| *name == test).unwrap();
     items.iter().filter(|(name, _)| body.contains(name)).map(|(_, text)| *text).collect()
@@ -246,8 +290,17 @@ fn every_command_is_accepted_by_the_parser() {
 
 #[test]
 fn every_command_has_a_test_that_runs_it() {
-    let shown = BTreeSet::from_iter(commands().iter().map(|(_, words)| form(words)));
     let listed = BTreeSet::from_iter(RUN_BY.iter().map(|(form, ..)| form.to_string()));
+    let mut shown = BTreeSet::from_iter(commands().iter().map(|(_, words)| form(words)));
+    for words in pages().iter().flat_map(|(_, page)| commands_in(&page.inline)) {
+        // A subcommand alone is its name, and any row of it will do.
+        let with_flags = format!("{} -", words.join(" "));
+        if words.last().is_some_and(|it| it.starts_with('-'))
+            || !listed.iter().any(|row| row.starts_with(&with_flags))
+        {
+            shown.insert(form(&words));
+        }
+    }
     let unmatched = Vec::from_iter(shown.symmetric_difference(&listed));
     assert!(unmatched.is_empty(), "only the manual or only RUN_BY has {unmatched:#?}");
     let mut untested = Vec::new();
@@ -278,17 +331,20 @@ fn commands_are_found_wherever_a_shell_would_run_them() {
 
 #[test]
 fn every_other_program_has_a_test_or_a_step_of_ci_that_runs_it() {
-    let mut shown = BTreeSet::from_iter(pages().iter().flat_map(|(_, it)| programs_in(&it.shell)));
+    let mut shown = BTreeSet::from_iter(
+        pages().iter().flat_map(|(_, it)| programs_in(&format!("{}{}", it.shell, it.inline))),
+    );
     shown.retain(|program| !NEED_NO_ROW.contains(&program.as_str()));
     let listed = BTreeSet::from_iter(PROGRAMS_RUN_BY.iter().map(|(name, ..)| name.to_string()));
     let unmatched = Vec::from_iter(shown.symmetric_difference(&listed));
     assert!(unmatched.is_empty(), "only the manual or only PROGRAMS_RUN_BY has {unmatched:#?}");
-    let has_line = |script: &str, start: &str| {
-        fs::read_to_string(repository(script)).unwrap().lines().any(|it| it.starts_with(start))
+    let has_line = |script: &str, command: &str| {
+        let text = fs::read_to_string(repository(script)).unwrap();
+        text.lines().any(|it| !it.starts_with('#') && it.contains(command))
     };
     for &(program, file, place) in PROGRAMS_RUN_BY {
         let runs_it = if file.starts_with(".ci/") {
-            has_line(".ci/run", file) && has_line(file, place) && place.starts_with(program)
+            has_line(file, place) && place.starts_with(program)
         } else {
             source_of(file, place).contains(program)
         };

@@ -55,6 +55,16 @@ fn bench_puts_each_figure_beside_its_baseline() {
 }
 
 #[test]
+fn bench_sets_the_specimens_against_plain_repetition_and_names_a_tool_that_did_not_run() {
+    let line = "bench --json --seed 1 --faults --only specimens --specimen phase-lap";
+    let measured = Sandbox::with_gpus("specimen").run(line).exits(0).json();
+    let found = &measured["figures"][0];
+    let [plain] = items(&found["baselines"]) else { panic!("{measured:#}") };
+    assert!(found["value"] == 1.0 && plain["value"] == 0.0, "{found:#}");
+    assert!(found["notes"].to_string().contains("racecheck was not run"), "{found:#}");
+}
+
+#[test]
 fn a_default_run_is_no_pass_with_an_alarm_or_with_no_launch() {
     let sandboxes = ["wrong", "refuse"].map(Sandbox::with_gpus);
     let [alarmed, idle] =

@@ -48,6 +48,14 @@ fn a_bad_argument_exits_with_2_and_says_what_is_expected() {
 }
 
 #[test]
+fn the_help_lists_the_commands_and_explains_each() {
+    let sandbox = Sandbox::new();
+    sandbox.run("--help").exits(0).prints("\n  selftest ");
+    sandbox.run("help bench").exits(0).prints("the groups' methods");
+    sandbox.run("help nvcc").exits(0).prints("Usage: stressd nvcc");
+}
+
+#[test]
 fn a_bad_config_exits_with_2_and_names_the_place() {
     let sandbox = Sandbox::new();
     let with = |file| Ran::of(sandbox.bare_command().args(["corpus", "list", "--config", file]));

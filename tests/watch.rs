@@ -126,6 +126,16 @@ fn a_dump_is_asked_only_of_the_process_on_the_hung_gpu() {
 }
 
 #[test]
+fn a_dump_is_asked_for_by_hand_as_the_manual_says() {
+    let (sandbox, _nvml) = machine(1);
+    let (pipe, _) = open_pipe(&sandbox, 77);
+    let manual = fs::read_to_string(repository("docs/watch.md")).unwrap();
+    let line = manual.split('`').find(|code| code.starts_with("echo ")).unwrap();
+    Ran::of(sandbox.program("sh").args(["-c", &line.replace("PID", "77")])).exits(0);
+    assert!(was_written(&pipe));
+}
+
+#[test]
 fn a_gpu_that_is_blocked_lost_or_faulty_fails_the_watch_and_hides_no_hang() {
     let (sandbox, nvml) = machine(5);
     nvml.set_lost(4, true);

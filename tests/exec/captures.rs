@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::common::{Ran, Running, Signal, items, tool, wait_until};
+use crate::common::{Ran, Running, STRESSD, Signal, items, repository, tool, wait_until};
 use crate::machine::{Found, KERNELS, Machine};
 
 const CAPTURE: &str = "capture --json --out captures -- ./client k.ptx";
@@ -330,4 +330,17 @@ fn what_goes_wrong_in_the_captured_run_is_kept() {
     let once = "./client k.ptx healthy; [ -e ran ] || { touch ran; echo out of luck; exit 7; }";
     let said = machine.start_script("--runs 1", once).finish().exits(0);
     said.prints("BUT THE RUN THAT WAS CAPTURED FAILED").prints("out of luck");
+}
+
+#[test]
+fn a_sweep_is_hunted_by_replays_with_the_options_that_follow_it() {
+    let machine = Machine::new();
+    machine.set_bugs("wrong");
+    let program = machine.write("flashinfer_kernels", "#!/bin/sh\n./client k.ptx corrupts\n");
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    let mut hunt = machine.program("bash");
+    hunt.arg(repository("sweeps/hunt")).arg(program).args(["--config", "stressd.toml", "--json"]);
+    hunt.env("STRESSD", STRESSD).envs([machine.nvml.variables()[1]]);
+    let found = Found::in_summary(Ran::of(hunt.envs(machine.variables.clone())));
+    assert_eq!(found.summary["runs"], 0);
 }

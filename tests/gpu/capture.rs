@@ -59,7 +59,7 @@ fn is_found_by_replay(bench: &Bench, program: &Buggy) {
     let mut build = Command::new(bench.tool("nvcc"));
     Ran::of(build.args("-std=c++17 repro.cu -ldl -o repro".split(' ')).current_dir(&empty))
         .exits(0);
-    Ran::of(Command::new(empty.path().join("repro")).current_dir(&empty)).exits(1);
+    Ran::of(Command::new("./repro").current_dir(&empty)).exits(1);
     assert!(found_after <= 5.0 && verified_after <= 15.0);
 }
 

@@ -3,7 +3,7 @@
 //! They run from prebuilt files, so they read nothing of the repository. Each run has a time limit
 //! and a small budget of device exceptions, and each planted hang ends by its fuse's last resort.
 
-mod calibration;
+mod bench;
 mod capture;
 mod cublaslt;
 mod exec;
@@ -61,8 +61,7 @@ impl Bench {
     }
 
     fn command(&self, line: &str) -> Command {
-        let program = env::var_os("STRESSD").unwrap_or(env!("CARGO_BIN_EXE_stressd").into());
-        let mut command = Command::new(program);
+        let mut command = Command::new(stressd());
         command.args(["--config", "stressd.toml", "--json"]).args(line.split_whitespace());
         command.current_dir(&self.0);
         command.envs(self.path(HIDE_GPM).exists().then(|| ("LD_AUDIT", self.path(HIDE_GPM))));
@@ -125,6 +124,10 @@ impl Bench {
     }
 }
 
+fn stressd() -> String {
+    env::var("STRESSD").unwrap_or(env!("CARGO_BIN_EXE_stressd").into())
+}
+
 fn read(folder: &Path, name: &str) -> String {
     fs::read_to_string(folder.join(name)).unwrap()
 }
@@ -163,6 +166,16 @@ fn the_healthy_kernels_are_clean_until_ctrl_c() {
             "{covered:#}"
         );
     }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn selftest_finds_every_specimen_and_no_twin() {
+    let proof = Bench::new().run("selftest --gpu 0 --faults").exits(0).json();
+    let rows = items(&proof["specimens"]);
+    rows.iter().for_each(|row| println!("{row}"));
+    assert_eq!(rows.len(), 14);
+    assert!(rows.iter().all(|row| row["found"] == true && row["twin"] == "clean"), "{proof:#}");
 }
 
 #[test]
@@ -257,21 +270,4 @@ fn every_matmul_of_a_pytorch_log_replays() {
     let count = |field: &str| replayed[field].as_u64().unwrap();
     let ran_in_all = count("as_logged") + count("with_another_algorithm");
     assert_eq!((ran_in_all, &replayed["refused"]), (7, &json!({})), "{replayed:#}");
-}
-
-#[test]
-#[ignore = "needs a Hopper GPU or newer"]
-fn a_default_search_keeps_the_gpu_busy_in_little_memory() {
-    let bench = Bench::new();
-    fs::write(bench.path("stressd.toml"), "corpus = 'corpus'\n").unwrap();
-    let running = bench.start("bench --gpu 0 --seed 1 --only default-run");
-    // It takes five minutes, which is more than a test waits for a command.
-    thread::sleep(Duration::from_secs(120));
-    let measured = running.finish().exits(0).json();
-    let [memory, busy] = items(&measured["figures"]) else { panic!("{measured:#}") };
-    println!("{memory}\n{busy}");
-    assert!(memory["value"].as_f64().unwrap() < 100.0);
-    assert!(busy["notes"].to_string().contains("cublaslt was searched to the end"));
-    // The share depends on the host's CPUs too. One worker alone stays below this with any.
-    assert!(busy["value"].as_f64() >= Some(80.0));
 }

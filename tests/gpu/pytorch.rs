@@ -45,18 +45,19 @@ fn trains_as_without_stressd(mode: &str) -> Value {
 /// Only NVIDIA's own kernels, and those with no site, may be left. Returns the symbols of the others.
 fn has_stalled_all(summary: &Value) -> Vec<&str> {
     let is_excused = |why: &str| why.contains("by its name") || why.contains("no instruction");
-    let (stalled, missed): (Vec<_>, Vec<_>) =
+    let (in_runs, others): (Vec<_>, Vec<_>) =
         items(&summary["kernels"]).iter().partition(|kernel| kernel["not_stalled"].is_null());
-    println!(
-        "{} kernels stalled, and {} not; {}",
-        stalled.len(),
-        missed.len(),
-        summary["stalled_share"]
-    );
+    // The one launch that a run has of some kernel may get only stalls that its warps never reach.
+    let (in_replays, missed): (Vec<_>, Vec<_>) = others.into_iter().partition(|kernel| {
+        kernel["not_stalled"] == "no stall fired in it"
+            && kernel["replay"]["stalled_replays"].as_u64() > Some(0)
+    });
+    let counts = [&in_runs, &in_replays, &missed].map(Vec::len);
+    println!("stalled in runs, only in replays, and not: {counts:?}; {}", summary["stalled_share"]);
     let unexcused = missed.iter().filter(|it| !is_excused(it["not_stalled"].as_str().unwrap()));
     let unexcused = Vec::from_iter(unexcused.map(|it| (&it["symbol"], &it["not_stalled"])));
-    assert!(unexcused.is_empty() && !stalled.is_empty(), "{unexcused:#?}");
-    stalled.iter().map(|kernel| kernel["symbol"].as_str().unwrap()).collect()
+    assert!(unexcused.is_empty() && in_runs.len() > 9 * in_replays.len(), "{unexcused:#?}");
+    in_runs.iter().chain(&in_replays).map(|kernel| kernel["symbol"].as_str().unwrap()).collect()
 }
 
 #[test]
@@ -89,6 +90,22 @@ fn kernels_from_wheels_are_stalled_with_nothing_set() {
                 .any(|it| library != "flash" || it.contains("flash_bwd"))
         );
     });
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU, PyTorch, pip and ninja"]
+fn an_extension_that_pip_builds_through_stressd_has_its_own_sites() {
+    let bench = Bench::with_programs();
+    fs::write(bench.path("setup.py"), include_str!("../programs/extension/setup.py")).unwrap();
+    fs::write(bench.path("mirror.cu"), include_str!("../programs/extension/mirror.cu")).unwrap();
+    let mut pip = Command::new("python3");
+    pip.args("-m pip install --no-build-isolation --no-index --target site .".split(' '));
+    Ran::of(pip.env("PYTORCH_NVCC", format!("{} nvcc", stressd())).current_dir(&bench.0)).exits(0);
+    let hunt = "exec --gpu 0 --mode runs --runs 1 --no-patching -- python3 wheels.py extension";
+    let summary = bench.run(hunt).exits(0).json();
+    let [kernel] = items(&summary["kernels"]) else { panic!("{summary:#}") };
+    let is_stalled = kernel["stalled_launches"].as_u64() > Some(0);
+    assert!(is_stalled && kernel["is_machine_code"] == false, "{kernel:#}");
 }
 
 #[test]

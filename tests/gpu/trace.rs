@@ -39,10 +39,14 @@ fn trace_costs_the_tma_gemm_little() {
     println!("tma: {} ns traced, {} ns untouched", ns("traced_ns"), ns("untraced_ns"));
     assert!(ns("traced_ns") <= 1.15 * ns("untraced_ns"), "{kernel:#}");
     assert!(kernel["dropped_events"] == 0 && kernel["untraced_warps"] == 0, "{kernel:#}");
-    let waits = rows(kernel, "wait", "try_wait(&full[stage], lap)");
-    let counted: u64 = waits.iter().map(|row| row["count"].as_u64().unwrap()).sum();
+    let waits = |kernel: &Value| -> u64 {
+        let waits = rows(kernel, "wait", "try_wait(&full[stage], lap)");
+        waits.iter().map(|row| row["count"].as_u64().unwrap()).sum()
+    };
     let (tiles, steps_of_k, consumer_warps) = (32 * 16, 64, 8);
-    assert_eq!(counted, tiles * steps_of_k * consumer_warps, "{kernel:#}");
+    assert_eq!(waits(kernel), tiles * steps_of_k * consumer_warps, "{kernel:#}");
+    let halved = bench.run("trace --gpu 0 --workload tma --param k=2048").exits(0).json();
+    assert_eq!(2 * waits(&halved["kernels"][0]), waits(kernel), "{halved:#}");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 import sys
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -103,4 +104,15 @@ def load_inline() -> None:
         assert np.array_equal(rows.cpu().numpy(), VALUES[:, ::-1])
 
 
-{it.__name__: it for it in [flash, timed_flash, jax, numba, load_inline]}[sys.argv[1]]()
+def extension() -> None:
+    """The one of `extension/`, once pip has installed it into `site`."""
+    import torch
+
+    torch.ops.load_library(next(Path("site").glob("mirror*.so")))
+    for _ in range(ROUNDS):
+        rows = torch.from_numpy(VALUES).cuda()
+        torch.ops.extension.mirror(rows)
+        assert np.array_equal(rows.cpu().numpy(), VALUES[:, ::-1])
+
+
+{it.__name__: it for it in [flash, timed_flash, jax, numba, load_inline, extension]}[sys.argv[1]]()
