@@ -32,6 +32,8 @@ impl SideSearch<'_> {
     pub fn overwriting_sites(mut self, minimal: &Case) -> Option<Vec<Arc<Site>>> {
         let mut is_told = minimal.plan.stalls.len() != 1;
         let first_look = CONFIRMING_TIMES * self.trials;
+        // The highest rate of a form that sleeps once.
+        let mut one_sleeps_rate = 0_f64;
         for form in forms_of(minimal) {
             let fails = self.fails_more_than(&form, 0, first_look).ok()? == Some(true);
             if (fails || form == *minimal) && self.go_by_rate_of(&form).ok()? {
@@ -41,8 +43,14 @@ impl SideSearch<'_> {
                 {
                     return self.unless_overtaken(late);
                 }
-                if form == *minimal && self.needs_more_than_one_sleep(&form).ok()? {
+                if form == *minimal
+                    && one_sleeps_rate < self.tolerance
+                    && self.needs_more_than_one_sleep(&form).ok()?
+                {
                     return None;
+                }
+                if form.plan.stalls[0].visits.count == 1 {
+                    one_sleeps_rate = one_sleeps_rate.max(2.0 * self.tolerance);
                 }
                 is_told = true;
             }
@@ -96,17 +104,25 @@ impl SideSearch<'_> {
         let Some(held) = held.filter(|_| hold.site.function == late.site.function) else {
             return Ok(false);
         };
+        let mut others = 0;
+        for warp in (0..u32::BITS).map(|warp| 1 << warp) {
+            others |= if self.reach(cure, warp, &hold.site)? { warp } else { 0 };
+        }
         for barrier in sites[held..store].iter().filter(|it| it.operation() == Operation::Barrier) {
-            let visits = Visits { skip: 0, count: 1 };
-            let both = [late, hold].map(|stall| Stall { visits, ..stall.at(barrier.clone()) });
-            let seen = (self.trial)(&with_stalls(cure, both.into())).ok_or(Halt)?;
-            if seen.fired.contains(&0) && seen.fired.contains(&1) {
-                let visits = Visits { skip: late.visits.skip.saturating_add(1), ..late.visits };
+            if self.reach(cure, others, barrier)? && self.reach(cure, late.warps, barrier)? {
+                let visits = Visits { skip: hold.visits.skip.saturating_add(1), ..late.visits };
                 let later = with_stall(cure, 1, |hold| hold.visits = visits);
                 return Ok(self.fails(&later, CONFIRMING_TIMES * self.trials)? != Some(false));
             }
         }
         Ok(false)
+    }
+
+    /// Whether one of these warps comes to the site, in the CTAs of the case's first stall.
+    fn reach(&mut self, case: &Case, warps: u32, site: &Arc<Site>) -> Result<bool, Halt> {
+        let visits = Visits { skip: 0, count: 1 };
+        let there = Stall { warps, visits, ..case.plan.stalls[0].at(site.clone()) };
+        Ok(warps != 0 && self.fails(&with_stalls(case, vec![there]), 1)?.is_some())
     }
 
     /// With a stall that a hold outlasts, and that sleeps as seldom as it can: each sleep is another chance

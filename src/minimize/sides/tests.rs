@@ -12,10 +12,18 @@ struct Kernel {
     wakes_in_any_order: bool,
     /// Each warp's visits to each line.
     rounds: u16,
+    /// The warps that come to each line.
+    warps: fn(u32) -> u32,
 }
 
-const KERNEL: Kernel =
-    Kernel { opcodes: "", failing: &[], curing: (&[], 0), wakes_in_any_order: false, rounds: 2 };
+const KERNEL: Kernel = Kernel {
+    opcodes: "",
+    failing: &[],
+    curing: (&[], 0),
+    wakes_in_any_order: false,
+    rounds: 2,
+    warps: |_| 0xf,
+};
 
 impl Kernel {
     fn search<T>(&self, ask: impl Fn(SideSearch, &Case) -> T) -> T {
@@ -32,7 +40,10 @@ impl Kernel {
         };
         let mut trial = |case: &Case| {
             let stalls = &case.plan.stalls;
-            let fires = |it: &Stall| it.site.opcode != "-" && it.visits.skip < self.rounds;
+            let fires = |it: &Stall| {
+                let is_reached = it.warps & (self.warps)(line(&it.site)) != 0;
+                it.site.opcode != "-" && it.visits.skip < self.rounds && is_reached
+            };
             let fired = (0..stalls.len()).filter(|&at| fires(&stalls[at])).collect();
             let is_late = self.failing.contains(&line(&stalls[0].site))
                 && (stalls[0].warps == 2 || self.wakes_in_any_order);
@@ -104,6 +115,20 @@ fn a_load_before_a_barrier_overtakes_a_store_behind_it_only_in_a_loop() {
         let sites = kernel.search(|search, case| search.overwriting_sites(case)).unwrap();
         assert_eq!(sites.is_empty(), is_a_race);
     }
+}
+
+#[test]
+fn a_barrier_of_the_late_warps_own_branch_does_not_hold_it_for_a_load_of_another() {
+    let warps = |line| if line == 0 { 0b1100 } else { 0b0011 };
+    let kernel = Kernel {
+        opcodes: "LDG BAR STG",
+        failing: &[2],
+        curing: (&[0], 0),
+        rounds: 1,
+        warps,
+        ..KERNEL
+    };
+    assert!(kernel.search(|search, case| search.overwriting_sites(case)).unwrap().is_empty());
 }
 
 #[test]
