@@ -19,10 +19,13 @@ done
 mount -t tmpfs none /run
 PATH=/usr/sbin:/usr/bin:/sbin:/bin"#;
 
-/// A GPU that hangs, and the tools, where the service can read them.
+/// A GPU that hangs, and the tools, where the service can read them. A real NVML would not know that GPU.
 const FAKE_MACHINE: &str = r#"mkdir /opt/toolkit
 mount --bind toolkit /opt/toolkit
 cp fake_worker /opt
+mkdir -p /opt/no-nvml /etc/systemd/system/stressd.service.d
+touch /opt/no-nvml/libnvidia-ml.so.1
+printf '[Service]\nEnvironment=LD_LIBRARY_PATH=/opt/no-nvml\n' > /etc/systemd/system/stressd.service.d/nvml.conf
 install -d -o stressd /var/lib/stressd /var/lib/stressd/worker
 printf hang > /var/lib/stressd/worker/bugs
 sed -i "/^\[run\]/a workloads = ['phase-lap']" /etc/stressd/stressd.toml
@@ -32,7 +35,7 @@ worker = ['/opt/fake_worker', '/var/lib/stressd/worker']" >> /etc/stressd/stress
 
 /// systemd then starts no unit unasked, and can reach no device or setting of the machine.
 const AS_A_CONTAINER: &str = r#"rm -rf /{etc,usr/lib}/systemd/system/*.wants /usr/lib/systemd/system-generators
-rm -f /usr/lib/systemd/system/modprobe@.service
+rm -f /usr/lib/systemd/system/modprobe@.service /usr/{,local/}{,s}bin/nvidia-{smi,modprobe}
 mount --bind -o ro /proc/sys /proc/sys
 mount -t sysfs -o ro none /sys
 mount -t cgroup2 none /sys/fs/cgroup
@@ -52,7 +55,7 @@ mount -t cgroup2 none groups
 group=$(mktemp -d groups/stressd-test-XXXXXX)
 (
     echo 0 > $group/cgroup.procs
-    exec unshare --cgroup --pid --uts --ipc --kill-child --mount-proc bash -exc "$1"
+    exec setpriv --pdeathsig KILL unshare --cgroup --pid --uts --ipc --kill-child --mount-proc bash -exc "$1"
 ) &
 await 200 "test -e ended -o ! -e /proc/$!" || true
 kill -KILL $! || true
