@@ -1,13 +1,14 @@
 //! The daemon from outside: metrics, the page, `stressd status` and the command for new findings.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
 use crate::browser::Browser;
-use crate::common::Signal;
+use crate::common::{Signal, manual_line};
 use crate::fake_nvml::recorded;
 use crate::service::{Service, finding_folders, nvml_for, sandbox};
 
@@ -81,6 +82,27 @@ fn a_command_that_fails_is_counted_and_tried_again_at_a_reload() {
     service.running.wait_for("the ticket", |_| sandbox.path("tickets/one").exists());
     service.stop().logs("`daemon.on_finding` failed");
     assert!(sandbox.read("tickets/one").contains("\"kind\":\"wrong-result\""));
+}
+
+#[test]
+#[cfg_attr(not(feature = "system-tools"), ignore = "needs jq and curl")]
+fn the_manuals_command_posts_a_findings_title() {
+    let sandbox = sandbox("wrong", "refill-race");
+    let line = manual_line("service.md", "on_finding = ");
+    sandbox.set("daemon.on_finding", line.split_once(" = ").unwrap().1);
+    let chat = TcpListener::bind("127.0.0.1:0").unwrap();
+    chat.set_nonblocking(true).unwrap();
+    let mut daemon = sandbox.command("daemon");
+    daemon.env("CHAT_WEBHOOK", chat.local_addr().unwrap().to_string()).env("no_proxy", "*");
+    let (mut service, mut posted) = (Service::of(&mut daemon), None);
+    service.running.wait_for("a message", |_| {
+        posted = posted.take().or_else(|| chat.accept().ok());
+        posted.is_some()
+    });
+    let mut lines = BufReader::new(posted.unwrap().0).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), "POST / HTTP/1.1");
+    let text = lines.find(|line| line.contains("\"text\"")).unwrap();
+    assert!(text.contains("Wrong result in refill-race"), "{text}");
 }
 
 #[test]

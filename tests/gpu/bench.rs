@@ -59,6 +59,15 @@ fn sites_and_checks_cost_little() {
 }
 
 #[test]
+#[ignore = "needs a Hopper GPU"]
+fn a_second_process_on_the_gpu_causes_no_false_alarm() {
+    let measured = Bench::new().run("bench --gpu 0 --seed 1 --only shared-gpu").exits(0).json();
+    let [alarms] = items(&measured["figures"]) else { panic!("{measured:#}") };
+    println!("{alarms}");
+    assert_eq!(alarms["value"], 0.0);
+}
+
+#[test]
 #[ignore = "needs a Hopper GPU or newer"]
 fn a_default_search_keeps_the_gpu_busy_in_little_memory() {
     let bench = Bench::new();

@@ -125,3 +125,15 @@ fn replays_cover_pytorch_training_with_no_false_alarm() {
         assert!(9 * open.len() <= replayed.len());
     });
 }
+
+#[test]
+#[ignore = "needs a Hopper GPU and PyTorch"]
+fn a_sweep_of_pytorchs_scans_gives_no_false_alarm() {
+    let bench = Bench::with_programs();
+    fs::write(bench.path("pytorch_ops.py"), include_str!("../../sweeps/pytorch_ops.py")).unwrap();
+    let hunt = "exec --gpu 0 --mode replay -- python3 pytorch_ops.py scans";
+    let summary = bench.run(hunt).exits(0).json();
+    let replayed = items(&summary["replay"]["workloads"]);
+    println!("{} kernels were replayed", replayed.len());
+    assert!(replayed.iter().any(|it| it["workload"].to_string().contains("_scan_")), "{summary:#}");
+}
