@@ -47,6 +47,16 @@ fn bench_gives_no_count_of_false_alarms_for_launches_that_did_not_run() {
 }
 
 #[test]
+fn bench_takes_up_every_group_and_names_those_that_a_signal_left() {
+    let sandbox = Sandbox::with_gpus("specimen");
+    let mut running = sandbox.start("bench --json");
+    running.wait_for_log("measuring specimens");
+    let measured = running.stop(Signal::SIGINT).exits(3).json();
+    assert_eq!(measured["figures"][0]["group"], "calibration", "{measured:#}");
+    assert_eq!(items(&measured["not_measured"]).len(), 11, "{measured:#}");
+}
+
+#[test]
 fn bench_puts_each_figure_beside_its_baseline() {
     let measured =
         Sandbox::with_gpus("none").run("bench --only launch-rate --json").exits(0).json();
