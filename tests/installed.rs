@@ -72,6 +72,10 @@ fn with_the_package() -> Sandbox {
     sandbox
 }
 
+fn install() -> String {
+    format!("{SCRATCH_SYSTEM}\n{}", manual_line("install.md", "sudo apt install "))
+}
+
 fn in_namespaces(sandbox: &Sandbox, script: &str) -> Command {
     let mut unshare = sandbox.program("unshare");
     unshare.args(["--mount", "--net", "--cgroup", "bash", "-exc", script]);
@@ -84,8 +88,7 @@ fn as_root_apt_installs_the_package_and_a_purge_leaves_the_findings() {
     let sandbox = with_the_package();
     symlink(repository("corpus"), sandbox.path("shipped")).unwrap();
     let lines = [
-        SCRATCH_SYSTEM,
-        &manual_line("install.md", "sudo apt install "),
+        &install(),
         "test $(systemctl is-enabled stressd) = disabled",
         // As the service would have left it.
         "mkdir -p /var/lib/stressd/corpus",
@@ -106,8 +109,7 @@ fn as_root_systemd_starts_reloads_and_stops_the_service_and_its_journal_has_the_
     symlink(fake_worker(), sandbox.path("fake_worker")).unwrap();
     symlink(tool("nvcc").unwrap().ancestors().nth(2).unwrap(), sandbox.path("toolkit")).unwrap();
     let lines = [
-        SCRATCH_SYSTEM,
-        &manual_line("install.md", "sudo apt install "),
+        &install(),
         FAKE_MACHINE,
         AS_A_CONTAINER,
         "(trap 'echo $? > status; journalctl >&2; mv status ended' EXIT",

@@ -88,7 +88,7 @@ const PROGRAMS_RUN_BY: &[(&str, &str, &str)] = &[
     ("kill", "daemon/recovery.rs", "two_hundred_kills_leave_every_finding_whole_and_no_worker"),
     ("make", "shell_lines.rs", "a_makefile_is_built_through_stressd"),
     ("pip", "gpu/pytorch.rs", "an_extension_that_pip_builds_through_stressd_has_its_own_sites"),
-    ("prebuilt/run", ".ci/builds", "prebuilt/run a_hang"),
+    ("prebuilt/run", ".ci/builds", "needs_a_gpu prebuilt/run a_hang"),
     ("pytest", "exec/pytest.rs", "a_finding_names_its_test_and_is_minimised_in_that_alone_also_under_xdist"),
     ("python", "gpu/cublaslt.rs", "a_pytorch_log_with_gelu_and_row_wise_scales_replays_with_no_call_skipped"),
     ("rsync", "shell_lines.rs", "stressd_and_its_tools_work_where_rsync_puts_them"),
@@ -338,13 +338,14 @@ fn every_other_program_has_a_test_or_a_step_of_ci_that_runs_it() {
     let listed = BTreeSet::from_iter(PROGRAMS_RUN_BY.iter().map(|(name, ..)| name.to_string()));
     let unmatched = Vec::from_iter(shown.symmetric_difference(&listed));
     assert!(unmatched.is_empty(), "only the manual or only PROGRAMS_RUN_BY has {unmatched:#?}");
-    let has_line = |script: &str, command: &str| {
-        let text = fs::read_to_string(repository(script)).unwrap();
-        text.lines().any(|it| !it.starts_with('#') && it.contains(command))
+    let has_line = |script: &str, start: &str| {
+        fs::read_to_string(repository(script)).unwrap().lines().any(|it| it.starts_with(start))
     };
     for &(program, file, place) in PROGRAMS_RUN_BY {
         let runs_it = if file.starts_with(".ci/") {
-            has_line(file, place) && place.starts_with(program)
+            let is_part_of_ci = file == ".ci/run" || has_line(".ci/run", file);
+            let command = place.trim_start_matches("needs_a_gpu ");
+            is_part_of_ci && has_line(file, place) && command.starts_with(program)
         } else {
             source_of(file, place).contains(program)
         };
