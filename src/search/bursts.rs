@@ -143,6 +143,7 @@ impl Planner {
             with_pairs: true,
             shortest_ns,
             sweep_ns: SWEEP_NS,
+            starts_with_sweep: false,
             seed,
         };
         let of_class = |first| {

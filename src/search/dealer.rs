@@ -56,6 +56,8 @@ pub struct Dealer {
     pub shortest_ns: u32,
     /// Long enough to outlast most of what a peer could be doing.
     pub sweep_ns: RangeInclusive<u32>,
+    /// Otherwise the seed picks the first turn, so that trials with one launch get every turn.
+    pub starts_with_sweep: bool,
     pub seed: u64,
 }
 
@@ -112,8 +114,7 @@ impl Dealer {
             Targets { has_untried: true, .. } => TURNS_WITH_UNTRIED_PAIRS,
             _ => TURNS,
         };
-        // A trial with one launch must get every turn, so each starts at another.
-        let first = self.seed as usize % turns.len();
+        let first = if self.starts_with_sweep { 0 } else { self.seed as usize % turns.len() };
         let turn = turns[(first + launch as usize) % turns.len()];
         let count = |part: &[Turn]| part.iter().filter(|&&other| other == turn).count();
         let before =
@@ -214,8 +215,16 @@ mod tests {
             learner.avoided.insert(3);
             let targets = learner.targets(5, warps, (seed % 5 == 0).then_some(1), seed);
             let sweep_ns = 2000..=50_000;
-            let dealer =
-                Dealer { targets, warps, rows, with_pairs: true, shortest_ns, sweep_ns, seed };
+            let dealer = Dealer {
+                targets,
+                warps,
+                rows,
+                with_pairs: true,
+                shortest_ns,
+                sweep_ns,
+                starts_with_sweep: false,
+                seed,
+            };
             for launch in 0..TURNS.len() as u32 {
                 for (row, stall) in dealer.deal_from(launch, &mut Unstructured::new(&bytes)) {
                     assert!(row < rows && [0, 1, 2, 4].contains(&stall.site), "{stall:?}");

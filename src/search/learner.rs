@@ -85,6 +85,17 @@ pub struct Targets {
     pub waiters: Vec<Pair>,
 }
 
+impl Targets {
+    /// Puts a pair of each site before the second of any.
+    pub fn let_sites_take_turns(&mut self) {
+        let mut by_site: HashMap<usize, u32> = HashMap::new();
+        let turn =
+            |pair: &Pair| (*pair, *by_site.entry(pair.site).and_modify(|it| *it += 1).or_default());
+        let turns: HashMap<Pair, u32> = self.pairs.iter().map(turn).collect();
+        self.pairs.sort_by_key(|pair| turns[pair]);
+    }
+}
+
 impl Learner {
     /// For a trial that is planned before the one ahead of it has run.
     pub fn expect(&mut self, cells: impl Iterator<Item = Cell>) {
@@ -123,6 +134,10 @@ impl Learner {
 
     pub fn has_leads(&self) -> bool {
         !self.leads.is_empty()
+    }
+
+    pub fn has_tried_nothing(&self) -> bool {
+        self.seen.is_empty()
     }
 
     pub fn stalled(&self) -> usize {

@@ -49,11 +49,25 @@ impl RunPlan {
         let ours = |experiment: &Experiment| Arc::ptr_eq(&experiment.kernel, kernel);
         let source = match &self.stalls {
             &Stalls::Drawn { with_pairs, shortest_ns, spares_failed } => {
-                let targets = so_far.targets(kernel.sites.len(), warps, None, seed);
+                let mut targets = so_far.targets(kernel.sites.len(), warps, None, seed);
+                // A slow command may get one run, and launch this kernel once in it. That launch
+                // goes to as many sites as it can, since most may be in code that it skips.
+                let starts_with_sweep = so_far.has_tried_nothing();
+                if starts_with_sweep {
+                    targets.let_sites_take_turns();
+                }
                 let is_spared = spares_failed && !so_far.avoided.is_empty();
                 let sweep_ns = SWEEP_NS;
-                let dealer =
-                    Dealer { targets, warps, rows, with_pairs, shortest_ns, sweep_ns, seed };
+                let dealer = Dealer {
+                    targets,
+                    warps,
+                    rows,
+                    with_pairs,
+                    shortest_ns,
+                    sweep_ns,
+                    starts_with_sweep,
+                    seed,
+                };
                 (!is_spared && !dealer.targets.pairs.is_empty())
                     .then_some(Source::Drawn(dealer.into()))
             }
@@ -159,6 +173,34 @@ mod tests {
             plans[..124].iter().filter(|plan| plan.iter().all(|it| it.1.site == plan[0].1.site));
         assert_eq!(lone.map(|plan| plan[0].1.site).collect::<HashSet<_>>().len(), 30);
         assert!(plans.iter().flatten().all(|(_, stall)| stall.total_ns() <= Stall::MAX_TOTAL_NS));
+    }
+
+    #[test]
+    fn a_kernel_that_is_launched_once_has_each_site_stalled_in_its_first_run() {
+        let kernel = Kernel::example("k", 6);
+        for seed in 0..100 {
+            let plan = RunPlan::drawn(seed, 0, true, 500);
+            let dealt = plan.for_kernel(&kernel, 6, 8, &Learner::default()).deal(0);
+            let on_first_visit = dealt.iter().filter(|(_, stall)| stall.visits.skip == 0);
+            let sites: HashSet<_> = on_first_visit.map(|(_, stall)| stall.site).collect();
+            assert_eq!(sites.len(), 6, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_kernel_that_is_launched_once_gets_the_other_turns_in_later_runs() {
+        let (kernel, mut coverage) = (Kernel::example("k", 6), Learner::default());
+        let runs = Vec::from_iter((0..20).map(|run| {
+            let plans = RunPlan::drawn(1, run, true, 500).for_kernel(&kernel, 64, 8, &coverage);
+            let stalls = Vec::from_iter(plans.deal(0).into_iter().map(|(_, stall)| stall));
+            coverage.learn(stalls.iter().filter_map(Cell::of).map(|cell| (cell, true)));
+            stalls
+        }));
+        let has_one_site = |run: &[Stall<usize>]| run.iter().all(|it| it.site == run[0].site);
+        assert!(runs.iter().any(|run| run.len() > 1 && has_one_site(run)));
+        assert!(
+            runs.iter().any(|run| !has_one_site(run) && run.iter().any(|it| it.visits.skip > 0))
+        );
     }
 
     /// One CTA of 32 warps, launched 30 times a run. Each site is reached by four of the warps.
