@@ -22,7 +22,7 @@ mod trials;
 use std::collections::BTreeSet;
 
 pub use experiments::{sweep_stall, what_matters};
-pub use program::{FailedRun, ShrunkRun, shrink_run};
+pub use program::{FailedRun, ShrunkRun, shrink_run, strengthen};
 pub use schedule::shrink;
 pub use sides::{Seen, SideSearch};
 pub use statistics::{runs_to_show_fixed, trials_to_show_fixed};

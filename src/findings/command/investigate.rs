@@ -154,7 +154,7 @@ impl<'s> Steps<Runner<'s>> for CommandSteps<'_> {
         self.alike.into_iter().for_each(|at| self.findings.all[at].budget = work.prober.budget);
         self.instead = self.known_cause(&shrunk, work.prober.target).transpose();
         if self.instead.is_none() {
-            let rate = self.repeats.measure(work.prober, &shrunk.plan);
+            let (shrunk, rate) = self.repeats.measure_or_replace(work.prober, shrunk);
             self.instead = self.without_a_finding(rate, work.prober.target);
             self.shrunk = Some((shrunk, rate));
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::met::Findings;
-use crate::minimize::{FailedRun, Probe, ShrunkRun, shrink_run};
+use crate::minimize::{FailedRun, Probe, ShrunkRun, shrink_run, strengthen};
 use crate::search::program::RunPlan;
 use crate::target::command::controls::Setup;
 use crate::target::command::run::{Hit, Run};
@@ -93,14 +93,30 @@ impl<'a> Repeats<'a> {
         let time = session.config.minimize.time.max(self.a_run(prober.target) * SHRINKING_RUNS);
         prober.cancel = session.cancel.within(time);
         let is_known = |kernel: &_, failure: &_| findings.position(kernel, failure).is_some();
-        shrink_run(failed, &is_known, &mut |plan| match self.failed_control {
-            Some(_) => Probe::Stop,
-            None => self.probe(prober, plan),
-        })
+        shrink_run(failed, &is_known, &mut |plan| self.probe_candidate(prober, plan))
+    }
+
+    /// With its rate. If that is low, a stronger plan takes its place, which is measured afresh.
+    pub fn measure_or_replace(
+        &mut self,
+        prober: &mut Prober<Runner>,
+        shrunk: ShrunkRun,
+    ) -> (ShrunkRun, Rate) {
+        let rate = self.measure(prober, &shrunk.plan);
+        if self.is_shown(rate, prober.target)
+            && let Some(stronger) =
+                strengthen(&shrunk, rate, &mut |plan| self.probe_candidate(prober, plan))
+        {
+            let its_rate = self.measure(prober, &stronger.plan);
+            if its_rate.estimate() > rate.estimate() && self.is_shown(its_rate, prober.target) {
+                return (stronger, its_rate);
+            }
+        }
+        (shrunk, rate)
     }
 
     /// The plan and its control take turns, so that a failure that comes in spells favours neither.
-    pub fn measure(&mut self, prober: &mut Prober<Runner>, plan: &RunPlan) -> Rate {
+    fn measure(&mut self, prober: &mut Prober<Runner>, plan: &RunPlan) -> Rate {
         let session = prober.target.session;
         prober.cancel = session.cancel.clone();
         let usual_end =
@@ -134,6 +150,14 @@ impl<'a> Repeats<'a> {
         !matches!(self.hit.failure, Failure::Command(_))
             || is_clear(measured)
             || is_cut_short && is_clear(self.stalled_runs)
+    }
+
+    /// A control that has failed must be explained first.
+    fn probe_candidate(&mut self, prober: &mut Prober<Runner>, plan: &RunPlan) -> Probe {
+        match self.failed_control {
+            Some(_) => Probe::Stop,
+            None => self.probe(prober, plan),
+        }
     }
 
     fn probe(&mut self, prober: &mut Prober<Runner>, plan: &RunPlan) -> Probe {

@@ -6,13 +6,18 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+mod stronger;
+
+pub use stronger::strengthen;
+
 use super::Probe;
 use crate::case::{Pick, Stall, Visits};
 use crate::search::program::{Experiment, Kernel, RunPlan, Stalls};
 use crate::verdict::Failure;
 
-/// Lengths that a stall on every visit is tried with, the shortest first.
-const EVERY_VISIT_NS: [u32; 2] = [4000, 16_000];
+/// Lengths that a stall on every visit is tried with. A hit or two cannot tell whether the short one
+/// only just fails, so it is for failures that the long one hides, or whose visit it does not last to.
+const EVERY_VISIT_NS: [u32; 2] = [16_000, 4000];
 /// A stall in every CTA can hide a race between CTAs.
 const CTAS: [Pick; 4] = [
     Pick::ALL,

@@ -79,7 +79,7 @@ fn shrunk_with_luck(
     (stalls[0].clone(), shrunk.plan.launches, runs, hits)
 }
 
-fn exit_status() -> Failure {
+pub fn exit_status() -> Failure {
     Failure::Command(CommandFailure {
         check: Default::default(),
         symptom: "exit status 1".into(),
@@ -93,11 +93,18 @@ fn a_race_within_a_cta_shrinks_to_its_site_and_warp_in_a_few_dozen_runs() {
     let fault = Failure::Fault(Fault { error: "x".into(), launch: None });
     for seed in 0..6 {
         let (stall, launches, runs, _) = shrunk(bug, &exit_status(), seed);
-        assert_eq!((stall.site, stall.warps, stall.ns, launches), (17, 1 << 5, 4000, 0..1));
+        assert_eq!((stall.site, stall.warps, stall.ns, launches), (17, 1 << 5, 16_000, 0..1));
         assert!(runs <= 30, "{runs}");
         let (stall, _, _, hits) = shrunk(bug, &fault, seed);
         assert!(stall.site == 17 && hits <= 9, "{hits}");
     }
+}
+
+#[test]
+fn a_visit_that_a_long_stall_does_not_last_to_gets_the_short_one() {
+    let bug: Bug = |_, of| (0..64).any(|cta| is_late(&of(cta), 5, 14));
+    let (stall, ..) = shrunk(bug, &exit_status(), 1);
+    assert_eq!((stall.site, stall.ns, stall.visits.skip), (17, 4000, 0));
 }
 
 #[test]
