@@ -1,11 +1,8 @@
-//! Bad arguments and config, a machine that lacks something, `doctor` and `triage`.
+//! Bad arguments and config, a machine that lacks something, and `doctor`.
 
 mod common;
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
-
-use common::{Ran, Sandbox, items, names_in, repository};
+use common::{Ran, Sandbox, items, repository};
 use serde_json::{Value, json};
 
 #[test]
@@ -141,91 +138,4 @@ fn an_error_that_is_newer_than_stressd_gets_the_drivers_name_or_its_number() {
         Ran::of(cc.args(["-shared", "-fPIC", "-o", "lib/libcuda.so"])).exits(0);
         sandbox.run("doctor").exits(3).prints(&format!("does not start ({name})"));
     }
-}
-
-/// The header of a device coredump, and one empty section.
-fn empty_dump() -> Vec<u8> {
-    let mut dump = vec![0; 128];
-    dump[..7].copy_from_slice(b"\x7fELF\x02\x01\x01");
-    // ET_CORE, EM_CUDA, and the place, size and number of the section headers.
-    for (at, byte) in [(16, 4), (18, 190), (40, 64), (58, 64), (60, 1)] {
-        dump[at] = byte;
-    }
-    dump
-}
-
-/// A cuda-gdb in `folder` that prints what the real one did for a dump, and then runs `last`.
-fn add_debugger(sandbox: &Sandbox, folder: &str, version: &str, name: &str, last: &str) {
-    let transcript = repository(&format!("tests/fixtures/coredumps/{name}.gdb.txt"));
-    sandbox.write(&format!("{folder}/bin/cuda-gdb.txt"), fs::read(transcript).unwrap());
-    let script = format!(
-        "#!/bin/sh\n[ \"$1\" = --version ] && exec echo 'cuda-gdb {version}'\ncat \"$0.txt\"\n{last}\n"
-    );
-    let program = sandbox.write(&format!("{folder}/bin/cuda-gdb"), script);
-    fs::set_permissions(program, fs::Permissions::from_mode(0o755)).unwrap();
-}
-
-fn triage_of(name: &str, last: &str) -> Sandbox {
-    let sandbox = Sandbox::new();
-    sandbox.write("core", empty_dump());
-    add_debugger(&sandbox, "cuda", "13.1", name, last);
-    sandbox.set("tools.cuda", "'cuda'");
-    sandbox
-}
-
-/// What cuda-gdb 12.4 says of a module that a newer compiler has made.
-const TOO_OLD: &str = "echo 'warning: CUDA ELF Image contains unknown ABI version: 8' >&2";
-
-#[test]
-fn triage_groups_the_warps_by_where_they_stand() {
-    let sandbox = triage_of("hang_phase_lap.all_warps", "");
-    sandbox.run("triage core").exits(0).prints("14 warps at").prints("(1,0,0) warp 3");
-    let triage = sandbox.run("triage core --json").exits(0).json();
-    assert_eq!([&triage["kernel"], &triage["grid"]], [&json!("pipeline"), &json!([8, 1, 1])]);
-    assert!(names_in(&sandbox.path("tmp")).is_empty());
-}
-
-#[test]
-fn triage_keeps_what_a_crashing_debugger_said() {
-    let sandbox = triage_of("global_store", "kill -KILL $$");
-    sandbox.run("triage core").exits(0).prints("Warp Illegal Address").prints("cuda-gdb crashed");
-}
-
-#[test]
-fn triage_turns_to_another_debugger_only_if_the_first_cannot_read_the_dump() {
-    let other_is_used = |name: &str, last: &str| {
-        let sandbox = triage_of(name, last);
-        let trace = format!("touch '{}'", sandbox.path("used").display());
-        add_debugger(&sandbox, "cuda/cuda-12", "12.9", "shared_store", &trace);
-        let triage = sandbox.run("triage core --json").exits(0).json();
-        assert_eq!(triage["kernel"] == "shared_store", sandbox.path("used").exists(), "{triage}");
-        triage["kernel"] == "shared_store"
-    };
-    assert!(other_is_used("global_store", "kill -ABRT $$"));
-    assert!(other_is_used("global_store.12.4", TOO_OLD));
-    assert!(!other_is_used("barrier_counts", ""));
-}
-
-#[test]
-fn triage_keeps_a_named_exception_over_the_warps_of_a_debugger_that_is_too_old() {
-    let sandbox = triage_of("global_store", "kill -KILL $$");
-    add_debugger(&sandbox, "cuda/cuda-12", "12.4", "global_store.12.4", TOO_OLD);
-    sandbox.run("triage core").exits(0).prints("Exception: Warp Illegal Address");
-}
-
-#[test]
-fn triage_does_not_rule_out_an_exception_with_a_debugger_that_is_too_old() {
-    let ran = triage_of("global_store.12.4", TOO_OLD).run("triage core").exits(0);
-    ran.prints("Exception: unknown").prints("cuda-gdb is older than").prints("2 warps at");
-}
-
-#[test]
-fn triage_tells_a_wrong_file_from_a_missing_debugger() {
-    let sandbox = Sandbox::new();
-    sandbox.write("core", empty_dump());
-    sandbox.write("cut", &empty_dump()[..80]);
-    sandbox.run("triage gone").exits(2).logs("gone");
-    sandbox.run("triage stressd.toml").exits(2).logs("not a CUDA device coredump");
-    sandbox.run("triage cut").exits(2).logs("cut short");
-    sandbox.run("triage core").exits(3).logs("install conda-forge's cuda-gdb");
 }

@@ -117,6 +117,7 @@ impl Bench {
         println!("  {}\n  {}", stall.unwrap_or_default(), minimal["rate"]);
         let has_one_stall = items(&minimal["case"]["plan"]["stalls"]).len() == 1;
         assert!(has_one_stall && share(&minimal["rate"]) >= 0.5, "{report}");
+        assert!(!report.contains("cannot disassemble"), "{report}");
         self.fails_with_its_line(&finding, command);
     }
 
