@@ -90,6 +90,8 @@ pub struct CommandTimeouts {
     pub timeout: Option<Duration>,
     /// The longest wait of the controls, if they ran to their end.
     pub longest_in_controls: Option<Duration>,
+    /// A line that was pasted into a kernel may make a healthy wait last this long.
+    pub slowed_by_line: Duration,
     /// `hang.deadline_seconds`.
     pub unfused: Duration,
     pub repeats: Option<Repeat>,
@@ -128,8 +130,10 @@ impl Symptoms {
 impl CommandTimeouts {
     /// `nvml` judges the time of the longest symptom.
     pub fn deadlines(&self, symptoms: &Symptoms, nvml: NvmlVerdict) -> Deadlines {
-        let learnt =
-            |least: Duration| self.longest_in_controls.map(|longest| (MARGIN * longest).max(least));
+        let learnt = |least: Duration| {
+            let least = least.max(self.slowed_by_line);
+            self.longest_in_controls.map(|longest| (MARGIN * longest).max(least))
+        };
         let fused = if symptoms.polls_memory { POLLING_WAIT } else { BARRIER_WAIT };
         let (standing, silence) = match nvml {
             NvmlVerdict::Idle => ([None; 2], [None; 2]),
@@ -204,6 +208,8 @@ mod tests {
         let slow = CommandTimeouts { longest_in_controls: Some(seconds(3)), ..control };
         let timed = CommandTimeouts { timeout: Some(seconds(5)), ..control };
         let repeat = CommandTimeouts { repeats: Some(Repeat::Fused), ..stalled };
+        let unfused_repeat = CommandTimeouts { repeats: Some(Repeat::Unfused), ..stalled };
+        let with_line = CommandTimeouts { slowed_by_line: seconds(3), ..unfused_repeat };
         let (plain, polls) =
             (Symptoms::default(), Symptoms { polls_memory: true, ..Symptoms::default() });
         let fired = CommandTimeouts { watchdog_has_fired: true, ..control };
@@ -222,6 +228,8 @@ mod tests {
                 HangSignature,
                 Some(90),
             ),
+            (unfused_repeat, false, true, plain, HangSignature, Some(6)),
+            (with_line, false, true, plain, HangSignature, Some(30)),
             (stalled, false, true, plain, Working, Some(6000)),
             (stalled, false, true, plain, Idle, None),
             (stalled, false, false, plain, HangSignature, None),

@@ -2,6 +2,7 @@
 //! built into its module, with no sites and no fuses, and counts only if the command then fails with it.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -13,7 +14,7 @@ use crate::search::program::RunPlan;
 use crate::sync::lock;
 use crate::target::command::controls::Setup;
 use crate::target::command::run::Run;
-use crate::target::command::runner::Runner;
+use crate::target::command::runner::{ReplacedModule, Runner};
 use crate::target::{Prober, Target};
 use crate::toolkit::nvcc::{ModuleSource, Rebuild};
 use crate::toolkit::user_source;
@@ -23,6 +24,8 @@ use crate::verdict::{Failure, Rate};
 const FRAMES: usize = 2;
 /// All of them must fail, since the user will run it once.
 const RUNS: u32 = 3;
+/// No line is tried whose hang would have to stand for longer to be told from slow work.
+const LONGEST_HANG: Duration = Duration::from_secs(10);
 
 /// `failed` is the first hit, and `stall` the only one of its minimal case.
 pub fn find_line(
@@ -32,6 +35,7 @@ pub fn find_line(
     kernel: &ProgramKernel,
 ) -> Result<Option<PastedLine>> {
     let Some((key, rebuild)) = module_of(prober.target, failed, kernel) else { return Ok(None) };
+    let Some(slowed_wait) = wait_to_outlast(prober, stall) else { return Ok(None) };
     prober.target.announce("building the kernel with a line to paste");
     let code = line_to_paste(stall, kernel);
     let (source, folder) = (&rebuild.translation.preprocessed, &rebuild.translation.folder);
@@ -48,7 +52,8 @@ pub fn find_line(
             match rebuild.run(&pasted, scratch.path(), &is_over) {
                 Err(error) => tracing::debug!("a line above {above} does not compile: {error:#}"),
                 Ok(fatbin) => {
-                    if let Some(rate) = always_fails(prober, stall, &key, &fatbin) {
+                    let module = ReplacedModule { key: key.clone(), fatbin, slowed_wait };
+                    if let Some(rate) = always_fails(prober, module) {
                         return Ok(Some(PastedLine { code, above, rate }));
                     }
                 }
@@ -85,24 +90,28 @@ fn line_of(file: &Path, stalled: &Frame, line: u32) -> Option<Frame> {
     is_the_same.then_some(Frame { file, line, text, nth: 0, library: false })
 }
 
-fn always_fails(
-    prober: &mut Prober<Runner>,
-    stall: &Stall,
-    key: &str,
-    fatbin: &Path,
-) -> Option<Rate> {
+/// How long a hang with the line must stand, since the line slows healthy work too.
+fn wait_to_outlast(prober: &Prober<Runner>, stall: &Stall) -> Option<Duration> {
+    if !matches!(prober.sought.failure, Failure::Hang(_)) {
+        return Some(Duration::ZERO);
+    }
+    let slowed = slowed_by_line(prober.target.baseline?.longest_wait, stall);
+    (slowed <= LONGEST_HANG).then_some(slowed)
+}
+
+fn always_fails(prober: &mut Prober<Runner>, module: ReplacedModule) -> Option<Rate> {
+    let slowed_wait = module.slowed_wait;
     // With an exception it is no control, and what it does is not held against the program.
     let mut plan = RunPlan::control(Build::Untouched);
-    plan.builds.exceptions.insert(key.into(), Build::Untouched);
-    prober.target.replaced_module = Some((key.into(), fatbin.into()));
+    plan.builds.exceptions.insert(module.key.clone(), Build::Untouched);
+    prober.target.replaced_module = Some(module);
     let mut rate = Rate::default();
     while let Some(run) = prober.repeat(&plan) {
         let both_hang = [run.failure(), Some(&prober.sought.failure)];
         // With no fuse, a hang does not say at which wait it stands.
         let both_hang = both_hang.iter().all(|failure| matches!(failure, Some(Failure::Hang(_))));
-        let usual = prober.target.baseline.map(|baseline| baseline.longest_wait);
-        let is_stuck = |usual| run.as_control.longest_wait > slowed_by_line(usual, stall);
-        rate.record(if both_hang { usual.is_some_and(is_stuck) } else { prober.is_hit(&run) });
+        let is_stuck = run.as_control.longest_wait >= slowed_wait;
+        rate.record(if both_hang { is_stuck } else { prober.is_hit(&run) });
         if rate.hits < rate.trials
             || rate.trials == RUNS
             || run.failure().is_some_and(Failure::is_costly)

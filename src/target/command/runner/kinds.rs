@@ -124,6 +124,10 @@ impl Runner<'_> {
         CommandTimeouts {
             timeout,
             longest_in_controls,
+            slowed_by_line: self
+                .replaced_module
+                .as_ref()
+                .map_or(Duration::ZERO, |it| it.slowed_wait),
             unfused,
             repeats,
             watchdog,

@@ -62,6 +62,14 @@ struct Manner<'f> {
     stalls_libraries: bool,
 }
 
+/// A module that runs load with a line pasted into it.
+pub struct ReplacedModule {
+    pub key: String,
+    pub fatbin: PathBuf,
+    /// No shorter wait is taken for a hang.
+    pub slowed_wait: Duration,
+}
+
 pub struct Runner<'a> {
     pub session: &'a Session,
     pub program: Program,
@@ -89,8 +97,7 @@ pub struct Runner<'a> {
     /// Why no machine code is patched.
     pub patching_is_off: Option<String>,
     pub pytest: Option<Pytest>,
-    /// The key of a module, and the fat binary that runs load in its place.
-    pub replaced_module: Option<(String, PathBuf)>,
+    pub replaced_module: Option<ReplacedModule>,
     libraries: Libraries,
     watchdog_has_fired: bool,
     shim_variables: Variables,
@@ -219,7 +226,7 @@ impl<'a> Runner<'a> {
         // Kernels that are kept to a build with sites are stressd's too.
         let builds = if manner.is_bare { plan.builds.clone() } else { self.builds_of(plan) };
         let mut variables = compilers::choosing(&builds, folder)?;
-        if let Some((key, fatbin)) = &self.replaced_module {
+        if let Some(ReplacedModule { key, fatbin, .. }) = &self.replaced_module {
             compilers::replace_module(key, fatbin, folder)?;
         }
         if self.gpus.len() < self.session.machine.gpus.len() {
