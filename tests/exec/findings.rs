@@ -40,6 +40,17 @@ fn replay_follows_moved_lines_and_sees_a_fix() {
 }
 
 #[test]
+fn a_stall_that_fails_in_two_runs_of_three_is_replaced_by_one_that_always_does() {
+    let script = "echo >> runs; [ $(($(wc -l < runs) % 3)) = 0 ] && export FAKE_ENOUGH_NS=20000
+        exec ./client k.ptx corrupts";
+    let machine = Machine::new();
+    let found =
+        Found::in_summary(machine.start_script("--json --mode runs --runs 4", script).finish());
+    let finding = found.is_minimal("wrong-result", "corrupts").finding();
+    assert_eq!(finding["minimal"]["case"]["plan"]["stalls"][0]["ns"], 64_000);
+}
+
+#[test]
 fn a_second_hunt_and_minimize_keep_to_the_one_finding() {
     let machine = Machine::new();
     let id = machine.find("", "corrupts").id;

@@ -103,12 +103,15 @@ impl<'a> Repeats<'a> {
         shrunk: ShrunkRun,
     ) -> (ShrunkRun, Rate) {
         let rate = self.measure(prober, &shrunk.plan);
-        if self.is_shown(rate, prober.target)
+        let may_be_its_own = self.is_flaky && !self.is_shown(rate, prober.target);
+        if !may_be_its_own
             && let Some(stronger) =
                 strengthen(&shrunk, rate, &mut |plan| self.probe_candidate(prober, plan))
         {
             let its_rate = self.measure(prober, &stronger.plan);
-            if its_rate.estimate() > rate.estimate() && self.is_shown(its_rate, prober.target) {
+            // A rate that was cut short may rest on one run.
+            let is_sound = prober.can_go_on() && self.is_shown(its_rate, prober.target);
+            if is_sound && its_rate.estimate() > rate.estimate() {
                 return (stronger, its_rate);
             }
         }

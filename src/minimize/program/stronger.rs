@@ -49,10 +49,10 @@ fn stronger_than(weak: &Experiment) -> Vec<Experiment> {
     let is_in_all = weak.stalls.iter().all(|stall| stall.ctas == Pick::ALL);
     let halves = CTAS[1..3].iter().filter(|_| is_in_all);
     let halves = halves.map(|&ctas| changed(weak, |stall| stall.ctas = ctas));
-    let longer = changed(weak, |stall| {
-        every_visit(stall, Stall::MAX_NS.min(LONGER_BY * stall.ns));
-    });
-    halves.chain([longer].into_iter().filter(|it| it.stalls != weak.stalls)).collect()
+    let grown = |&ns: &u32| (ns < Stall::MAX_NS).then(|| Stall::MAX_NS.min(LONGER_BY * ns));
+    let longest = weak.stalls.iter().map(|stall| stall.ns.max(Stall::MIN_NS)).max();
+    let lengths = std::iter::successors(longest, grown).skip(1);
+    halves.chain(lengths.map(|ns| changed(weak, |stall| every_visit(stall, ns)))).collect()
 }
 
 #[cfg(test)]
@@ -96,6 +96,7 @@ mod tests {
         assert_eq!(strengthened(|_| true), Some((Pick::ALL, 16_000)));
         assert_eq!(strengthened(|stall| stall.ctas == EVEN), Some((EVEN, 16_000)));
         assert_eq!(strengthened(|stall| stall.ns > 30_000), Some((Pick::ALL, 64_000)));
+        assert_eq!(strengthened(|stall| stall.ns > 70_000), Some((Pick::ALL, Stall::MAX_NS)));
         assert_eq!(strengthened(|_| false), None);
     }
 
