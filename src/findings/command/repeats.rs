@@ -110,7 +110,8 @@ impl<'a> Repeats<'a> {
         {
             let its_rate = self.measure(prober, &stronger.plan);
             // A rate that was cut short may rest on one run.
-            let is_sound = prober.can_go_on() && self.is_shown(its_rate, prober.target);
+            let has_enough = prober.can_go_on() || its_rate.trials >= MEASURED_RUNS / 2;
+            let is_sound = has_enough && self.is_shown(its_rate, prober.target);
             if is_sound && its_rate.estimate() > rate.estimate() {
                 return (stronger, its_rate);
             }

@@ -49,10 +49,12 @@ fn stronger_than(weak: &Experiment) -> Vec<Experiment> {
     let is_in_all = weak.stalls.iter().all(|stall| stall.ctas == Pick::ALL);
     let halves = CTAS[1..3].iter().filter(|_| is_in_all);
     let halves = halves.map(|&ctas| changed(weak, |stall| stall.ctas = ctas));
-    let grown = |&ns: &u32| (ns < Stall::MAX_NS).then(|| Stall::MAX_NS.min(LONGER_BY * ns));
-    let longest = weak.stalls.iter().map(|stall| stall.ns.max(Stall::MIN_NS)).max();
-    let lengths = std::iter::successors(longest, grown).skip(1);
-    halves.chain(lengths.map(|ns| changed(weak, |stall| every_visit(stall, ns)))).collect()
+    let longer = |now: &Experiment| {
+        let next =
+            changed(now, |stall| every_visit(stall, Stall::MAX_NS.min(LONGER_BY * stall.ns)));
+        (next.stalls != now.stalls).then_some(next)
+    };
+    halves.chain(std::iter::successors(longer(weak), longer)).collect()
 }
 
 #[cfg(test)]
