@@ -15,14 +15,14 @@ use crate::fake_nvml::{FakeNvml, recorded};
 pub const KERNELS: &str = include_str!("../fixtures/exec/kernels.cu");
 
 /// `./main` holds the kernels as `stressd nvcc` builds them, and writes down the fat binary that it
-/// registers. The fake driver cannot run that, so the script ends with STATUS in its place.
+/// registers. The fake driver cannot run that, so the script runs WITH_A_LINE in its place.
 const WITH_ITS_OWN_BUILD: &str = r#"./main
 for given in "$STRESSD_BUILDS_V1"/replaced/*; do
     for registered in fatbin*; do
-        if cmp -s "$given" "$registered"; then cp "$given" tried; exit STATUS; fi
+        if cmp -s "$given" "$registered"; then cp "$given" tried; WITH_A_LINE; fi
     done
 done
-./client k.ptx corrupts"#;
+./client k.ptx KERNEL"#;
 
 /// The folder of the driver, the client, and `k.ptx`.
 static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -122,13 +122,14 @@ impl Machine {
     }
 
     /// It needs all the tools. A run with a line to paste leaves its fat binary in `tried`.
-    pub fn hunt_in_its_own_build(&self, status_with_a_line: u8) -> Ran {
+    pub fn hunt_in_its_own_build(&self, kernel: &str, with_a_line: &str) -> Ran {
         self.rebuild(&format!("{KERNELS}int main() {{}}\n"));
         let spy = repository("tests/fixtures/loading/registering_runtime.c");
         Ran::of(self.program("cc").arg(spy).args(["-c", "-o", "spy.o"])).exits(0);
         let spy = "spy.o -Xlinker --wrap=__cudaRegisterFatBinary";
         self.run(&format!("nvcc -arch=sm_90a kernels.cu {spy} -o main")).exits(0);
-        let script = WITH_ITS_OWN_BUILD.replace("STATUS", &status_with_a_line.to_string());
+        let script =
+            WITH_ITS_OWN_BUILD.replace("KERNEL", kernel).replace("WITH_A_LINE", with_a_line);
         self.start_script("--json --mode runs --runs 4", &script).finish()
     }
 

@@ -7,9 +7,9 @@ use object::{Object, ObjectSection};
 use crate::common::{Ran, tool};
 use crate::machine::{Found, KERNELS, Machine, line_of};
 
-fn hunt(status_with_a_line: u8) -> (Machine, Found) {
+fn hunt(kernel: &str, with_a_line: &str) -> (Machine, Found) {
     let machine = Machine::new().with_all_tools();
-    let found = Found::in_summary(machine.hunt_in_its_own_build(status_with_a_line));
+    let found = Found::in_summary(machine.hunt_in_its_own_build(kernel, with_a_line));
     (machine, found)
 }
 
@@ -21,7 +21,7 @@ fn code_of_corrupts(file: &[u8]) -> Vec<u8> {
 
 #[test]
 fn the_line_that_is_given_was_run_as_the_users_own_build_of_it() {
-    let (machine, found) = hunt(1);
+    let (machine, found) = hunt("corrupts", "exit 1");
     let (pasted, report) = (&found.finding()["leads"]["to_paste"], found.file("report.md"));
     let (code, line) =
         (pasted["code"].as_str().unwrap(), line_of(KERNELS, "the stall of corrupts"));
@@ -40,7 +40,23 @@ fn the_line_that_is_given_was_run_as_the_users_own_build_of_it() {
 
 #[test]
 fn a_line_with_which_the_command_passes_is_not_given() {
-    let (machine, found) = hunt(0);
+    let (machine, found) = hunt("corrupts", "exit 0");
     assert!(machine.path("tried").exists());
     found.is_minimal("wrong-result", "corrupts");
+}
+
+#[test]
+fn a_line_with_which_the_command_hangs_is_given() {
+    for kernel in ["freezes", "hangs"] {
+        let (_machine, found) = hunt(kernel, "exec ./client k.ptx always freezes");
+        let report = found.file("report.md");
+        assert!(report.contains("if (threadIdx.x / 32 == 2) __nanosleep("), "{report}");
+    }
+}
+
+#[test]
+fn a_line_with_which_the_command_is_only_slow_is_not_given_for_a_hang() {
+    let (machine, found) = hunt("freezes", "exec ./client k.ptx launches=1 takes=800 healthy");
+    assert!(machine.path("tried").exists());
+    found.is_minimal("hang", "freezes");
 }

@@ -137,7 +137,10 @@ fn results_of_a_command() {
         facts.add_result(&format!("exec-{steps}"), machine.exec("--json --runs 2", steps));
     }
     // Only a line that has been built is given, so it takes another hunt to show one.
-    facts.add_result("exec-hangs", Machine::new().with_all_tools().hunt_in_its_own_build(1));
+    facts.add_result(
+        "exec-hangs",
+        Machine::new().with_all_tools().hunt_in_its_own_build("corrupts", "exit 1"),
+    );
     facts.add_result("replay", machine.run("--json replay hangs --trials 1"));
     facts.add_result("exec-false", machine.run("--json exec --runs 1 -- false"));
     facts.hold("command.txt");

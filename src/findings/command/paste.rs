@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::abi::wire::HEARTBEAT;
 use crate::case::{Build, Frame, ProgramKernel, Stall};
 use crate::finding::PastedLine;
 use crate::report::{line_to_paste, slowed_by_line};
@@ -95,8 +96,10 @@ fn wait_to_outlast(prober: &Prober<Runner>, stall: &Stall) -> Option<Duration> {
     if !matches!(prober.sought.failure, Failure::Hang(_)) {
         return Some(Duration::ZERO);
     }
-    let slowed = slowed_by_line(prober.target.baseline?.longest_wait, stall);
-    (slowed <= LONGEST_HANG).then_some(slowed)
+    // Waits are counted in whole heartbeats, so a short one reads as none.
+    let slowed = slowed_by_line(prober.target.baseline?.longest_wait + HEARTBEAT, stall);
+    let timeout = prober.target.program.timeout.unwrap_or(LONGEST_HANG);
+    (slowed <= LONGEST_HANG.min(timeout)).then_some(slowed)
 }
 
 fn always_fails(prober: &mut Prober<Runner>, module: ReplacedModule) -> Option<Rate> {

@@ -114,7 +114,11 @@ impl Runner<'_> {
         confirmed: Option<&Failure>,
     ) -> CommandTimeouts {
         let repeats = match confirmed {
-            Some(Failure::Hang(hang)) if hang.waits.is_empty() => Some(Repeat::Unfused),
+            Some(Failure::Hang(hang))
+                if hang.waits.is_empty() || self.replaced_module.is_some() =>
+            {
+                Some(Repeat::Unfused)
+            }
             Some(Failure::Hang(_)) => Some(Repeat::Fused),
             _ => None,
         };

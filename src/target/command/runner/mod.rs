@@ -66,7 +66,7 @@ struct Manner<'f> {
 pub struct ReplacedModule {
     pub key: String,
     pub fatbin: PathBuf,
-    /// No shorter wait is taken for a hang.
+    /// How long a healthy wait may last with that line. The module has no fuses.
     pub slowed_wait: Duration,
 }
 
