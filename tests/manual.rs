@@ -64,7 +64,7 @@ const RUN_BY: &[(&str, &str, &str)] = &[
     ("trace --pressure --", "gpu/trace.rs", "trace_under_pressure_tells_what_bounds_a_kernel"),
     ("trace --stall --", "gpu/trace.rs", "trace_shows_a_stalled_producer_as_that_much_wait"),
     ("trace --workload --out", "gpu/trace.rs", "trace_costs_the_tma_gemm_little"),
-    ("triage", "usage.rs", "triage_groups_the_warps_by_where_they_stand"),
+    ("triage", "triage.rs", "triage_groups_the_warps_by_where_they_stand"),
     ("watch --dump --after", "watch.rs", "a_dump_is_asked_only_of_the_process_on_the_hung_gpu"),
     ("watch --once", "watch.rs", "a_hung_python_process_is_recorded_with_its_command_line_and_its_stack"),
     ("watch --variables", "watch.rs", "a_shell_reads_the_variables_back_as_they_are"),
