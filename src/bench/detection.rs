@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::Bench;
 use super::sanitizer::{self, SanitizerTally, SanitizerTool};
+use super::{Bench, require_pass};
 use crate::case::{Case, Conditions, Params, Pick, Plan, Stall, Visits};
 use crate::error::Exit;
 use crate::protocol::Job;
@@ -129,6 +129,10 @@ impl Bench<'_> {
                 self.measured.exit =
                     self.measured.exit.max(if dumped { Exit::Clean } else { Exit::Failed });
                 return Ok(());
+            }
+            // Its bug can also give a wrong result. A fault or a refusal would only come again.
+            if !matches!(trial.outcome, Outcome::Failed(Failure::WrongResult(_))) {
+                require_pass(trial)?;
             }
         }
         bail!("no stall made the specimen hang")

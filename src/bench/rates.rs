@@ -20,12 +20,28 @@ use crate::workload::cublaslt::LoggedCall;
 use crate::workload::log_uniform;
 
 const KERNEL_US: f64 = 15.0;
+const TUNING_ROUNDS: usize = 12;
 /// As is usual in a search.
 const BURST: u32 = 32;
 const LAUNCH_TIME: Duration = Duration::from_secs(1);
 const LIBRARY_TIME: Duration = Duration::from_secs(10);
 const SWEEP_SHAPES: usize = 10_000;
 const SWEEP_SIDES: [(&str, u32); 3] = [("m", 2048), ("n", 2048), ("k", 250_000)];
+
+/// The K whose time is nearest to `KERNEL_US`, and that time. A rate's ratio to a bare loop follows the
+/// kernel's time, so a kernel that misses by a tenth would move it more than most changes do. The time
+/// grows unevenly, and proportional guesses can jump to and fro across the aim, so the last is not the best.
+fn tune(mut time_us: impl FnMut(u32) -> Result<f64>) -> Result<(u32, f64)> {
+    let (mut k, mut nearest) = (1024, (0, f64::INFINITY));
+    for _ in 0..TUNING_ROUNDS {
+        let us = time_us(k)?;
+        if (us - KERNEL_US).abs() < (nearest.1 - KERNEL_US).abs() {
+            nearest = (k, us);
+        }
+        k = ((f64::from(k) * KERNEL_US / us) as u32).clamp(64, 1 << 16);
+    }
+    Ok(nearest)
+}
 
 struct Pumped {
     seconds: f64,
@@ -116,13 +132,7 @@ impl Bench<'_> {
             let conditions = Conditions { burst, ..Conditions::default() };
             Case { conditions, ..Case::plain("gemm", params.with("k_bytes", 128_u32)) }
         };
-        let (mut k, mut bare_us) = (1024, 0.0);
-        for round in 0..4 {
-            if round > 0 {
-                k = ((f64::from(k) * KERNEL_US / bare_us) as u32).clamp(64, 1 << 16);
-            }
-            bare_us = self.race(&[(&gemm(k, 256), KernelForm::Untouched)])?[0];
-        }
+        let (k, bare_us) = tune(|k| Ok(self.race(&[(&gemm(k, 256), KernelForm::Untouched)])?[0]))?;
         Ok((gemm(k, BURST), bare_us))
     }
 
@@ -186,5 +196,23 @@ impl Bench<'_> {
             .note(swept.profile())
             .note(format!("{} of its {} trials had a wrong result", swept.wrong, swept.trials));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_short_kernel_gets_the_time_that_is_nearest_to_the_aim() {
+        // Tiles of 64, of which a partial one is slow.
+        for partial_us in [0.0, 0.5, 1.0, 1.5, 2.0] {
+            let time = |k: u32| {
+                let is_partial = !k.is_multiple_of(64);
+                3.0 + 0.45 * f64::from(k / 64) + if is_partial { partial_us } else { 0.0 }
+            };
+            let (k, us) = tune(|k| Ok(time(k))).unwrap();
+            assert!(us == time(k) && (us - KERNEL_US).abs() < 0.25, "{us} µs with {k}");
+        }
     }
 }
