@@ -133,6 +133,8 @@ impl<S> Stall<S> {
 
 impl Pick {
     pub const ALL: Pick = Pick { first: 0, every: 1 };
+    pub const EVEN: Pick = Pick { first: 0, every: 2 };
+    pub const ODD: Pick = Pick { first: 1, every: 2 };
 
     pub fn only(index: u32) -> Pick {
         Pick { first: index, every: 0 }

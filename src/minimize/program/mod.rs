@@ -19,12 +19,7 @@ use crate::verdict::Failure;
 /// only just fails, so it is for failures that the long one hides, or whose visit it does not last to.
 const EVERY_VISIT_NS: [u32; 2] = [16_000, 4000];
 /// A stall in every CTA can hide a race between CTAs.
-const CTAS: [Pick; 4] = [
-    Pick::ALL,
-    Pick { first: 1, every: 2 },
-    Pick { first: 0, every: 2 },
-    Pick { first: 0, every: 64 },
-];
+const CTAS: [Pick; 4] = [Pick::ALL, Pick::ODD, Pick::EVEN, Pick { first: 0, every: 64 }];
 /// The chance that is left of taking a command's own failures for a hit.
 const BY_CHANCE: f64 = 0.05;
 const MAX_EXTRA_HITS: f64 = 8.0;

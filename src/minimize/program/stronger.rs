@@ -1,7 +1,7 @@
 //! Shrinking takes a step on a hit or two, so it can end at a stall that only just fails. Once that
 //! has been measured, this looks for a plan with the same site and warps that fails more often.
 
-use super::{CTAS, ShrunkRun, changed, every_visit};
+use super::{Shrinker, ShrunkRun, changed, every_visit};
 use crate::case::{Pick, Stall};
 use crate::minimize::Probe;
 use crate::search::program::{Experiment, RunPlan, Stalls};
@@ -10,7 +10,7 @@ use crate::verdict::Rate;
 /// A case that fails in this share of its runs is left as it is.
 const OFTEN_ENOUGH: f64 = 0.8;
 /// One that fails in half of its runs gets so many once in 16 tries.
-const HITS_IN_A_ROW: usize = 4;
+const HITS_IN_A_ROW: u32 = 4;
 const LONGER_BY: u32 = 4;
 
 /// `rate` is that of `shrunk`. Costly hits are too few to spend on this.
@@ -25,19 +25,15 @@ pub fn strengthen(
         return None;
     }
     let in_every_launch = (shrunk.plan.launches != RunPlan::EVERY_LAUNCH).then(|| weak.clone());
+    let (best, failure) = (shrunk.plan.clone(), shrunk.failure.clone());
+    let is_known = &|_: &_, _: &_| false;
+    let mut shrinker = Shrinker { run, best, failure, tries: 0, extra_hits: 0, is_known };
     for experiment in in_every_launch.into_iter().chain(stronger_than(weak)) {
         let (stalls, launches) = (Stalls::Exactly(experiment.clone()), RunPlan::EVERY_LAUNCH);
         let plan = RunPlan { stalls, launches, ..shrunk.plan.clone() };
-        for hits in 1..=HITS_IN_A_ROW {
-            match run(&plan) {
-                Probe::Hit(failure) if hits == HITS_IN_A_ROW => {
-                    let suspects = vec![experiment];
-                    return Some(ShrunkRun { plan, failure, complete: true, suspects });
-                }
-                Probe::Hit(_) => {}
-                Probe::Stop => return None,
-                Probe::Miss | Probe::Other | Probe::Invalid => break,
-            }
+        if shrinker.take(plan, HITS_IN_A_ROW).ok()? {
+            let Shrinker { best: plan, failure, .. } = shrinker;
+            return Some(ShrunkRun { plan, failure, complete: true, suspects: vec![experiment] });
         }
     }
     None
@@ -47,8 +43,8 @@ pub fn strengthen(
 /// halves come before a longer sleep, which would add to that jitter.
 fn stronger_than(weak: &Experiment) -> Vec<Experiment> {
     let is_in_all = weak.stalls.iter().all(|stall| stall.ctas == Pick::ALL);
-    let halves = CTAS[1..3].iter().filter(|_| is_in_all);
-    let halves = halves.map(|&ctas| changed(weak, |stall| stall.ctas = ctas));
+    let halves = [Pick::ODD, Pick::EVEN].into_iter().filter(|_| is_in_all);
+    let halves = halves.map(|ctas| changed(weak, |stall| stall.ctas = ctas));
     let longer = |now: &Experiment| {
         let next =
             changed(now, |stall| every_visit(stall, Stall::MAX_NS.min(LONGER_BY * stall.ns)));
@@ -94,9 +90,8 @@ mod tests {
 
     #[test]
     fn a_weak_stall_goes_to_every_launch_or_half_of_the_ctas_or_grows() {
-        const EVEN: Pick = Pick { first: 0, every: 2 };
         assert_eq!(strengthened(|_| true), Some((Pick::ALL, 16_000)));
-        assert_eq!(strengthened(|stall| stall.ctas == EVEN), Some((EVEN, 16_000)));
+        assert_eq!(strengthened(|stall| stall.ctas == Pick::EVEN), Some((Pick::EVEN, 16_000)));
         assert_eq!(strengthened(|stall| stall.ns > 30_000), Some((Pick::ALL, 64_000)));
         assert_eq!(strengthened(|stall| stall.ns > 70_000), Some((Pick::ALL, Stall::MAX_NS)));
         assert_eq!(strengthened(|_| false), None);
