@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::capture::CaptureOrigin;
-use crate::case::{Build, Case, Frame, Need, Program, Site, Stall};
+use crate::case::{Build, Case, Frame, Need, Pick, Program, Site, Stall};
 use crate::device::Device;
 use crate::search::program::RunPlan;
 use crate::verdict::{Evidence, Failure, Rate, Signature, Sought};
@@ -210,8 +210,11 @@ pub enum Reproducer {
     /// Built with nvcc and seen to fail in a fresh process.
     Verified {
         rate: Rate,
-        /// The length of each stall, as retuned on the source build.
+        /// The length of each stall, as retuned for the reproducer.
         stall_ns: Vec<u32>,
+        /// And the CTAs of each, where they were recorded.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        stall_ctas: Vec<Pick>,
         /// The source build never failed, so `repro.cu` loads the rewritten PTX beside it.
         from_ptx: bool,
         /// Of a captured launch: how much of `repro.data` is still the program's own.

@@ -116,6 +116,7 @@ pub fn hang() -> Finding {
     finding.reproducer = Some(Reproducer::Verified {
         rate: rate(20, 20),
         stall_ns: vec![800],
+        stall_ctas: vec![Pick::ALL],
         from_ptx: false,
         program_data_bytes: None,
     });

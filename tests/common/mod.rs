@@ -99,6 +99,21 @@ impl Sandbox {
         self
     }
 
+    /// Gives it a toolkit of its own, whose nvcc makes this shell script of every reproducer.
+    pub fn build_reproducers_as(&self, script: &str) {
+        fs::create_dir_all(self.path("cuda/bin")).unwrap();
+        for name in ["bin/ptxas", "lib"] {
+            symlink(tools::compiler_only().join(name), self.path("cuda").join(name)).unwrap();
+        }
+        self.write("cuda/bin/repro", format!("#!/bin/sh\n{script}\n"));
+        let nvcc =
+            r#"[ "$1" = --version ] && exec "${0%/*}/ptxas" "$1"; install "${0%/*}/repro" repro"#;
+        self.write("cuda/nvcc", format!("#!/bin/sh\n{nvcc}\n"));
+        // A file that this process has written may still be open in another test's child.
+        Ran::of(self.program("install").args(["cuda/nvcc", "cuda/bin/nvcc"])).exits(0);
+        self.set("tools.cuda", json!(self.path("cuda")));
+    }
+
     /// Gives it a toolkit of its own, with this file as NVIDIA's Sanitizer API.
     pub fn install_sanitizer_api(&self, library: &Path) {
         fs::create_dir_all(self.path("cuda/compute-sanitizer")).unwrap();

@@ -147,6 +147,29 @@ fn a_finding_keeps_its_capture_and_runs_elsewhere_only_with_consent() {
 }
 
 #[test]
+fn a_reproducer_that_needs_other_stalls_is_stored_with_those() {
+    // These are the sites of the first two CTAs' rows.
+    const FAILS_IF_CTA_1_ALONE_STALLS: &str = "site() { od -An -tu2 -N2 -j$1 repro.data; }
+        [ $(site 48) = 0 ] && [ $(site 80) != 0 ] && hits=20; echo ${hits:-0} of 20 trials failed";
+    let machine = Machine::new();
+    machine.run(&format!("{CAPTURE} healthy")).exits(0);
+    machine.set_bugs("wrong");
+    machine.build_reproducers_as(FAILS_IF_CTA_1_ALONE_STALLS);
+    let found =
+        Found::in_summary(machine.run("run --json --seed 1 --minutes 0.4 --captures captures"));
+    let finding = found.finding();
+    let (stall, reproducer) =
+        (&finding["minimal"]["case"]["plan"]["stalls"][0], &finding["reproducer"]);
+    assert_eq!(stall["ctas"], json!({ "first": 0, "every": 1 }));
+    assert_eq!(reproducer["stall_ctas"], json!([{ "first": 1, "every": 2 }]), "{reproducer}");
+    let named = format!("//   {} ns for warp 3 of one CTA in 2 from 1", reproducer["stall_ns"][0]);
+    assert!(found.file("repro.cu").contains(&named), "{}", found.file("repro.cu"));
+    let mut by_hand = Command::new("sh");
+    by_hand.args(["-c", FAILS_IF_CTA_1_ALONE_STALLS]).current_dir(&found.folder);
+    Ran::of(&mut by_hand).prints("20 of 20");
+}
+
+#[test]
 fn the_daemon_soaks_the_captures_that_its_config_names() {
     let machine = Machine::new();
     machine.run(&format!("{CAPTURE} healthy")).exits(0);

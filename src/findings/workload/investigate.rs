@@ -3,7 +3,7 @@
 //! 1. Shrink the stalls, conditions, parameters and sizes. A library's wrong result is shrunk twice: with
 //!    its algorithm pinned, which shows the conditions that it needs, and then as `unforced` says.
 //! 2. Confirm the minimal case in place, for a small dump, and read that with cuda-gdb.
-//! 3. Build and run `repro.cu`, with other stall lengths if it must.
+//! 3. Build and run `repro.cu`, with retuned stalls if it must.
 //! 4. Record a hang's last moments, in a traced build.
 //! 5. Measure the workarounds and what matters, and look for the two sides of the race.
 //!

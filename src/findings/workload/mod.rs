@@ -6,6 +6,7 @@ pub mod ledger;
 pub mod replay;
 mod reproduce;
 mod reproduce_capture;
+mod retuning;
 mod shipped;
 pub mod sides;
 mod unforced;

@@ -11,9 +11,10 @@ use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
 use super::reproduce_capture::CaptureReproduction;
+use super::retuning::{Retuned, Retuning};
 use crate::abi::slot::{Burst, Fuses, SlotAddresses};
 use crate::cancel::Cancel;
-use crate::case::{Case, Stall};
+use crate::case::{Case, Pick};
 use crate::finding::{Finding, Reproducer};
 use crate::findings::draft::Draft;
 use crate::findings::reports::without_paths;
@@ -26,8 +27,6 @@ use crate::verdict::Rate;
 
 /// The reproducer ends by itself well within this.
 const RUN_DEADLINE: Duration = Duration::from_secs(30);
-/// Source code schedules differently from rewritten PTX, so other stall lengths are tried in turn.
-const RETUNINGS: [(u32, u32); 4] = [(1, 1), (4, 1), (16, 1), (1, 4)];
 /// The hits after which a reproducer stops, where each is costly.
 pub const COSTLY_HITS: u32 = 3;
 /// A fuse in the reproducer's PTX forces after this, far above any stall.
@@ -111,7 +110,6 @@ struct Reproduction {
 struct Program {
     folder: TempDir,
     source: String,
-    stall_ns: Vec<u32>,
     ptx: Option<String>,
 }
 
@@ -122,13 +120,9 @@ impl Reproduce for Reproduction {
 
     fn verify(&mut self, draft: &Draft, budget: &mut Budget) -> Result<Reproducer> {
         let (source, ptx, status) = match self.search(budget) {
-            Ok((rate, Program { source, stall_ns, ptx, .. })) => {
-                let from_ptx = ptx.is_some();
-                (
-                    Ok(source),
-                    ptx,
-                    Reproducer::Verified { rate, stall_ns, from_ptx, program_data_bytes: None },
-                )
+            Ok(best) => {
+                let status = best.verified(best.program.ptx.is_some(), None);
+                (Ok(best.program.source), best.program.ptx, status)
             }
             Err(error) => {
                 let reason = without_paths(&format!("{error:#}"));
@@ -148,41 +142,21 @@ impl Reproduce for Reproduction {
 }
 
 impl Reproduction {
-    fn search(&mut self, budget: &mut Budget) -> Result<(Rate, Program)> {
-        let case = self.finding.case().clone();
+    fn search(&mut self, budget: &mut Budget) -> Result<Retuned<Program>> {
+        let (mut first, case) = (self.first.take(), self.finding.case().clone());
         let good_enough =
             0.9 * self.finding.minimal.as_ref().map_or(0.0, |minimal| minimal.rate.estimate());
-        let mut best: Option<(Rate, Program)> = None;
-        let (mut tried, mut missed) = (Vec::new(), 0);
-        for (times, over) in RETUNINGS {
-            let retuned =
-                retune(&case, times, over, self.finding.device.timing().shortest_stall_ns);
-            if tried.contains(&retuned.plan) {
-                continue;
-            }
-            let program = self.first.take().unwrap_or_else(|| self.build(&retuned, None));
-            let (rate, program) = match program
-                .and_then(|program| Ok((self.runner.run(program.folder.path(), budget)?, program)))
-            {
-                Err(_) if best.is_some() => break,
-                result => result?,
-            };
-            tried.push(retuned.plan);
-            missed += rate.trials;
-            if rate.estimate() > best.as_ref().map_or(0.0, |(best, _)| best.estimate()) {
-                best = Some((rate, program));
-            }
-            if rate.hits > 0 && (rate.estimate() >= good_enough || budget.every_hit) {
-                break;
-            }
-        }
-        if best.is_none() && !case.plan.stalls.is_empty() && case.plan.closed_kernel().is_none() {
+        let mut retuning = Retuning::search(&self.finding, good_enough, budget, |case, budget| {
+            let program = first.take().unwrap_or_else(|| self.build(case, None))?;
+            Ok((self.runner.run(program.folder.path(), budget)?, program))
+        })?;
+        let is_rewritten = !case.plan.stalls.is_empty() && case.plan.closed_kernel().is_none();
+        if !retuning.has_failed() && is_rewritten {
             let program = self.build(&case, Some(self.fallback(&case)?))?;
             let rate = self.runner.run(program.folder.path(), budget)?;
-            missed += rate.trials;
-            best = (rate.hits > 0).then_some((rate, program));
+            retuning.add(Retuned { case, rate, program });
         }
-        best.with_context(|| format!("it builds, but failed in none of {missed} trials"))
+        retuning.best()
     }
 
     fn fallback(&self, case: &Case) -> Result<(PtxFallback, String)> {
@@ -198,7 +172,7 @@ impl Reproduction {
             marks: 0,
         };
         // A launch that loses its number takes the count of launches so far, which may be all.
-        let alike = case.plan.stalls.iter().all(|stall| stall.launches == crate::case::Pick::ALL);
+        let alike = case.plan.stalls.iter().all(|stall| stall.launches == Pick::ALL);
         let slot: Vec<u32> = (0..=if alike { 0 } else { launches })
             .flat_map(|launch| burst.slot(launch).words())
             .collect();
@@ -239,20 +213,6 @@ impl Reproduction {
             std::fs::write(folder.path().join("repro.ptx"), ptx)?;
         }
         lines.iter().try_for_each(|arguments| self.runner.build(folder.path(), arguments))?;
-        Ok(Program {
-            folder,
-            source,
-            stall_ns: case.plan.stalls.iter().map(|stall| stall.ns).collect(),
-            ptx,
-        })
+        Ok(Program { folder, source, ptx })
     }
-}
-
-fn retune(case: &Case, times: u32, over: u32, shortest_ns: u32) -> Case {
-    let mut case = case.clone();
-    for stall in case.plan.stalls.iter_mut().filter(|_| times != over) {
-        let longest = (Stall::MAX_TOTAL_NS / u64::from(stall.visits.count.max(1))) as u32;
-        stall.ns = (stall.ns.saturating_mul(times) / over).max(shortest_ns).min(longest);
-    }
-    case
 }

@@ -4,13 +4,14 @@ use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use super::reproduce::{FALLBACK_LIMIT, ReproRunner, Reproduce};
+use super::retuning::{Retuned, Retuning};
 use crate::abi::slot::{Burst, Fuses, SlotAddresses};
 use crate::capture::PRIVATE_FILES;
-use crate::case::Pick;
+use crate::case::{Case, Pick};
 use crate::files;
 use crate::finding::{Finding, Reproducer};
 use crate::findings::draft::Draft;
@@ -47,7 +48,6 @@ pub struct CaptureReproduction {
     finding: Finding,
     ready: Arc<ReadyCapture>,
     runner: ReproRunner,
-    slot: Vec<u32>,
     folder: TempDir,
     built: Option<Result<()>>,
 }
@@ -55,42 +55,45 @@ pub struct CaptureReproduction {
 impl CaptureReproduction {
     pub fn new(finding: &Finding, ready: Arc<ReadyCapture>, runner: ReproRunner) -> Result<Self> {
         let (case, folder) = (finding.case(), files::private_temporary_folder()?);
-        let build = ready.build_for(case);
+        fs::copy(&ready.build_for(case).cubin, folder.path().join(MODULE))?;
+        let reproduction =
+            CaptureReproduction { finding: finding.clone(), ready, runner, folder, built: None };
+        reproduction.write_source(case)?;
+        Ok(reproduction)
+    }
+
+    fn slot(&self, case: &Case) -> Result<Vec<u32>> {
         // Each of its trials is one launch.
-        let mut stalls = number_stalls(case, Some(build))?;
+        let mut stalls = number_stalls(case, Some(self.ready.build_for(case)))?;
         stalls.iter_mut().for_each(|stall| stall.launches = Pick::ALL);
         let burst = Burst {
             stalls: &stalls,
             launches: 1,
-            ctas: ready.capture.steps().map(|launch| launch.ctas()).max().unwrap_or(1),
-            fuses: Fuses::in_place(finding.device.timing()).forced_after(FALLBACK_LIMIT),
+            ctas: self.ready.capture.steps().map(|launch| launch.ctas()).max().unwrap_or(1),
+            fuses: Fuses::in_place(self.finding.device.timing()).forced_after(FALLBACK_LIMIT),
             addresses: SlotAddresses::default(),
             marks: 0,
         };
-        let slot = burst.slot(0).words();
+        Ok(burst.slot(0).words())
+    }
+
+    /// It names the stalls only in a comment and reads them with its data, so one build serves all.
+    fn write_source(&self, case: &Case) -> Result<()> {
         let repro = CaptureRepro {
-            finding,
-            capture: &ready.capture,
-            functions: &build.functions,
-            slot_words: slot.len(),
-            tolerance_percent: ready.rule().tolerance_percent(),
+            finding: &self.finding,
+            stalls: &case.plan.stalls,
+            capture: &self.ready.capture,
+            functions: &self.ready.build_for(case).functions,
+            slot_words: self.slot(case)?.len(),
+            tolerance_percent: self.ready.rule().tolerance_percent(),
         };
-        fs::write(folder.path().join("repro.cu"), repro.source()?)?;
-        fs::copy(&build.cubin, folder.path().join(MODULE))?;
-        Ok(CaptureReproduction {
-            finding: finding.clone(),
-            ready,
-            runner,
-            slot,
-            folder,
-            built: None,
-        })
+        Ok(fs::write(self.folder.path().join("repro.cu"), repro.source()?)?)
     }
 
     /// Returns how many bytes of it are the program's.
-    fn write_data(&self, kept: Kept) -> Result<u64> {
+    fn write_data(&self, case: &Case, kept: Kept) -> Result<u64> {
         let mut file = BufWriter::new(File::create(self.folder.path().join(DATA))?);
-        file.write_all(bytemuck::cast_slice(&self.slot))?;
+        file.write_all(bytemuck::cast_slice(&self.slot(case)?))?;
         let mut own_bytes = 0;
         for (blob, pages_past_a_parameter) in self.ready.capture.pages_past_parameters() {
             let page = self.ready.store.blob(blob)?;
@@ -102,24 +105,39 @@ impl CaptureReproduction {
         file.flush().map(|()| own_bytes).map_err(Into::into)
     }
 
-    /// It leaves the data of its last try in the folder.
-    fn search(&self, budget: &mut Budget) -> Result<(Rate, u64)> {
+    fn search(&self, budget: &mut Budget) -> Result<Retuned<Kept>> {
         let good_enough = 0.5 * self.finding.minimal.as_ref().map_or(0.0, |it| it.rate.estimate());
-        let (mut last, mut tried) = (Err(anyhow!("it was not run")), None);
-        for kept in LEAST_FIRST {
-            let own_bytes = self.write_data(kept)?;
-            if tried.replace(own_bytes) != Some(own_bytes) {
-                last = self.runner.run(self.folder.path(), budget).map(|rate| (rate, own_bytes));
-            }
-            if last.as_ref().is_ok_and(|(rate, _)| rate.hits > 0 && rate.estimate() >= good_enough)
-            {
-                break;
+        let run = |case: &Case, budget: &mut Budget| self.least_data(case, good_enough, budget);
+        Retuning::search(&self.finding, good_enough, budget, run)?.best()
+    }
+
+    /// The least with which `case` has `good_enough` a rate, or else all.
+    fn least_data(
+        &self,
+        case: &Case,
+        good_enough: f64,
+        budget: &mut Budget,
+    ) -> Result<(Rate, Kept)> {
+        let is_good = |rate: Rate| rate.hits > 0 && rate.estimate() >= good_enough;
+        let (mut last, mut tried) = (Ok(Rate::default()), None);
+        // One run with all the data rules out most retuned stalls, where each level would take its own.
+        if case != self.finding.case() {
+            self.write_data(case, Kept::All)?;
+            let rate = self.runner.run(self.folder.path(), budget)?;
+            if !is_good(rate) || budget.every_hit {
+                return Ok((rate, Kept::All));
             }
         }
-        let (rate, own_bytes) = last?;
-        (rate.hits > 0)
-            .then_some((rate, own_bytes))
-            .with_context(|| format!("it builds, but failed in none of {} trials", rate.trials))
+        for kept in LEAST_FIRST {
+            let own_bytes = self.write_data(case, kept)?;
+            if tried.replace(own_bytes) != Some(own_bytes) {
+                last = self.runner.run(self.folder.path(), budget);
+            }
+            if let Some(&rate) = last.as_ref().ok().filter(|rate| is_good(**rate)) {
+                return Ok((rate, kept));
+            }
+        }
+        Ok((last?, Kept::All))
     }
 }
 
@@ -145,17 +163,12 @@ impl Reproduce for CaptureReproduction {
     fn verify(&mut self, draft: &Draft, budget: &mut Budget) -> Result<Reproducer> {
         let built = self.built.take().context("it was not built")?;
         let status = match built.and_then(|()| self.search(budget)) {
-            Ok((rate, own_bytes)) => {
-                let stall_ns = self.finding.case().plan.stalls.iter().map(|it| it.ns).collect();
-                Reproducer::Verified {
-                    rate,
-                    stall_ns,
-                    from_ptx: false,
-                    program_data_bytes: Some(own_bytes),
-                }
+            Ok(best) => {
+                self.write_source(&best.case)?;
+                best.verified(false, Some(self.write_data(&best.case, best.program)?))
             }
             Err(error) => {
-                self.write_data(Kept::All)?;
+                self.write_data(self.finding.case(), Kept::All)?;
                 Reproducer::NotVerified { reason: without_paths(&format!("{error:#}")) }
             }
         };

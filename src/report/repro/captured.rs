@@ -10,6 +10,7 @@ use crate::abi::mailbox::{MAILBOX_BYTES, MAILBOX_FORCED, STATE_BYTES};
 use crate::abi::slot::ROWS_AT;
 use crate::abi::table::{NumberedFunction, SITE_BASE, table_symbol};
 use crate::capture::{Capture, PAGE_BYTES, RegionPlace};
+use crate::case::Stall;
 use crate::finding::Finding;
 use crate::verdict::FailureKind;
 use crate::workload::Sources;
@@ -19,6 +20,7 @@ pub const CAPTURE_NVCC_ARGUMENTS: [&str; 6] =
 
 pub struct CaptureRepro<'a> {
     pub finding: &'a Finding,
+    pub stalls: &'a [Stall],
     pub capture: &'a Capture,
     pub functions: &'a [NumberedFunction],
     pub slot_words: usize,
@@ -53,7 +55,7 @@ impl CaptureRepro<'_> {
             "title": finding.title(),
             "arguments": CAPTURE_NVCC_ARGUMENTS.join(" "),
             "gpu": finding.device.name,
-            "stalls": Vec::from_iter(finding.case().plan.stalls.iter().map(ToString::to_string)),
+            "stalls": Vec::from_iter(self.stalls.iter().map(ToString::to_string)),
             "rounding": Sources::default().get("rounding.cuh").map(|it| it.replace("#pragma once\n\n", "")),
             "kind": match finding.signature.kind {
                 FailureKind::Hang => "HANG",
