@@ -146,10 +146,16 @@ impl Reproduction {
         let (mut first, case) = (self.first.take(), self.finding.case().clone());
         let good_enough =
             0.9 * self.finding.minimal.as_ref().map_or(0.0, |minimal| minimal.rate.estimate());
-        let mut retuning = Retuning::search(&self.finding, good_enough, budget, |case, budget| {
-            let program = first.take().unwrap_or_else(|| self.build(case, None))?;
-            Ok((self.runner.run(program.folder.path(), budget)?, program))
-        })?;
+        let mut retuning = Retuning::search(
+            &self.finding,
+            self.recipe.ctas(),
+            good_enough,
+            budget,
+            |case, budget| {
+                let program = first.take().unwrap_or_else(|| self.build(case, None))?;
+                Ok((self.runner.run(program.folder.path(), budget)?, program))
+            },
+        )?;
         let is_rewritten = !case.plan.stalls.is_empty() && case.plan.closed_kernel().is_none();
         if !retuning.has_failed() && is_rewritten {
             let program = self.build(&case, Some(self.fallback(&case)?))?;

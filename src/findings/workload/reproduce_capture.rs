@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
@@ -10,8 +11,8 @@ use tempfile::TempDir;
 use super::reproduce::{FALLBACK_LIMIT, ReproRunner, Reproduce};
 use super::retuning::{Retuned, Retuning};
 use crate::abi::slot::{Burst, Fuses, SlotAddresses};
-use crate::capture::PRIVATE_FILES;
-use crate::case::{Case, Pick};
+use crate::capture::{Blob, PRIVATE_FILES};
+use crate::case::{Case, Pick, Stall};
 use crate::files;
 use crate::finding::{Finding, Reproducer};
 use crate::findings::draft::Draft;
@@ -19,14 +20,14 @@ use crate::findings::reports::without_paths;
 use crate::report::{CAPTURE_NVCC_ARGUMENTS, CaptureRepro};
 use crate::target::Budget;
 use crate::target::worker::{ReadyCapture, number_stalls};
-use crate::verdict::Rate;
+use crate::verdict::{FailureKind, Rate};
 
 const MODULE: &str = PRIVATE_FILES[1];
 const DATA: &str = PRIVATE_FILES[2];
 
 /// What is kept of the program's memory, the least first. Pages of floats that are not kept get
 /// generated ones, and others zeros.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kept {
     Nothing,
     /// Of the pages that hold no floats, those where a parameter points and so many more. An allocator's
@@ -44,10 +45,14 @@ const LEAST_FIRST: [Kept; 5] = [
     Kept::All,
 ];
 
+type Letters = [u8; LEAST_FIRST.len()];
+
 pub struct CaptureReproduction {
     finding: Finding,
     ready: Arc<ReadyCapture>,
     runner: ReproRunner,
+    /// With the letters that each has at the levels of [`LEAST_FIRST`].
+    pages: Vec<(Blob, Letters)>,
     folder: TempDir,
     built: Option<Result<()>>,
 }
@@ -56,10 +61,19 @@ impl CaptureReproduction {
     pub fn new(finding: &Finding, ready: Arc<ReadyCapture>, runner: ReproRunner) -> Result<Self> {
         let (case, folder) = (finding.case(), files::private_temporary_folder()?);
         fs::copy(&ready.build_for(case).cubin, folder.path().join(MODULE))?;
+        let lettered = |(blob, pages_past_a_parameter)| {
+            anyhow::Ok((blob, letters_of(&ready.store.blob(blob)?, pages_past_a_parameter)))
+        };
+        let pages = ready.capture.pages_past_parameters().map(lettered).collect::<Result<_>>()?;
+        let finding = finding.clone();
         let reproduction =
-            CaptureReproduction { finding: finding.clone(), ready, runner, folder, built: None };
+            CaptureReproduction { finding, ready, runner, pages, folder, built: None };
         reproduction.write_source(case)?;
         Ok(reproduction)
+    }
+
+    fn ctas(&self) -> u32 {
+        self.ready.capture.steps().map(|launch| launch.ctas()).max().unwrap_or(1)
     }
 
     fn slot(&self, case: &Case) -> Result<Vec<u32>> {
@@ -69,7 +83,7 @@ impl CaptureReproduction {
         let burst = Burst {
             stalls: &stalls,
             launches: 1,
-            ctas: self.ready.capture.steps().map(|launch| launch.ctas()).max().unwrap_or(1),
+            ctas: self.ctas(),
             fuses: Fuses::in_place(self.finding.device.timing()).forced_after(FALLBACK_LIMIT),
             addresses: SlotAddresses::default(),
             marks: 0,
@@ -95,11 +109,11 @@ impl CaptureReproduction {
         let mut file = BufWriter::new(File::create(self.folder.path().join(DATA))?);
         file.write_all(bytemuck::cast_slice(&self.slot(case)?))?;
         let mut own_bytes = 0;
-        for (blob, pages_past_a_parameter) in self.ready.capture.pages_past_parameters() {
-            let page = self.ready.store.blob(blob)?;
-            let letter = letter_of(&page, pages_past_a_parameter, kept);
-            let content = if letter == b'p' { page.as_slice() } else { &[] };
-            file.write_all(&[&[letter], content].concat())?;
+        let level = LEAST_FIRST.iter().position(|it| *it == kept).context("no such level")?;
+        for &(blob, letters) in &self.pages {
+            let letter = letters[level];
+            let content = if letter == b'p' { self.ready.store.blob(blob)? } else { Vec::new() };
+            file.write_all(&[&[letter], content.as_slice()].concat())?;
             own_bytes += content.len() as u64;
         }
         file.flush().map(|()| own_bytes).map_err(Into::into)
@@ -107,52 +121,79 @@ impl CaptureReproduction {
 
     fn search(&self, budget: &mut Budget) -> Result<Retuned<Kept>> {
         let good_enough = 0.5 * self.finding.minimal.as_ref().map_or(0.0, |it| it.rate.estimate());
-        let run = |case: &Case, budget: &mut Budget| self.least_data(case, good_enough, budget);
-        Retuning::search(&self.finding, good_enough, budget, run)?.best()
+        let levels = self.levels();
+        let run = |case: &Case, budget: &mut Budget| {
+            let with_data = |kept, budget: &mut Budget| {
+                self.write_data(case, kept)?;
+                self.runner.run(self.folder.path(), budget)
+            };
+            let is_retuned = case != self.finding.case();
+            let is_hang = self.finding.signature.kind == FailureKind::Hang;
+            if is_retuned && is_hang && may_outlast_a_fuse(&case.plan.stalls, self.ctas()) {
+                return Ok((Rate::default(), Kept::All));
+            }
+            least_data(&levels, is_retuned, good_enough, budget, with_data)
+        };
+        Retuning::search(&self.finding, self.ctas(), good_enough, budget, run)?.best()
     }
 
-    /// The least with which `case` has `good_enough` a rate, or else all.
-    fn least_data(
-        &self,
-        case: &Case,
-        good_enough: f64,
-        budget: &mut Budget,
-    ) -> Result<(Rate, Kept)> {
-        let is_good = |rate: Rate| rate.hits > 0 && rate.estimate() >= good_enough;
-        let (mut last, mut tried) = (Ok(Rate::default()), None);
-        // One run with all the data rules out most retuned stalls, where each level would take its own.
-        if case != self.finding.case() {
-            self.write_data(case, Kept::All)?;
-            let rate = self.runner.run(self.folder.path(), budget)?;
-            if !is_good(rate) || budget.every_hit {
-                return Ok((rate, Kept::All));
-            }
-        }
-        for kept in LEAST_FIRST {
-            let own_bytes = self.write_data(case, kept)?;
-            if tried.replace(own_bytes) != Some(own_bytes) {
-                last = self.runner.run(self.folder.path(), budget);
-            }
-            if let Some(&rate) = last.as_ref().ok().filter(|rate| is_good(**rate)) {
-                return Ok((rate, kept));
-            }
-        }
-        Ok((last?, Kept::All))
+    /// Those of [`LEAST_FIRST`] whose data differ, of which the last has all.
+    fn levels(&self) -> Vec<Kept> {
+        let is_new = |&level: &usize| {
+            level == 0 || self.pages.iter().any(|(_, letters)| letters[level] != letters[level - 1])
+        };
+        (0..LEAST_FIRST.len()).filter(is_new).map(|level| LEAST_FIRST[level]).collect()
     }
 }
 
-/// As `repro.cu` reads it.
-fn letter_of(page: &[u8], pages_past_a_parameter: u64, kept: Kept) -> u8 {
+/// The first of `levels` that has `good_enough` a rate, or else the last. A retuned case starts with the
+/// last, since that one run rules out most of them.
+fn least_data(
+    levels: &[Kept],
+    is_retuned: bool,
+    good_enough: f64,
+    budget: &mut Budget,
+    mut run: impl FnMut(Kept, &mut Budget) -> Result<Rate>,
+) -> Result<(Rate, Kept)> {
+    let is_costly = budget.every_hit;
+    let is_good = |rate: &Rate| rate.hits > 0 && (is_costly || rate.estimate() >= good_enough);
+    let (&all, smaller) = levels.split_last().context("it has no data")?;
+    let with_all = is_retuned.then(|| run(all, budget)).transpose()?;
+    if with_all.is_none_or(|rate| is_good(&rate) && !is_costly) {
+        for &kept in smaller {
+            if let Some(rate) = run(kept, budget).ok().filter(is_good) {
+                return Ok((rate, kept));
+            }
+        }
+    }
+    Ok((with_all.map_or_else(|| run(all, budget), Ok)?, all))
+}
+
+/// The reproducer takes a wait that was forced for a hang. Where warps take turns, as under a lock, their
+/// stalls add up in one wait, and `nanosleep` may take twice its time. No worker has judged a retuned case.
+fn may_outlast_a_fuse(stalls: &[Stall], ctas: u32) -> bool {
+    let in_turn = |stall: &Stall| {
+        stall.total_ns()
+            * u64::from(stall.warps.count_ones())
+            * stall.ctas.below(ctas).count() as u64
+    };
+    2 * Duration::from_nanos(stalls.iter().map(in_turn).sum()) > FALLBACK_LIMIT / 2
+}
+
+/// As `repro.cu` reads them.
+fn letters_of(page: &[u8], pages_past_a_parameter: u64) -> Letters {
     let words = page.as_chunks::<4>().0.iter().filter(|word| **word != [0; 4]);
     let floats = words.clone().filter(|word| (0x10..=0x58).contains(&(word[3] & 0x7f))).count();
-    match kept {
-        _ if page.iter().all(|&byte| byte == 0) => b'z',
+    let has_floats = floats > 0 && 20 * floats >= 19 * words.count();
+    let is_zeros = page.iter().all(|&byte| byte == 0);
+    LEAST_FIRST.map(|kept| match kept {
+        _ if is_zeros => b'z',
         Kept::All => b'p',
-        _ if floats > 0 && 20 * floats >= 19 * words.count() => b'g',
+        _ if has_floats => b'g',
         Kept::AllButFloats => b'p',
         Kept::NearParameters(pages) if pages_past_a_parameter <= pages => b'p',
         Kept::NearParameters(_) | Kept::Nothing => b'z',
-    }
+    })
 }
 
 impl Reproduce for CaptureReproduction {
@@ -182,11 +223,45 @@ impl Reproduce for CaptureReproduction {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::case::{Site, Visits};
+
+    /// The runs give `hits` of 20 in turn, and are then cut short.
+    fn least(is_retuned: bool, every_hit: bool, hits: &[u32]) -> Option<(u32, Kept)> {
+        let (mut hits, mut budget) = (hits.iter(), Budget { left: 3, every_hit, setting: "" });
+        let levels = [Kept::Nothing, Kept::AllButFloats, Kept::All];
+        let least = least_data(&levels, is_retuned, 0.5, &mut budget, |_, _| {
+            Ok(Rate { hits: *hits.next().context("it was cut short")?, trials: 20 })
+        });
+        assert_eq!(hits.next(), None);
+        least.ok().map(|(rate, kept)| (rate.hits, kept))
+    }
+
+    #[test]
+    fn the_search_for_less_data_loses_no_hit_that_counts() {
+        assert_eq!(least(false, false, &[3, 15]), Some((15, Kept::AllButFloats)));
+        assert_eq!(least(false, false, &[0, 0, 2]), Some((2, Kept::All)));
+        assert_eq!(least(false, false, &[0]), None);
+        assert_eq!(least(false, true, &[1]), Some((1, Kept::Nothing)));
+        assert_eq!(least(true, false, &[2]), Some((2, Kept::All)));
+        assert_eq!(least(true, false, &[12, 20]), Some((20, Kept::Nothing)));
+        assert_eq!(least(true, false, &[12, 0]), Some((12, Kept::All)));
+        assert_eq!(least(true, true, &[1]), Some((1, Kept::All)));
+    }
+
+    #[test]
+    fn stalls_that_could_add_up_to_a_forced_wait_are_known() {
+        let (site, visits) = (Site::example("st", 1, "").into(), Visits { skip: 0, count: 1 });
+        let all =
+            Stall { site, launches: Pick::ALL, ctas: Pick::ALL, warps: 4, visits, ns: 40_000 };
+        let outlasts = |stall, ctas| may_outlast_a_fuse(&[stall], ctas);
+        assert!(!outlasts(all.clone(), 132) && outlasts(all.clone(), 500));
+        assert!(!outlasts(Stall { ctas: Pick::ODD, ..all.clone() }, 500));
+        assert!(outlasts(Stall { warps: 0xf, ..all }, 132));
+    }
 
     #[test]
     fn floats_are_replaced_first_and_indexes_last() {
-        let letters =
-            |words: &[u32]| LEAST_FIRST.map(|kept| letter_of(bytemuck::cast_slice(words), 5, kept));
+        let letters = |words: &[u32]| letters_of(bytemuck::cast_slice(words), 5);
         assert_eq!(&letters(&[0.0, 0.003, -81.5].map(f32::to_bits)), b"ggggp");
         assert_eq!(&letters(&[17, 0, 90_000]), b"zzppp");
         assert_eq!(&letters(&[0x3c20_0000, 0x7f12, 0x3c40_0000, 0x7f12]), b"zzppp");

@@ -45,12 +45,13 @@ impl<P> Retuning<P> {
     /// costly ends it too. An error counts only if nothing has failed yet.
     pub fn search(
         finding: &Finding,
+        ctas: u32,
         good_enough: f64,
         budget: &mut Budget,
         mut run: impl FnMut(&Case, &mut Budget) -> Result<(Rate, P)>,
     ) -> Result<Retuning<P>> {
         let mut retuning = Retuning { best: None, trials: 0 };
-        for case in retuned(finding.case(), finding.device.timing().shortest_stall_ns) {
+        for case in retuned(finding.case(), ctas, finding.device.timing().shortest_stall_ns) {
             let (rate, program) = match run(&case, budget) {
                 Err(_) if retuning.has_failed() => break,
                 result => result?,
@@ -81,7 +82,7 @@ impl<P> Retuning<P> {
 }
 
 /// `case` comes first, and none comes twice.
-fn retuned(case: &Case, shortest_ns: u32) -> Vec<Case> {
+fn retuned(case: &Case, ctas: u32, shortest_ns: u32) -> Vec<Case> {
     let with = |(times, over): (u32, u32), half: Option<Pick>| {
         let mut case = case.clone();
         for stall in case.plan.stalls.iter_mut().filter(|_| times != over) {
@@ -92,7 +93,7 @@ fn retuned(case: &Case, shortest_ns: u32) -> Vec<Case> {
         case
     };
     let is_in_all = case.plan.stalls.iter().all(|stall| stall.ctas == Pick::ALL);
-    let halves = [Pick::ODD, Pick::EVEN].into_iter().filter(|_| is_in_all);
+    let halves = [Pick::ODD, Pick::EVEN].into_iter().filter(|_| is_in_all && ctas > 1);
     let lengths = LENGTHS.into_iter().map(|length| with(length, None));
     let mut cases = Vec::new();
     for case in lengths.chain(halves.map(|half| with(LENGTH_IN_HALF, Some(half)))) {
@@ -127,7 +128,7 @@ mod tests {
         hits: fn(Tried) -> Option<u32>,
     ) -> (Vec<Tried>, Result<Tried, String>) {
         let mut tried = Vec::new();
-        let retuning = Retuning::search(finding, 0.5, &mut budget, |case, _| {
+        let retuning = Retuning::search(finding, 8, 0.5, &mut budget, |case, _| {
             let stall = (case.plan.stalls[0].ctas, case.plan.stalls[0].ns);
             tried.push(stall);
             let hits = hits(stall).ok_or_else(|| anyhow::anyhow!("it was cut short"))?;
@@ -170,8 +171,9 @@ mod tests {
     }
 
     #[test]
-    fn a_case_with_no_stall_is_tried_once() {
+    fn no_case_is_tried_twice_and_one_cta_is_not_halved() {
         let case = Case::plain("gemm", Default::default());
-        assert_eq!(retuned(&case, 100), [case]);
+        assert_eq!(retuned(&case, 8, 100), [case]);
+        assert_eq!(retuned(finding_with(Pick::ALL).case(), 1, 100).len(), LENGTHS.len());
     }
 }
