@@ -27,7 +27,8 @@ pub use paste::{line_to_paste, slowed_by_line};
 pub use render::one_line;
 pub use repro::captured::{CAPTURE_NVCC_ARGUMENTS, CaptureRepro};
 pub use repro::{
-    PtxFallback, Repro, nvcc_arguments, nvcc_arguments_for_calls, parse_hits, reproducer,
+    PtxFallback, Repro, lost_contexts, nvcc_arguments, nvcc_arguments_for_calls, parse_hits,
+    reproducer,
 };
 pub use served::Served;
 pub use trace::{pressure_page, timeline_svg};

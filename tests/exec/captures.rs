@@ -170,6 +170,21 @@ fn a_reproducer_that_needs_other_stalls_is_stored_with_those() {
 }
 
 #[test]
+fn a_reproducer_that_faults_in_place_of_its_failure_keeps_to_the_budget() {
+    let machine = Machine::new();
+    machine.run(&format!("{CAPTURE} healthy")).exits(0);
+    machine.set_bugs("wrong");
+    let runs = machine.path("reproducer-runs");
+    machine.build_reproducers_as(&format!(
+        "echo >> {runs:?}; echo the GPU faulted with error 700; echo 0 of 1 trials failed"
+    ));
+    let hunt = "run --json --seed 1 --minutes 0.4 --max-faults 3 --captures captures";
+    let reproducer = &Found::in_summary(machine.run(hunt)).finding()["reproducer"];
+    assert!(reproducer.to_string().contains("`--max-faults` allowed no more"), "{reproducer}");
+    assert_eq!(fs::read_to_string(runs).unwrap().lines().count(), 3);
+}
+
+#[test]
 fn the_daemon_soaks_the_captures_that_its_config_names() {
     let machine = Machine::new();
     machine.run(&format!("{CAPTURE} healthy")).exits(0);

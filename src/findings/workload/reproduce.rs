@@ -1,6 +1,7 @@
 //! Writes a finding's `repro.cu`, builds it with nvcc, and runs it in a fresh process. Only one
 //! that was seen to fail there is called verified.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
@@ -42,13 +43,16 @@ pub trait Reproduce: Send {
 
 pub fn reproduction_of(finding: &Finding, executor: &Executor) -> Result<Box<dyn Reproduce>> {
     let recipe = executor.recipe(finding.case())?;
+    let capture = executor.capture_of(finding.case())?;
     let runner = ReproRunner {
+        costly_hits: if capture.is_some() { 1 } else { COSTLY_HITS },
+        has_lost_a_context: Cell::new(false),
         compiler: executor.compiler.clone(),
         cublaslt: executor.cublaslt.clone().ok().filter(|_| recipe.calls_a_library()),
         gpu: executor.gpu.uuid.clone(),
         cancel: executor.session.cancel.clone(),
     };
-    Ok(match executor.capture_of(finding.case())? {
+    Ok(match capture {
         Some(ready) => Box::new(CaptureReproduction::new(finding, ready.clone(), runner)?),
         None => Box::new(Reproduction { finding: finding.clone(), recipe, runner, first: None }),
     })
@@ -56,6 +60,9 @@ pub fn reproduction_of(finding: &Finding, executor: &Executor) -> Result<Box<dyn
 
 /// Builds and runs the `repro.cu` of a folder.
 pub struct ReproRunner {
+    /// The most that one run can have.
+    costly_hits: u32,
+    has_lost_a_context: Cell<bool>,
     compiler: Arc<Compiler>,
     cublaslt: Option<Tool>,
     gpu: String,
@@ -70,10 +77,13 @@ impl ReproRunner {
     }
 
     pub fn run(&self, folder: &Path, budget: &mut Budget) -> Result<Rate> {
-        if budget.every_hit && budget.left < COSTLY_HITS {
+        let may_cost =
+            if budget.every_hit { self.costly_hits } else { self.has_lost_a_context.get().into() };
+        if budget.left < may_cost {
             bail!(
-                "it builds, but `{}` allowed no more failures, so it was not run",
-                budget.setting
+                "it builds, but `{}` allowed no more failures, so it was not run{}",
+                budget.setting,
+                if self.has_lost_a_context.get() { " again" } else { "" }
             );
         }
         let mut command = Command::new(folder.join("repro"));
@@ -84,6 +94,10 @@ impl ReproRunner {
         }
         command.envs(self.compiler.toolkit.sanitizer_api().map(|path| ("SANITIZER_API", path)));
         let ran = run_bounded(command, RUN_DEADLINE, &|| self.cancel.is_due())?;
+        // Other stalls or other data can fault a kernel whose finding is no fault.
+        let lost = report::lost_contexts(&ran.stdout);
+        budget.spend(lost);
+        self.has_lost_a_context.update(|has| has || lost > 0);
         let Some(rate) =
             ran.status.and(report::parse_hits(&ran.stdout)).filter(|rate| rate.trials > 0)
         else {
@@ -94,7 +108,7 @@ impl ReproRunner {
                 ))
             );
         };
-        budget.spend(if budget.every_hit { rate.hits } else { 0 });
+        budget.spend(if budget.every_hit { rate.hits.saturating_sub(lost) } else { 0 });
         Ok(rate)
     }
 }

@@ -127,12 +127,12 @@ impl CaptureReproduction {
                 self.write_data(case, kept)?;
                 self.runner.run(self.folder.path(), budget)
             };
-            let is_retuned = case != self.finding.case();
+            let (minimal, stalls) = (self.finding.case(), &case.plan.stalls);
             let is_hang = self.finding.signature.kind == FailureKind::Hang;
-            if is_retuned && is_hang && may_outlast_a_fuse(&case.plan.stalls, self.ctas()) {
+            if is_hang && may_outlast_a_fuse(stalls, &minimal.plan.stalls, self.ctas()) {
                 return Ok((Rate::default(), Kept::All));
             }
-            least_data(&levels, is_retuned, good_enough, budget, with_data)
+            least_data(&levels, case != minimal, good_enough, budget, with_data)
         };
         Retuning::search(&self.finding, self.ctas(), good_enough, budget, run)?.best()
     }
@@ -147,7 +147,8 @@ impl CaptureReproduction {
 }
 
 /// The first of `levels` that has `good_enough` a rate, or else the last. A retuned case starts with the
-/// last, since that one run rules out most of them.
+/// last, since that one run rules out most of them. A few hits with less data do not count, since zeros in
+/// place of indexes can make a race that the program does not have.
 fn least_data(
     levels: &[Kept],
     is_retuned: bool,
@@ -161,6 +162,10 @@ fn least_data(
     let with_all = is_retuned.then(|| run(all, budget)).transpose()?;
     if with_all.is_none_or(|rate| is_good(&rate) && !is_costly) {
         for &kept in smaller {
+            // Less data can fault the kernel, and the run with all of it may need the last fault.
+            if budget.left <= 1 {
+                break;
+            }
             if let Some(rate) = run(kept, budget).ok().filter(is_good) {
                 return Ok((rate, kept));
             }
@@ -170,14 +175,16 @@ fn least_data(
 }
 
 /// The reproducer takes a wait that was forced for a hang. Where warps take turns, as under a lock, their
-/// stalls add up in one wait, and `nanosleep` may take twice its time. No worker has judged a retuned case.
-fn may_outlast_a_fuse(stalls: &[Stall], ctas: u32) -> bool {
+/// stalls add up in one wait, and `nanosleep` may take twice its time. A worker has judged only the
+/// `minimal` stalls.
+fn may_outlast_a_fuse(stalls: &[Stall], minimal: &[Stall], ctas: u32) -> bool {
     let in_turn = |stall: &Stall| {
         stall.total_ns()
             * u64::from(stall.warps.count_ones())
             * stall.ctas.below(ctas).count() as u64
     };
-    2 * Duration::from_nanos(stalls.iter().map(in_turn).sum()) > FALLBACK_LIMIT / 2
+    let longest = |stalls: &[Stall]| 2 * Duration::from_nanos(stalls.iter().map(in_turn).sum());
+    longest(stalls) > longest(minimal).max(FALLBACK_LIMIT / 2)
 }
 
 /// As `repro.cu` reads them.
@@ -240,6 +247,7 @@ mod tests {
     fn the_search_for_less_data_loses_no_hit_that_counts() {
         assert_eq!(least(false, false, &[3, 15]), Some((15, Kept::AllButFloats)));
         assert_eq!(least(false, false, &[0, 0, 2]), Some((2, Kept::All)));
+        assert_eq!(least(false, false, &[9, 9, 0]), Some((0, Kept::All)));
         assert_eq!(least(false, false, &[0]), None);
         assert_eq!(least(false, true, &[1]), Some((1, Kept::Nothing)));
         assert_eq!(least(true, false, &[2]), Some((2, Kept::All)));
@@ -249,14 +257,29 @@ mod tests {
     }
 
     #[test]
+    fn data_that_fault_the_kernel_leave_a_fault_for_the_programs_own() {
+        let mut budget = Budget { left: 3, every_hit: true, setting: "" };
+        let least = least_data(&LEAST_FIRST, false, 0.5, &mut budget, |kept, budget| {
+            assert!(budget.left > 0);
+            budget.spend(1);
+            (kept == Kept::All).then_some(Rate { hits: 1, trials: 1 }).context("its control faults")
+        });
+        assert_eq!(least.unwrap().1, Kept::All);
+    }
+
+    #[test]
     fn stalls_that_could_add_up_to_a_forced_wait_are_known() {
         let (site, visits) = (Site::example("st", 1, "").into(), Visits { skip: 0, count: 1 });
         let all =
             Stall { site, launches: Pick::ALL, ctas: Pick::ALL, warps: 4, visits, ns: 40_000 };
-        let outlasts = |stall, ctas| may_outlast_a_fuse(&[stall], ctas);
+        let outlasts = |stall, ctas| may_outlast_a_fuse(&[stall], &[], ctas);
         assert!(!outlasts(all.clone(), 132) && outlasts(all.clone(), 500));
         assert!(!outlasts(Stall { ctas: Pick::ODD, ..all.clone() }, 500));
-        assert!(outlasts(Stall { warps: 0xf, ..all }, 132));
+        assert!(outlasts(Stall { warps: 0xf, ..all.clone() }, 132));
+        let outlasts_minimal = |ns| {
+            may_outlast_a_fuse(&[Stall { ns, ..all.clone() }], std::slice::from_ref(&all), 4096)
+        };
+        assert_eq!([10_000, 40_000, 80_000].map(outlasts_minimal), [false, false, true]);
     }
 
     #[test]

@@ -81,7 +81,7 @@ impl<P> Retuning<P> {
     }
 }
 
-/// `case` comes first, and none comes twice.
+/// `case` comes first, and none comes twice. `ctas` is 0 for a library, which chooses its own grid.
 fn retuned(case: &Case, ctas: u32, shortest_ns: u32) -> Vec<Case> {
     let with = |(times, over): (u32, u32), half: Option<Pick>| {
         let mut case = case.clone();
@@ -93,7 +93,7 @@ fn retuned(case: &Case, ctas: u32, shortest_ns: u32) -> Vec<Case> {
         case
     };
     let is_in_all = case.plan.stalls.iter().all(|stall| stall.ctas == Pick::ALL);
-    let halves = [Pick::ODD, Pick::EVEN].into_iter().filter(|_| is_in_all && ctas > 1);
+    let halves = [Pick::ODD, Pick::EVEN].into_iter().filter(|_| is_in_all && ctas != 1);
     let lengths = LENGTHS.into_iter().map(|length| with(length, None));
     let mut cases = Vec::new();
     for case in lengths.chain(halves.map(|half| with(LENGTH_IN_HALF, Some(half)))) {
@@ -171,9 +171,10 @@ mod tests {
     }
 
     #[test]
-    fn no_case_is_tried_twice_and_one_cta_is_not_halved() {
+    fn no_case_is_tried_twice_and_only_a_grid_of_one_cta_is_not_halved() {
         let case = Case::plain("gemm", Default::default());
         assert_eq!(retuned(&case, 8, 100), [case]);
         assert_eq!(retuned(finding_with(Pick::ALL).case(), 1, 100).len(), LENGTHS.len());
+        assert_eq!(retuned(finding_with(Pick::ALL).case(), 0, 100).len(), LENGTHS.len() + 2);
     }
 }

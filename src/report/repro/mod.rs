@@ -93,6 +93,12 @@ pub fn parse_hits(stdout: &str) -> Option<Rate> {
     (rate.hits <= rate.trials).then_some(rate)
 }
 
+/// The trials of a reproducer's run that ended in a device exception or a killed process, hits or not.
+pub fn lost_contexts(stdout: &str) -> u32 {
+    let endings = ["the GPU faulted", "the GPU hung", "stopped at line"];
+    stdout.lines().filter(|line| endings.iter().any(|ending| line.contains(ending))).count() as u32
+}
+
 /// The text of `repro.cu`.
 pub fn reproducer(repro: &Repro) -> anyhow::Result<String> {
     let Repro { case, recipe, device, .. } = *repro;

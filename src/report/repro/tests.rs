@@ -149,6 +149,8 @@ impl Program {
         let ran = self.run(&["5"], &[("FAKE", failure), ("FAKE_FROM", &from.to_string())]);
         let result = (parse_hits(&ran.stdout), ran.status.unwrap().code());
         assert_eq!(result, (Some(Rate { hits, trials }), Some(exit)), "{}", ran.stdout);
+        let lost = if matches!(failure, "fault" | "hang") { hits.max(1) } else { 0 };
+        assert_eq!(lost_contexts(&ran.stdout), lost, "{}", ran.stdout);
         ran.stdout
     }
 }
