@@ -159,11 +159,12 @@ fn least_data(
     let is_costly = budget.every_hit;
     let is_good = |rate: &Rate| rate.hits > 0 && (is_costly || rate.estimate() >= good_enough);
     let (&all, smaller) = levels.split_last().context("it has no data")?;
-    let with_all = is_retuned.then(|| run(all, budget)).transpose()?;
+    // Less data can fault the kernel, so the last fault of the budget is kept for the run with all of it.
+    let is_last_fault = |budget: &Budget| budget.left <= 1;
+    let with_all = (is_retuned || is_last_fault(budget)).then(|| run(all, budget)).transpose()?;
     if with_all.is_none_or(|rate| is_good(&rate) && !is_costly) {
         for &kept in smaller {
-            // Less data can fault the kernel, and the run with all of it may need the last fault.
-            if budget.left <= 1 {
+            if with_all.is_none() && is_last_fault(budget) {
                 break;
             }
             if let Some(rate) = run(kept, budget).ok().filter(is_good) {
@@ -265,6 +266,11 @@ mod tests {
             (kept == Kept::All).then_some(Rate { hits: 1, trials: 1 }).context("its control faults")
         });
         assert_eq!(least.unwrap().1, Kept::All);
+
+        let mut last_fault = Budget { left: 1, every_hit: false, setting: "" };
+        let always = |_, _: &mut Budget| Ok(Rate { hits: 20, trials: 20 });
+        let least = least_data(&LEAST_FIRST, false, 0.5, &mut last_fault, always);
+        assert_eq!(least.unwrap().1, Kept::Nothing);
     }
 
     #[test]

@@ -95,8 +95,11 @@ pub fn parse_hits(stdout: &str) -> Option<Rate> {
 
 /// The trials of a reproducer's run that ended in a device exception or a killed process, hits or not.
 pub fn lost_contexts(stdout: &str) -> u32 {
-    let endings = ["the GPU faulted", "the GPU hung", "stopped at line"];
-    stdout.lines().filter(|line| endings.iter().any(|ending| line.contains(ending))).count() as u32
+    let is_lost = |line: &&str| {
+        let is_cuda_error = line.starts_with("stopped at line") && line.contains("cudaError");
+        is_cuda_error || line.contains("the GPU faulted") || line.contains("the GPU hung")
+    };
+    stdout.lines().filter(is_lost).count() as u32
 }
 
 /// The text of `repro.cu`.

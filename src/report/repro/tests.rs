@@ -442,6 +442,11 @@ fn the_default_run_misses_once_in_a_hundred_at_most() {
 }
 
 #[test]
+fn a_stop_for_the_reproducers_own_reasons_loses_no_context() {
+    assert_eq!(lost_contexts("stopped at line 90: out of time\n0 of 4 trials failed\n"), 0);
+}
+
+#[test]
 fn only_the_last_line_is_a_result() {
     assert_eq!(parse_hits("x\r\n3 of 20 trials failed\r\n"), Some(Rate { hits: 3, trials: 20 }));
     assert_eq!(
