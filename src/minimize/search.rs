@@ -38,7 +38,7 @@ pub struct CaseShrinker<'a> {
     /// The conditions whose removal gave no hit in enough trials.
     pub proven: BTreeSet<Need>,
     /// The stages whose rough result lost some of the rate.
-    pub redone_stages: u32,
+    pub weakening_stages: u32,
     /// The sizes below which the rate fades and does not end. More tries would only find luck.
     pub fading: BTreeSet<&'static str>,
     /// Candidates get the rough test, because the stage's result will get the strict one.
@@ -61,7 +61,7 @@ impl<'a> CaseShrinker<'a> {
             reference: Rate::default(),
             checkpoints: Vec::new(),
             proven: BTreeSet::new(),
-            redone_stages: 0,
+            weakening_stages: 0,
             fading: BTreeSet::new(),
             tentative: false,
             rejected: Vec::new(),
@@ -152,7 +152,7 @@ impl<'a> CaseShrinker<'a> {
     }
 
     /// Runs a step with the rough test and puts only its result to the strict one. If that fails,
-    /// the step is done again, strictly throughout.
+    /// even with twice the burst, the step is done again, strictly throughout.
     pub fn stage(&mut self, step: impl Fn(&mut Self) -> Result<(), Halt>) -> Result<(), Halt> {
         if self.hits_are_costly() {
             return step(self);
@@ -166,10 +166,16 @@ impl<'a> CaseShrinker<'a> {
         if after.case == before.case {
             return Ok(());
         }
-        if !self.take(after.case)? {
-            self.recheck_reference()?;
-            step(self)?;
-            self.redone_stages += 1;
+        if !self.take(after.case.clone())? {
+            self.weakening_stages += 1;
+            // At the edge of a rate each strict test is a slow toss of a coin, and a redo has many.
+            let may_lengthen =
+                self.is_reliable() && after.case.conditions.burst == before.case.conditions.burst;
+            let longer = lengthened(&after.case, 2, self.trials.oracle).filter(|_| may_lengthen);
+            if !self.take_first(longer)? {
+                self.recheck_reference()?;
+                step(self)?;
+            }
         }
         self.checkpoints.push(before.case);
         Ok(())

@@ -95,11 +95,11 @@ impl CaseShrinker<'_> {
             if self.fading.contains(name) {
                 continue;
             }
-            let redone = self.redone_stages;
+            let weakening = self.weakening_stages;
             self.stage(|search| {
                 search.descend(min, size, |case, size| with_param(case, name, size))
             })?;
-            if self.redone_stages > redone && self.is_reliable() {
+            if self.weakening_stages > weakening && self.is_reliable() {
                 self.fading.insert(name);
                 // The case now stands at the edge of its rate, where every test is a slow toss of a coin.
                 let longer = lengthened(&self.best.case, 2, self.trials.oracle);

@@ -109,6 +109,38 @@ fn a_race_between_ctas_keeps_some_of_them_free() {
     }
 }
 
+/// CTAs pair up as they start, so a stalled one is the late side in only `k` launches of 100.
+fn paired_at_random(case: &Case) -> Vec<Chance> {
+    stalled(case, |stall, _| {
+        let is_there = at_line(stall, 7) && stall.warps & 1 != 0 && stall.visits.skip == 0;
+        let is_long_enough = (f64::from(stall.ns) / 8000.0 - 0.75).clamp(0.0, 1.0);
+        let peer_is_free = match stall.ctas.every {
+            0 => 1.0,
+            1 => 0.002,
+            every => 1.0 - 1.0 / f64::from(every),
+        };
+        only_if(is_there, f64::from(size(case, "k")) / 100.0 * is_long_enough * peer_is_free)
+    })
+}
+
+#[test]
+fn a_burst_at_the_edge_of_its_rate_does_not_drag_the_search_out() {
+    for seed in 0..300_u64 {
+        let mut case = messy_case(seed, 512);
+        case.conditions = Conditions { burst: 16, ..Conditions::default() };
+        case.params = case.params.with("k", [20_u32, 40, 60][seed as usize % 3]);
+        let stall = &mut case.plan.stalls[seed as usize * 37 % 512];
+        (stall.site, stall.warps, stall.ns) = (Arc::new(site(7)), 0xf, 12_800 << (seed % 2));
+        stall.visits = Visits { skip: 0, count: 2 };
+        let mut fake = Fake::new(seed, Tells::LaunchAndCta, paired_at_random);
+        let Shrunk { case, .. } = shrink(&fake.observe(case), &[], CHEAP, &mut fake);
+        assert_eq!(only_stall(&case).warps, 1);
+        assert!(fake.true_rate(&case) >= 0.96, "{case:?}");
+        // A hang's hit waits for its fuse, so the hits make up the time.
+        assert!(fake.failures < 2200, "{}", fake.failures);
+    }
+}
+
 #[test]
 fn a_bug_that_needs_two_stalls_keeps_both() {
     let pair = |case: &Case| {
