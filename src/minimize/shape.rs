@@ -95,7 +95,7 @@ impl CaseShrinker<'_> {
             if self.fading.contains(name) {
                 continue;
             }
-            let weakening = self.weakening_stages;
+            let (weakening, burst) = (self.weakening_stages, self.best.case.conditions.burst);
             self.stage(|search| {
                 search.descend(min, size, |case, size| with_param(case, name, size))
             })?;
@@ -103,7 +103,9 @@ impl CaseShrinker<'_> {
                 self.fading.insert(name);
                 // The case now stands at the edge of its rate, where every test is a slow toss of a coin.
                 let longer = lengthened(&self.best.case, 2, self.trials.oracle);
-                self.take_first(longer.or_else(|| grown(&self.best.case, name, 0, size)))?;
+                let is_lengthened = self.best.case.conditions.burst > burst;
+                let larger = grown(&self.best.case, name, 0, size).filter(|_| !is_lengthened);
+                self.take_first(longer.or(larger))?;
             }
         }
         Ok(())

@@ -241,6 +241,26 @@ fn a_high_rate_is_not_traded_for_a_low_one() {
 }
 
 #[test]
+fn a_size_that_the_longest_burst_has_bought_does_not_grow_back() {
+    let fading = |case: &Case| {
+        Chance::each_launch(match size(case, "m") {
+            ..64 => 0.0,
+            64..96 => 0.006,
+            _ => 0.014,
+        })
+    };
+    let setup = |seed| {
+        let mut case = Case::plain("fake", messy_case(seed, 0).params.with("m", 96_u32));
+        case.conditions.burst = Conditions::MAX_BURST / 2;
+        (Fake::new(seed, Tells::Launch, fading), case)
+    };
+    let results = shrink_all(40, CHEAP, setup);
+    assert!(results.iter().all(|(shrunk, fake)| fake.true_rate(&shrunk.case) >= 0.95));
+    let grown = results.iter().filter(|(shrunk, _)| size(&shrunk.case, "m") == 96).count();
+    assert!(grown <= results.len() / 5, "{grown}");
+}
+
+#[test]
 fn it_never_slides_to_a_nearby_bug() {
     let setup = |seed| {
         let bug = |case: &Case| Chance::each_launch(only_if(size(case, "k") >= 100, 0.5));
