@@ -137,10 +137,8 @@ fn results_of_a_command() {
         facts.add_result(&format!("exec-{steps}"), machine.exec("--json --runs 2", steps));
     }
     // Only a line that has been built is given, so it takes another hunt to show one.
-    facts.add_result(
-        "exec-hangs",
-        Machine::new().with_all_tools().hunt_in_its_own_build("corrupts", "exit 1"),
-    );
+    let built = Machine::new().with_all_tools().hunt_in_its_own_build("corrupts", "exit 1").json();
+    facts.add_fields("exec-hangs.findings[].to_paste", &built["findings"][0]["to_paste"]);
     facts.add_result("replay", machine.run("--json replay hangs --trials 1"));
     facts.add_result("exec-false", machine.run("--json exec --runs 1 -- false"));
     facts.hold("command.txt");
