@@ -1,6 +1,6 @@
 // What the worker runs around a burst: it fills inputs, predicts and compares outputs, and loads the
 // GPU from the side. None of it is shared with a kernel under test, and none of it is rewritten.
-// The structs are mirrored in src/worker/harness.rs, exact.rs, controlled.rs and captured.rs.
+// The structs are mirrored in src/worker/harness.rs, exact.rs, controlled.rs and mapped_capture.rs.
 #include "inputs.cuh"
 #include "rounding.cuh"
 

@@ -98,11 +98,14 @@ fn braces(token: Option<&TokenTree>) -> Option<TokenStream> {
     }
 }
 
-/// The top-level module that a path leads to, if it is written in `module` within so many inline ones.
-fn imported<'a>(module: &str, path: &'a str, depth: usize) -> Option<&'a str> {
-    let up_to_root = "super::".repeat(module.split('/').count() + depth);
-    let from_root = path.strip_prefix("crate::").or(path.strip_prefix(&up_to_root))?;
-    from_root.split("::").next()
+/// Where a path leads from the crate's root, if it is written in `module` within so many inline ones.
+fn from_root<'a>(module: &'a str, path: &'a str, depth: usize) -> Option<Vec<&'a str>> {
+    if let Some(rest) = path.strip_prefix("crate::") {
+        return Some(rest.split("::").collect());
+    }
+    let ups = path.split("::").take_while(|&part| part == "super").count();
+    let kept = module.split('/').count().checked_sub(ups.checked_sub(depth)?)?;
+    (ups > depth).then(|| module.split('/').take(kept).chain(path.split("::").skip(ups)).collect())
 }
 
 /// The paths that `module`, such as `verdict/rate`, must not use.
@@ -110,7 +113,7 @@ fn breaches(module: &str, mentions: &Mentions) -> Vec<String> {
     let top = module.split('/').next().unwrap();
     let layer = layer_of(top).unwrap_or_else(|| panic!("give {top} a layer in tests/layers.rs"));
     let breaks = |path: &str, depth: usize| {
-        let imported = imported(module, path, depth).and_then(layer_of);
+        let imported = from_root(module, path, depth).and_then(|path| layer_of(path.first()?));
         let impure = IMPURE.split(' ').any(|start| {
             let rest = path.strip_prefix(start);
             rest.is_some_and(|rest| {
@@ -140,14 +143,22 @@ fn all_modules() -> Vec<(String, Mentions)> {
     all
 }
 
-/// The sets of top-level modules that import each other, directly or not.
-fn cycles(modules: &[(String, Mentions)]) -> Vec<Vec<&str>> {
-    let imports = modules.iter().flat_map(|(module, mentions)| {
-        let each = mentions.paths.iter().filter_map(|(path, depth)| imported(module, path, *depth));
-        each.map(|other| (module.split('/').next().unwrap(), other))
-    });
-    let sets = tarjan_scc(&DiGraphMap::<_, ()>::from_edges(imports));
-    sets.into_iter().filter(|set| set.len() > 1).collect()
+/// The two modules of one parent that an import leads from and to.
+fn siblings(module: &str, path: &str, depth: usize) -> Option<[String; 2]> {
+    let from = Vec::from_iter(module.split('/'));
+    let to = from_root(module, path, depth)?;
+    let parted_at = from.iter().zip(&to).position(|(from, to)| from != to)?;
+    Some([from, to].map(|path| path[..=parted_at].join("/")))
+}
+
+/// The sets of modules of one parent that import each other, directly or not.
+fn cycles(modules: &[(String, Mentions)]) -> Vec<Vec<String>> {
+    let imports = Vec::from_iter(modules.iter().flat_map(|(module, mentions)| {
+        mentions.paths.iter().filter_map(|(path, depth)| siblings(module, path, *depth))
+    }));
+    let graph = DiGraphMap::<_, ()>::from_edges(imports.iter().map(|[from, to]| (&**from, &**to)));
+    let sets = tarjan_scc(&graph).into_iter().filter(|set| set.len() > 1);
+    sets.map(|set| set.into_iter().map(String::from).collect()).collect()
 }
 
 #[test]
@@ -167,6 +178,9 @@ fn no_modules_import_each_other() {
     ];
     let ring = ring.map(|(name, source)| (name.into(), Mentions::of(source)));
     assert!(matches!(&cycles(&ring)[..], [set] if set.len() == 3));
+    let within = [("a/b/inner", "use crate::a::c::X;"), ("a/c", "use super::{b, Y};")];
+    let within = within.map(|(name, source)| (name.into(), Mentions::of(source)));
+    assert!(matches!(&cycles(&within)[..], [set] if set.contains(&"a/b".into())));
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //! So its mailbox must lie at one of a few addresses, its marks are whole words, and a stall is as long
 //! as the power of two below it. `nanosleep` rounds in that way too.
 
-use super::mailbox::{FIRED_INDEXES, MAILBOX_BYTES, STATE_BYTES, STATE_VISITS};
+use super::mailbox::{FIRED_INDEXES, MAILBOX_BYTES, PATCHED_MARK_BYTES, STATE_BYTES, STATE_VISITS};
 use super::slot::{PLANS, RING_BYTES};
 
 /// Bits of a register.
@@ -42,10 +42,8 @@ pub const LONGEST_NS: u32 = 1 << 17;
 /// Far from where Linux, CUDA and the sanitizers put anything. A kernel whose mailbox is elsewhere is not stalled.
 pub const MAILBOXES_AT: u64 = 0x3d5d_0000_0000;
 pub const MAILBOX_STRIDE: u64 = 1 << 16;
-/// Of the mark that says that a stall fired.
-pub const MARK_BYTES: usize = 4;
 /// A stall with a higher index does not fire.
-pub const MARKS: usize = FIRED_INDEXES / MARK_BYTES;
+pub const MARKS: usize = FIRED_INDEXES / PATCHED_MARK_BYTES;
 
 const _: () = assert!(MAILBOX.then(0).first == 32 && COUNT.then(0).first == 32);
 const _: () = assert!(MAILBOX_BYTES as u64 <= MAILBOX_STRIDE && MAILBOXES_AT as u32 == 0);

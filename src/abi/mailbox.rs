@@ -8,7 +8,6 @@ use std::mem::offset_of;
 use serde::{Deserialize, Serialize};
 
 use super::SiteId;
-use super::machine_code::MARK_BYTES;
 use super::shared::shared_struct;
 use super::slot::PLANS;
 use super::table::SiteInfo;
@@ -62,6 +61,8 @@ pub const MAILBOX_STALLED: usize = MAILBOX_RECORDS + RECORD_BYTES * RECORDS;
 pub const MAILBOX_FIRED: usize = MAILBOX_STALLED + 4 * PLANS;
 pub const MAILBOX_BYTES: usize = 48 << 10;
 pub const FIRED_INDEXES: usize = MAILBOX_BYTES - MAILBOX_FIRED;
+/// Of the mark with which patched machine code says that a stall fired.
+pub const PATCHED_MARK_BYTES: usize = 4;
 
 /// `S` is a [`Site`] in a finding, and the site's number on the way from the worker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,7 +118,7 @@ impl MailboxReader {
     }
 
     pub fn of_machine_code() -> MailboxReader {
-        MailboxReader { mark_bytes: MARK_BYTES, ..MailboxReader::new(MAILBOX_BYTES) }
+        MailboxReader { mark_bytes: PATCHED_MARK_BYTES, ..MailboxReader::new(MAILBOX_BYTES) }
     }
 
     pub fn of_closed_kernel() -> MailboxReader {

@@ -9,9 +9,10 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use super::bench::BenchArgs;
 use super::details;
 use super::exec::{ExecArgs, Rerun};
+use super::flags::{Hardware, minutes};
 use super::selftest::SelftestArgs;
 use crate::capture_store::CaptureStore;
-use crate::config::{self, Config, LogFormat, WorkloadName};
+use crate::config::{Config, LogFormat, WorkloadName};
 use crate::device::Device;
 use crate::error::BadInput;
 use crate::files;
@@ -186,23 +187,6 @@ pub struct RunArgs {
     pub hardware: Hardware,
 }
 
-/// For every command that uses a GPU.
-#[derive(Args)]
-pub struct Hardware {
-    /// Indexes or UUIDs, or `all`. Only `run` and `daemon` use more than the first
-    #[arg(long, value_name = "ID", default_value = "all")]
-    pub gpu: String,
-    /// The device exceptions that one finding may cause; each logs an Xid [default: 30]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
-    max_faults: Option<u32>,
-    /// Test this libcublasLt.so in place of the toolkit's
-    #[arg(long, value_name = "PATH")]
-    cublaslt_lib: Option<PathBuf>,
-    /// A folder of edited kernel files, which replace the built-in ones
-    #[arg(long, value_name = "DIR")]
-    kernels: Option<PathBuf>,
-}
-
 #[derive(Subcommand)]
 pub enum CorpusCommand {
     /// One line for each finding
@@ -290,10 +274,6 @@ pub enum WorkerCommand {
     Once { job: PathBuf, limit: Option<humantime::Duration> },
     Nvrtc { job: PathBuf },
     Keep { command: Vec<String> },
-}
-
-pub fn minutes(text: &str) -> Result<Duration, String> {
-    Ok(config::minutes(text.parse().map_err(|_| "expected a number, such as 30 or 0.5")?)?)
 }
 
 fn profile(arch: &str) -> Result<Device, &'static str> {

@@ -10,8 +10,8 @@ use regex::Regex;
 use serde_json::json;
 
 use super::App;
-use super::arguments::minutes;
 use super::exec::program_here;
+use super::flags::minutes;
 use crate::capture_store::{CaptureWriter, DEFAULT_MIB};
 use crate::case::Program;
 use crate::error::Exit;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::App;
-use super::arguments::{Arguments, Hardware};
+use super::flags::Hardware;
 use crate::config::{Config, WorkloadName};
 use crate::daemon;
 use crate::error::Exit;
@@ -53,13 +53,13 @@ impl DaemonArgs {
     }
 }
 
-pub fn serve(app: &App, arguments: &Arguments) -> Result<Exit> {
+pub fn serve(app: &App, read_config: &dyn Fn() -> Result<Config>) -> Result<Exit> {
     app.signals.be_patient();
     let daemon = daemon::Daemon {
         runtime: app.runtime.handle().clone(),
         stop: app.cancel.clone(),
         reload: &app.signals.reload,
-        read_config: &|| arguments.config(),
+        read_config,
     };
     let status = daemon.serve(app.config.clone())?;
     app.terminal.print(&status, &status.headline())?;

@@ -8,7 +8,7 @@ use clap::{Args, value_parser};
 use regex::Regex;
 
 use super::App;
-use super::arguments::{Hardware, minutes};
+use super::flags::{Hardware, minutes};
 use crate::case::Program;
 use crate::corpus::Stored;
 use crate::error::{BadInput, CannotRun, Exit};

@@ -9,9 +9,10 @@ use regex::Regex;
 use serde_json::json;
 
 use super::App;
-use super::arguments::Hardware;
 use super::capture::capture_into;
 use super::exec::{self, Rerun};
+use super::flags::Hardware;
+use super::show::show;
 use crate::cancel::Cancel;
 use crate::capture_store::{CaptureWriter, DEFAULT_MIB};
 use crate::case::short_name;
@@ -136,7 +137,7 @@ pub fn minimize(app: &App, name: &str, hardware: &Hardware, rerun: &Rerun) -> Re
         replay::minimize(stored.clone(), trials, executor, session)
     })? {
         (replay, Some(stored)) => {
-            super::corpus::show(app, &stored)?;
+            show(app, &stored)?;
             Ok(exit_of(&verdict(&stored.finding, &replay)))
         }
         (replay, None) => print_replay(app, &stored.finding, &replay),

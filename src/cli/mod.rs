@@ -10,11 +10,13 @@ mod doctor;
 mod exec;
 mod fetch;
 mod finding;
+mod flags;
 mod journald;
 mod manual;
 mod nvcc;
 mod run;
 mod selftest;
+mod show;
 mod signals;
 mod sites;
 mod terminal;
@@ -91,7 +93,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
         Command::Run(options) => run::run(&app, &options),
         Command::Exec(options) => exec::hunt(&app, &options),
         Command::Capture(options) => capture::capture(&app, &options),
-        Command::Daemon(_) => daemon::serve(&app, &arguments),
+        Command::Daemon(_) => daemon::serve(&app, &|| arguments.config()),
         Command::Status(options) => daemon::status(&app, &options),
         Command::Replay { finding, trials, hardware, rerun } => {
             finding::replay(&app, &finding, trials, &hardware, &rerun)

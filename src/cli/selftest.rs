@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::App;
-use super::arguments::Hardware;
+use super::flags::Hardware;
 use crate::error::Exit;
 use crate::hunt::fresh_seed;
 use crate::{selftest, workload};

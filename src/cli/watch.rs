@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::App;
-use super::arguments::minutes;
+use super::flags::minutes;
 use crate::error::{BadInput, Exit};
 use crate::files;
 use crate::watch::{self, Confidence, WatchSettings};

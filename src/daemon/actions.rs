@@ -1,19 +1,7 @@
 //! What needs an operator, and the next step for each. The page, `/status.json`, `/healthz` and the
 //! metrics all read this one list, so they cannot disagree.
 
-use serde::{Deserialize, Serialize};
-
-use super::status::{DaemonPhase, GpuStatus, State, Status};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Action {
-    /// Its index, if this is about one GPU.
-    pub gpu: Option<usize>,
-    pub what: String,
-    pub next_step: String,
-    /// It is a line of `/healthz`.
-    pub fails_health: bool,
-}
+use super::status::{Action, DaemonPhase, GpuStatus, State, Status};
 
 impl Action {
     fn on_health(gpu: Option<usize>, what: String, next_step: impl Into<String>) -> Action {

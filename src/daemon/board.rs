@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use super::actions::{self, Action};
+use super::actions;
 use super::finding_status::FindingStatus;
-use super::status::{GpuStatus, State, Status};
+use super::status::{Action, GpuStatus, State, Status};
 use super::{Setup, journal, quarantine};
 use crate::cancel::Cancel;
 use crate::config::Config;

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::actions::Action;
 use super::finding_status::{Card, FindingStatus};
 use crate::error::Exit;
 use crate::report::one_line;
@@ -31,6 +30,17 @@ pub struct Status {
     /// All of the corpus, the most urgent first, and among those the latest hit.
     pub findings: Arc<[FindingStatus]>,
     pub crashes: Vec<Crash>,
+}
+
+/// Something that needs an operator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Action {
+    /// Its index, if this is about one GPU.
+    pub gpu: Option<usize>,
+    pub what: String,
+    pub next_step: String,
+    /// It is a line of `/healthz`.
+    pub fails_health: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

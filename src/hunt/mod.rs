@@ -2,6 +2,7 @@
 
 pub mod captures;
 pub mod command;
+mod coverage;
 pub mod summary;
 pub mod workloads;
 pub mod your_calls;

@@ -8,7 +8,8 @@ use super::explain::{
     account, cards, changes, hardware_error, limits, parameters, program, quoted_line, quoted_site,
     seen_once, sides, workaround,
 };
-use super::figures::{self, Figure, shortened};
+use super::figures::{self, Figure};
+use super::render::shortened;
 use super::render::{code, render};
 use super::trace::Moments;
 use crate::finding::{Finding, PastedLine, Reproducer, Variation};

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::render::shortened;
 use super::trace::Timeline;
 use crate::case::Site;
 use crate::finding::SweepCell;
@@ -108,13 +109,6 @@ pub fn stall_sweep(cells: &[SweepCell]) -> Option<Figure> {
         _ => format!("{} µs", f64::from(ns / 100) / 10.0),
     };
     (!rows.is_empty()).then(|| Figure::Sweep { lengths: lengths.iter().map(label).collect(), rows })
-}
-
-pub fn shortened(text: &str, length: usize) -> String {
-    match text.char_indices().nth(length) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text.into(),
-    }
 }
 
 pub fn nvml(trace: &NvmlTrace) -> Option<Figure> {

@@ -79,6 +79,13 @@ pub fn one_line(text: &str) -> String {
     text.replace(is_unprintable, " ")
 }
 
+pub fn shortened(text: &str, length: usize) -> String {
+    match text.char_indices().nth(length) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
+}
+
 pub fn printable_lines(text: &str) -> String {
     text.replace(|c| is_unprintable(c) && !matches!(c, '\n' | '\t'), "")
 }

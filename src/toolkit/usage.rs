@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use object::{Object, ObjectKind, ObjectSection, ObjectSymbol, SymbolIndex};
 use regex::Regex;
 
-use super::assemble::Assembled;
 use super::locate::numbers;
 use crate::rewrite::sass::INSTRUCTION_BYTES;
 
@@ -33,14 +33,15 @@ pub struct ModuleUsage {
 }
 
 impl ModuleUsage {
-    pub fn of(assembled: &Assembled) -> ModuleUsage {
+    /// `log` is what `ptxas -v` printed.
+    pub fn of(cubin: &Path, log: &str) -> ModuleUsage {
         static ENTRY: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(
                 r"(?s)entry function '([^']+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers",
             )
             .expect("a valid pattern")
         });
-        let cubin = fs::read(&assembled.cubin).unwrap_or_default();
+        let cubin = fs::read(cubin).unwrap_or_default();
         let cubin = object::File::parse(&*cubin).ok();
         let linked_later = cubin.as_ref().and_then(registers_in);
         let relocatable = linked_later.is_some();
@@ -48,12 +49,12 @@ impl ModuleUsage {
         for (name, registers) in linked_later.into_iter().flatten() {
             functions.insert(name, Usage { registers, ..Usage::default() });
         }
-        for found in ENTRY.captures_iter(&assembled.log) {
+        for found in ENTRY.captures_iter(log) {
             let [registers, spill_bytes] = [3, 2].map(|group| found[group].parse().unwrap_or(0));
             let usage = Usage { is_entry: true, registers, spill_bytes, ..Usage::default() };
             functions.insert(found[1].into(), usage);
         }
-        for notice in assembled.log.lines().filter(|line| line.contains(NOTICE)) {
+        for notice in log.lines().filter(|line| line.contains(NOTICE)) {
             let named = notice.split('\'').find(|word| functions.contains_key(*word));
             let blamed =
                 functions.iter_mut().filter(|(name, _)| named.is_none_or(|it| it == *name));
@@ -65,7 +66,7 @@ impl ModuleUsage {
                 usage.instructions = code.size() / INSTRUCTION_BYTES as u64;
             }
         }
-        ModuleUsage { functions, relocatable, warps_per_sm: warps_per_sm(&assembled.log) }
+        ModuleUsage { functions, relocatable, warps_per_sm: warps_per_sm(log) }
     }
 }
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use super::areas::Buffers;
-use super::captured::MappedCapture;
 use super::driver::{DeviceMemory, DriverModule, HostMemory, Stream, argument};
+use super::mapped_capture::MappedCapture;
 use crate::case::{CoRunner, Conditions};
 use crate::device::Device;
 use crate::protocol::Job;

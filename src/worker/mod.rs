@@ -11,6 +11,7 @@ mod entry_points;
 mod exact;
 mod harness;
 mod heartbeat;
+mod mapped_capture;
 mod mapping;
 mod nvrtc;
 mod plans;

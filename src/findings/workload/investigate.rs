@@ -15,7 +15,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::reproduce::{COSTLY_HITS, reproduction_of};
+use super::repro_runner::COSTLY_HITS;
+use super::reproduce::reproduction_of;
 use super::{sides, unforced, workarounds};
 use crate::case::{Case, Site};
 use crate::corpus::Stored;

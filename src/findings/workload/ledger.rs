@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::investigate::investigate;
-use super::shipped::UnlikeHits;
 use crate::case::Case;
 use crate::corpus::{self, Corpus, Stored};
 use crate::finding::{Environment, Finding, Observation, Sighting};
@@ -38,6 +37,14 @@ pub struct Entry {
     case: Case,
     pub environment: Environment,
     hits_written: u64,
+}
+
+/// The hits that have a known bug's symptom, but not the kind of call that it needs.
+#[derive(Default)]
+pub struct UnlikeHits {
+    pub count: u64,
+    /// It names the first.
+    pub note: Option<String>,
 }
 
 pub struct Ledger {

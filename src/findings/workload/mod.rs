@@ -4,6 +4,7 @@ pub mod captured;
 pub mod investigate;
 pub mod ledger;
 pub mod replay;
+mod repro_runner;
 mod reproduce;
 mod reproduce_capture;
 mod retuning;

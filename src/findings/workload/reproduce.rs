@@ -1,20 +1,13 @@
 //! Writes a finding's `repro.cu`, builds it with nvcc, and runs it in a fresh process. Only one
 //! that was seen to fail there is called verified.
 
-use std::cell::Cell;
-use std::ffi::OsStr;
-use std::path::Path;
-use std::process::Command;
-use std::sync::Arc;
-use std::time::Duration;
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+use super::repro_runner::{FALLBACK_LIMIT, ReproRunner, Reproduce};
 use super::reproduce_capture::CaptureReproduction;
 use super::retuning::{Retuned, Retuning};
 use crate::abi::slot::{Burst, Fuses, SlotAddresses};
-use crate::cancel::Cancel;
 use crate::case::{Case, Pick};
 use crate::finding::{Finding, Reproducer};
 use crate::findings::draft::Draft;
@@ -23,94 +16,15 @@ use crate::recipe::Recipe;
 use crate::report::{self, PtxFallback, Repro};
 use crate::target::Budget;
 use crate::target::worker::{Executor, number_stalls};
-use crate::toolkit::{Compiler, Tool, run_bounded, run_tool};
-use crate::verdict::Rate;
-
-/// The reproducer ends by itself well within this.
-const RUN_DEADLINE: Duration = Duration::from_secs(30);
-/// The hits after which a reproducer stops, where each is costly.
-pub const COSTLY_HITS: u32 = 3;
-/// A fuse in the reproducer's PTX forces after this, far above any stall.
-pub const FALLBACK_LIMIT: Duration = Duration::from_millis(50);
-
-pub trait Reproduce: Send {
-    /// Builds the first candidate, which needs no GPU.
-    fn build_ahead(&mut self);
-
-    /// Stores the best reproducer. One that cannot be built or run is stored unverified.
-    fn verify(&mut self, draft: &Draft, budget: &mut Budget) -> Result<Reproducer>;
-}
 
 pub fn reproduction_of(finding: &Finding, executor: &Executor) -> Result<Box<dyn Reproduce>> {
     let recipe = executor.recipe(finding.case())?;
     let capture = executor.capture_of(finding.case())?;
-    let runner = ReproRunner {
-        costly_hits: if capture.is_some() { 1 } else { COSTLY_HITS },
-        has_lost_a_context: Cell::new(false),
-        compiler: executor.compiler.clone(),
-        cublaslt: executor.cublaslt.clone().ok().filter(|_| recipe.calls_a_library()),
-        gpu: executor.gpu.uuid.clone(),
-        cancel: executor.session.cancel.clone(),
-    };
+    let runner = ReproRunner::new(executor, &recipe, capture.is_some());
     Ok(match capture {
         Some(ready) => Box::new(CaptureReproduction::new(finding, ready.clone(), runner)?),
         None => Box::new(Reproduction { finding: finding.clone(), recipe, runner, first: None }),
     })
-}
-
-/// Builds and runs the `repro.cu` of a folder.
-pub struct ReproRunner {
-    /// The most that one run can have.
-    costly_hits: u32,
-    has_lost_a_context: Cell<bool>,
-    compiler: Arc<Compiler>,
-    cublaslt: Option<Tool>,
-    gpu: String,
-    cancel: Cancel,
-}
-
-impl ReproRunner {
-    pub fn build(&self, folder: &Path, arguments: &[impl AsRef<OsStr>]) -> Result<()> {
-        let mut nvcc = self.compiler.toolkit.nvcc_command()?;
-        nvcc.args(arguments).current_dir(folder).env("TMPDIR", folder);
-        run_tool(nvcc, &self.cancel).context("it was not built").map(drop)
-    }
-
-    pub fn run(&self, folder: &Path, budget: &mut Budget) -> Result<Rate> {
-        let may_cost =
-            if budget.every_hit { self.costly_hits } else { self.has_lost_a_context.get().into() };
-        if budget.left < may_cost {
-            bail!(
-                "it builds, but `{}` allowed no more failures, so it was not run{}",
-                budget.setting,
-                if self.has_lost_a_context.get() { " again" } else { "" }
-            );
-        }
-        let mut command = Command::new(folder.join("repro"));
-        command.current_dir(folder).env("CUDA_VISIBLE_DEVICES", &self.gpu);
-        // It must fail with the very library that was tested, whichever one nvcc linked.
-        if let Some(library) = &self.cublaslt {
-            command.env("LD_PRELOAD", &library.path);
-        }
-        command.envs(self.compiler.toolkit.sanitizer_api().map(|path| ("SANITIZER_API", path)));
-        let ran = run_bounded(command, RUN_DEADLINE, &|| self.cancel.is_due())?;
-        // Other stalls or other data can fault a kernel whose finding is no fault.
-        let lost = report::lost_contexts(&ran.stdout);
-        budget.spend(lost);
-        self.has_lost_a_context.update(|has| has || lost > 0);
-        let Some(rate) =
-            ran.status.and(report::parse_hits(&ran.stdout)).filter(|rate| rate.trials > 0)
-        else {
-            let said = ran.stderr.lines().chain(ran.stdout.lines()).next().unwrap_or("nothing");
-            bail!(
-                ran.status.map_or("it builds, but its run was cut short".into(), |status| format!(
-                    "it builds, but ended with {status}: {said}"
-                ))
-            );
-        };
-        budget.spend(if budget.every_hit { rate.hits.saturating_sub(lost) } else { 0 });
-        Ok(rate)
-    }
 }
 
 struct Reproduction {

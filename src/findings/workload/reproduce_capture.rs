@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use super::reproduce::{FALLBACK_LIMIT, ReproRunner, Reproduce};
+use super::repro_runner::{FALLBACK_LIMIT, ReproRunner, Reproduce};
 use super::retuning::{Retuned, Retuning};
 use crate::abi::slot::{Burst, Fuses, SlotAddresses};
 use crate::capture::{Blob, PRIVATE_FILES};

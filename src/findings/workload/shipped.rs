@@ -14,14 +14,6 @@ use crate::target::Prober;
 use crate::target::worker::Executor;
 use crate::workload::cublaslt;
 
-/// The hits that have a known bug's symptom, but not the kind of call that it needs.
-#[derive(Default)]
-pub struct UnlikeHits {
-    pub count: u64,
-    /// It names the first.
-    pub note: Option<String>,
-}
-
 impl Entry {
     /// By this run's own library, whatever others the stored finding was seen with.
     fn sighting_here(&self) -> Option<&Sighting> {

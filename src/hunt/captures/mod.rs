@@ -13,8 +13,8 @@ use anyhow::{Result, bail};
 use subject::Unusable;
 pub use subject::{MAX_BURST, Subject};
 
+use super::coverage::{self, Coverage};
 use super::summary::{GpuSummary, SkippedWorkload};
-use super::workloads::coverage::{self, Coverage};
 use crate::cancel::Cancel;
 use crate::capture::Rule;
 use crate::capture_store::CaptureStore;

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::closed::{self, ClosedSearch};
-use super::coverage::{self, Coverage};
 use super::feed::{Built, Feed, compile_threads};
 use super::logged::{LogRecord, LoggedTrial};
 use super::unproven::Unproven;
@@ -15,6 +14,7 @@ use crate::case::Case;
 use crate::corpus;
 use crate::finding::Minimal;
 use crate::findings::workload::ledger::{self, Ledger};
+use crate::hunt::coverage::{self, Coverage};
 use crate::machine::{Event, Gpu, Session};
 use crate::search::{Hazard, Material, Planner, Search};
 use crate::target::worker::{Executor, Mode, Trial};

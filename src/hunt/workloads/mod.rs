@@ -1,7 +1,7 @@
 //! The search among workloads, on every GPU at once.
 
 mod closed;
-pub mod coverage;
+mod closed_trials;
 pub mod dry_run;
 pub mod feed;
 mod first_hit;

@@ -11,8 +11,8 @@ pub use moments::Moments;
 pub use pressure::pressure_page;
 pub use timeline::{Timeline, timeline_svg};
 
-use super::figures::shortened;
 use super::render::one_line;
+use super::render::shortened;
 use crate::case::Frame;
 
 /// To three digits.

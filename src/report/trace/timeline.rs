@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::{Moments, duration, moment, source};
 use crate::case::Site;
-use crate::report::figures::shortened;
 use crate::report::render::render;
+use crate::report::render::shortened;
 use crate::trace::{EventKind, Trace, TraceEvent, Track};
 
 /// Lengths are in the picture's pixels. The last event is here, and standing waits run on past it.

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::flow::Flow;
 use super::instruction::{Instruction, InstructionRole};
 use super::lines::{Chain, LineTable, SourcePlace};
-use super::recording::{Recorder, holds, is_first_try};
+use super::snippets::recording::{Recorder, holds, is_first_try};
 use super::snippets::{self, SlotFrom};
 use super::statement::{Statement, is_name_byte};
 use super::waits::{self, Escape, Poll, Wait};

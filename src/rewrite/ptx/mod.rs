@@ -16,7 +16,6 @@ mod function;
 mod instruction;
 mod lines;
 mod module;
-mod recording;
 pub(super) mod snippets;
 mod statement;
 mod table;

@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use super::function::{Insertion, Instrumenter};
 use super::instruction::Instruction;
 use super::lines::LineTable;
-use super::recording::Recorder;
+use super::snippets::recording::Recorder;
 use super::snippets::{self, SlotFrom};
 use super::statement::StatementKind;
 use super::{Function, Options, Tracing, table};

@@ -31,6 +31,12 @@ pub struct Assembled {
     pub log: String,
 }
 
+impl Assembled {
+    fn usage(&self) -> ModuleUsage {
+        ModuleUsage::of(&self.cubin, &self.log)
+    }
+}
+
 pub struct Instrumented {
     pub rewritten: Rewritten,
     pub assembled: Assembled,
@@ -301,7 +307,7 @@ fn instrument_up_to(
         ptx::rewrite(original, &Options { tracing, density, max_registers, source })
     };
     let mut rewritten = rewrite(&Attempts::new(), &BTreeMap::new())?;
-    let mut attempts = first_attempts(&ModuleUsage::of(&assemble(original)?), &rewritten, densest);
+    let mut attempts = first_attempts(&assemble(original)?.usage(), &rewritten, densest);
     let mut refusals = 0;
     loop {
         let assembled = match assemble(&rewritten.ptx) {
@@ -323,7 +329,7 @@ fn instrument_up_to(
             }
         };
         let mut again = false;
-        for (name, after) in ModuleUsage::of(&assembled).functions {
+        for (name, after) in assembled.usage().functions {
             again |= attempts.get_mut(&name).is_some_and(|attempt| attempt.judge(after));
         }
         let note = note(&attempts);

@@ -1,5 +1,6 @@
 //! The `cublaslt` workload: one call of the library itself, drawn blind or read from a user's log.
 
+mod chance;
 mod choice;
 mod draw;
 mod extras;

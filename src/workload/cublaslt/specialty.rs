@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::draw::{one_in, weighted};
+use super::chance::{one_in, weighted};
 use super::extras::{EPILOGUES, aux_granule};
 use super::flag;
 use super::types::Types;

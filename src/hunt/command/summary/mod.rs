@@ -3,7 +3,6 @@
 mod checks;
 mod junit;
 mod kernels;
-mod replays;
 
 use std::fmt;
 use std::time::Duration;

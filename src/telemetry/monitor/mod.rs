@@ -1,11 +1,14 @@
 //! Keeps one GPU's recent samples and Xids, so that asking for them never waits on NVML.
 
+mod source;
+
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use source::{RETRY, Source};
+
 use super::sensor::Reading;
-use super::source::{RETRY, Source};
 use super::{Trouble, View};
 use crate::calibration::NvmlCalibration;
 use crate::sync::lock;

@@ -1,11 +1,14 @@
 //! How far each of a command's kernels was tested, and what would reach those that were missed.
 
+mod replays;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
 
-use super::replays::{REPLAY_COLUMNS, replay_columns, write_replay_notes};
+use replays::{REPLAY_COLUMNS, replay_columns, write_replay_notes};
+
 use crate::abi::closed::is_closed_kernel;
 use crate::abi::table::LeftAlone;
 use crate::case::{distinct_names, short_name};

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Trouble;
-use super::monitor::History;
-use super::sensor::{Reading, Sensor, XidEvents};
+use super::History;
 use crate::sync::lock;
+use crate::telemetry::Trouble;
+use crate::telemetry::sensor::{Reading, Sensor, XidEvents};
 
 /// How long to wait before NVML is asked again for what it could not open.
 pub const RETRY: Duration = Duration::from_secs(1);

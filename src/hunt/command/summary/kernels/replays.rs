@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::kernels::{KernelSummary, KernelTable};
+use super::{KernelSummary, KernelTable};
 use crate::hunt::command::replaying::{Compared, ReplayedKernel};
 
 pub const REPLAY_COLUMNS: &str = "   replays  compared";

@@ -3,11 +3,14 @@
 //! None of it holds a barrier, a fence, an atomic that orders, a call or an exit: the first three would
 //! add synchronisation, and the last two make ptxas serialise wgmma.
 
+pub mod recording;
+
 use std::ops::Range;
 
 use const_format::formatcp;
 
-use super::recording::Recorder;
+use recording::Recorder;
+
 use crate::abi::SiteId;
 use crate::abi::mailbox::{
     CLOSE_SITES, MAILBOX_FIRED, MAILBOX_FORCED, MAILBOX_RECORDS, MAILBOX_STALLED, RECORD_BYTES,

@@ -1,7 +1,7 @@
 //! The PTX with which a traced kernel records its waits, into the tracks of `abi::track`.
 //! A wait reads the timer twice, and an arrival once.
 
-use super::snippets::{self, SCRATCH, SlotFrom, WHO};
+use super::{SCRATCH, SlotFrom, WHO};
 use crate::abi::SiteId;
 use crate::abi::mailbox::STATE_BYTES;
 use crate::abi::slot::{LAUNCH_AT, TRACKS_AT};
@@ -19,7 +19,7 @@ pub(in crate::rewrite) struct Recorder<'a> {
 impl Recorder<'_> {
     /// `sd_has_track` is set in a warp that has one, and `sd_records` in its first lane.
     pub fn prologue(self) -> String {
-        let slot = snippets::slot(self.slot);
+        let slot = super::slot(self.slot);
         let (begin, uniform) = match self.is_entry {
             true => (
                 format!(
@@ -97,7 +97,7 @@ impl Recorder<'_> {
         let word = usize::from(site) | kind_bits << 16 | usize::from(describe.is_some()) << 18;
         let describe = describe.unwrap_or("mov.u32 sd_e2, 0; mov.u32 sd_b, 0;");
         let left = if kind == EventKind::Arrival { "sd_e3" } else { "0" };
-        let (rebase, (latest, offset)) = (snippets::rebase(self.slot, "add"), self.latest());
+        let (rebase, (latest, offset)) = (super::rebase(self.slot, "add"), self.latest());
         let rebase = if self.is_entry { String::new() } else { rebase };
         scoped(
             conditions,
@@ -118,10 +118,10 @@ impl Recorder<'_> {
         )
     }
 
-    /// As [`snippets::site`], with the sleep recorded.
+    /// As [`super::site`], with the sleep recorded.
     pub fn site(self, id: SiteId) -> String {
         let (reach, leave) = (self.reach(id, EventKind::Stall, None, &[]), self.leave(&[]));
-        snippets::site_with(
+        super::site_with(
             id,
             &format!("@!sd_p bra sd_awake; {reach} nanosleep.u32 sd_ns; {leave} sd_awake:"),
         )
@@ -129,12 +129,12 @@ impl Recorder<'_> {
 }
 
 /// That a predicate, such as `!%p1`, holds.
-pub(super) fn holds(predicate: &str) -> String {
+pub fn holds(predicate: &str) -> String {
     format!("setp.eq.and.u32 sd_r, 0, 0, {predicate};")
 }
 
 /// That no try of the wait has failed yet.
-pub(super) fn is_first_try() -> String {
+pub fn is_first_try() -> String {
     "setp.eq.u32 sd_r, sd_since, 0;".into()
 }
 
