@@ -3,17 +3,28 @@
 // since that would have a warp yield to its other lanes at every call.
 typedef unsigned long long Word;
 
+// `cargo test abi::header` writes the fields of these two.
 // Who stalls in one launch. Rows of two entries follow it, and CTA `n` has the row `n % rows`.
 struct Slot {
-  Word state, mailbox;
-  unsigned short rows, launch;
-  unsigned bytes_to_rows, unused[6];
+  Word state;
+  Word mailbox;
+  unsigned short rows;
+  unsigned short launch;
+  unsigned bytes_to_rows;
+  unsigned beat_ns;
+  unsigned force_after_beats;
+  unsigned tracks;
+  unsigned drains;
+  Word marks;
 };
 // `site` is one more than the instruction's place in its kernel, and `warps` is a mask.
 struct alignas(16) Entry {
-  unsigned short site, index;
-  unsigned warps, ns;
-  unsigned short skipped_visits, visits;
+  unsigned short site;
+  unsigned short index;
+  unsigned warps;
+  unsigned ns;
+  unsigned short skipped_visits;
+  unsigned short visits;
 };
 static_assert(sizeof(Slot) == SLOT_BYTES && 2 * sizeof(Word) == SLOT_ROWS_AT && sizeof(Entry) == ENTRY_BYTES, "");
 

@@ -1,5 +1,5 @@
-//! Makes `shim/abi.h`. It is kept in the repository, so that the shim can be read and linted as it
-//! is, and the test here renews it.
+//! Makes `shim/abi.h`, and the structs of `kernels/library_stalls.cu`. Both are kept in the repository, so
+//! that they can be read and linted as they are, and the tests here renew them.
 
 use std::fs;
 
@@ -117,11 +117,35 @@ fn header() -> String {
     parts.join("\n")
 }
 
+/// The lines of its fields, in types that NVRTC has without headers.
+fn cuda_fields<T: InC>() -> String {
+    let definition = T::define();
+    let fields = definition.split_inclusive('\n').filter(|line| line.starts_with("  uint"));
+    let types = [("uint64_t", "Word"), ("uint32_t", "unsigned"), ("uint16_t", "unsigned short")];
+    types.into_iter().fold(fields.collect(), |text: String, (c, cuda)| text.replace(c, cuda))
+}
+
+fn with_fields(source: &str, head: &str, fields: &str) -> String {
+    let (before, rest) = source.split_once(head).unwrap();
+    format!("{before}{head}{fields}{}", &rest[rest.find("};").unwrap()..])
+}
+
+fn renew(file: &str, text: &str) {
+    if fs::read_to_string(file).ok().as_deref() != Some(text) {
+        fs::write(file, text).unwrap();
+        panic!("{file} was out of date, and has been written anew");
+    }
+}
+
 #[test]
 fn the_shims_header_is_the_one_that_these_types_give() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/shim/abi.h");
-    if fs::read_to_string(path).ok() != Some(header()) {
-        fs::write(path, header()).unwrap();
-        panic!("shim/abi.h was out of date, and has been written anew");
-    }
+    renew(concat!(env!("CARGO_MANIFEST_DIR"), "/shim/abi.h"), &header());
+}
+
+#[test]
+fn the_slots_of_closed_kernels_are_those_that_these_types_give() {
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/library_stalls.cu");
+    let header = cuda_fields::<slot::SlotAddresses>() + &cuda_fields::<slot::SlotHeader>();
+    let source = with_fields(&fs::read_to_string(file).unwrap(), "struct Slot {\n", &header);
+    renew(file, &with_fields(&source, " Entry {\n", &cuda_fields::<slot::Entry>()));
 }
