@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
-use super::{DumpDialect, REQUEST_BYTES, request};
+use super::{DumpDialect, request};
 
 const POLL: Duration = Duration::from_millis(100);
 /// For each of the two requests.
@@ -32,15 +32,11 @@ pub fn variables(
 pub fn take(folder: &Path, pid: u32) -> Result<PathBuf> {
     let before = dumps_of(folder, pid);
     let new = || dumps_of(folder, pid).into_iter().find(|dump| !before.contains(dump));
-    for bytes in REQUEST_BYTES {
-        let pipe = folder.join(format!("pipe.{pid}"));
-        request(&pipe, bytes, START_DEADLINE)
-            .with_context(|| format!("cannot write to {}", pipe.display()))?;
-        if within(START_DEADLINE, new).is_some() {
-            return once_whole(new);
-        }
-    }
-    bail!("the driver wrote no dump")
+    let pipe = folder.join(format!("pipe.{pid}"));
+    let has_begun = request(&pipe, START_DEADLINE, || within(START_DEADLINE, new).is_some())
+        .with_context(|| format!("cannot write to {}", pipe.display()))?;
+    ensure!(has_begun, "the driver wrote no dump");
+    once_whole(new)
 }
 
 /// The dump that a device exception has made the process begin.

@@ -2,12 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_blocking;
 use tokio::time::{timeout, timeout_at};
 
 use super::child::{Heard, Worker};
 use super::watch::{JobWatch, Judgement, Limits};
 use crate::cancel::Cancel;
-use crate::coredump::REQUEST_BYTES;
+use crate::coredump;
 use crate::protocol::{HEARTBEAT, Heartbeat, JobEnding, Phase, Reply, Report};
 use crate::telemetry::Monitor;
 use crate::verdict::{Fault, NvmlTrace, NvmlVerdict};
@@ -162,13 +164,19 @@ impl<'a> Attendant<'a> {
 
     /// Makes the driver dump a kernel that hangs.
     pub async fn dump_hang(&mut self) -> Result<(), String> {
-        for bytes in REQUEST_BYTES {
-            if let Err(error) = self.worker.ask_for_dump(bytes, DUMP_START).await {
-                return Err(format!("the driver's coredump pipe does not open ({error})"));
-            }
-            if self.dump_starts(DUMP_START).await {
-                break;
-            }
+        // The request blocks, so it has a thread, which asks this task each time whether the dump begins.
+        let (ask, mut questions) = mpsc::unbounded_channel();
+        let begins = move || {
+            let (answer, answered) = oneshot::channel();
+            ask.send(answer).is_ok() && answered.blocking_recv() == Ok(true)
+        };
+        let pipe = self.worker.dump_pipe();
+        let request = spawn_blocking(move || coredump::request(&pipe, DUMP_START, begins));
+        while let Some(answer) = questions.recv().await {
+            let _ = answer.send(self.dump_starts(DUMP_START).await);
+        }
+        if let Err(error) = request.await.unwrap_or_else(|panic| Err(panic.into())) {
+            return Err(format!("the driver's coredump pipe does not open ({error})"));
         }
         self.dump_result().await
     }

@@ -16,12 +16,13 @@ use tokio_stream::StreamExt;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
 use crate::abi::sanitizer::LIBRARY_VARIABLE;
-use crate::coredump::{DumpDialect, dump_folder, request, require_dump};
+use crate::coredump::{DumpDialect, dump_folder, require_dump};
 use crate::protocol::{Job, Reply};
 use crate::toolkit::shim;
 
 const MAX_LINE_BYTES: usize = 1 << 20;
 const KEPT_LOG_LINES: usize = 8;
+const DUMP_PIPE: &str = "pipe";
 const DUMP_POLL: Duration = Duration::from_millis(50);
 
 /// What a worker is started with, and cannot change.
@@ -81,7 +82,7 @@ impl Worker {
         let mut command = Command::new(program);
         command.args(arguments).arg("serve").env("CUDA_VISIBLE_DEVICES", gpu).envs(&process.env);
         if !process.uses_sanitizer() {
-            let pipe = folder.path().join("pipe");
+            let pipe = folder.path().join(DUMP_PIPE);
             command.envs(dialect.variables(&dump_in(&folder), &pipe, dumps_faults));
         }
         if let Some(sms) = process.claimed_sms {
@@ -150,10 +151,9 @@ impl Worker {
         }
     }
 
-    /// Writes `bytes` bytes to the pipe on which the driver waits for a request to dump.
-    pub async fn ask_for_dump(&self, bytes: usize, limit: Duration) -> Result<()> {
-        let pipe = self.folder.path().join("pipe");
-        tokio::task::spawn_blocking(move || request(&pipe, bytes, limit)).await?
+    /// The pipe on which the driver waits for a request to dump.
+    pub fn dump_pipe(&self) -> PathBuf {
+        self.folder.path().join(DUMP_PIPE)
     }
 
     pub fn last_words(&self) -> String {
