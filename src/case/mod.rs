@@ -8,6 +8,7 @@ mod params;
 mod plan;
 mod program;
 mod site;
+mod stall_changes;
 
 use std::collections::BTreeSet;
 

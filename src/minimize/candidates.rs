@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Oracle;
-use crate::case::{Case, Conditions, Pick, Plan, Stall, Value, Visits};
+use crate::case::{Case, Conditions, Pick, Plan, Stall, Value};
 use crate::verdict::Failure;
 
 /// Long enough to leave room for a lower rate, and short enough to make a trial cheap.
@@ -44,9 +44,9 @@ pub fn fitted(mut case: Case, oracle: &dyn Oracle) -> Option<Case> {
             stall.launches = within(stall.launches, case.conditions.burst);
             stall.ctas = within(stall.ctas, ctas);
             if stall.ns < oracle.shortest_stall_ns() {
-                set_length(stall, oracle.shortest_stall_ns());
+                stall.set_length(oracle.shortest_stall_ns());
             }
-            if stall.warps & warp_mask(warps) == 0 {
+            if stall.warps & Stall::first_warps(warps) == 0 {
                 stall.warps = 1 << (warps.clamp(1, 32) - 1);
             }
         }
@@ -66,10 +66,6 @@ fn within(pick: Pick, count: u32) -> Pick {
             ..pick
         },
     }
-}
-
-pub fn warp_mask(warps: u32) -> u32 {
-    1_u32.checked_shl(warps).map_or(u32::MAX, |bit| bit - 1)
 }
 
 /// With the longest burst up to `factor` times its own that is valid: memory may not allow all.
@@ -119,19 +115,6 @@ pub fn alone(case: &Case, index: usize) -> [Case; 3] {
     [short, with_stalls(case, vec![stall]), everywhere]
 }
 
-/// Stalls on the first `count` visits, shortened if they would add up to too much.
-pub fn cover_visits(stall: &mut Stall, count: u16) {
-    let count = count.clamp(1, (Stall::MAX_TOTAL_NS / u64::from(Stall::MIN_NS)) as u16);
-    stall.visits = Visits { skip: 0, count };
-    stall.ns = stall.ns.min(Stall::MAX_TOTAL_NS as u32 / u32::from(count));
-}
-
-/// Stalls for `ns`, on fewer visits if they would add up to too much.
-pub fn set_length(stall: &mut Stall, ns: u32) {
-    stall.ns = ns.clamp(Stall::MIN_NS, Stall::MAX_NS);
-    stall.visits.count = stall.visits.count.min((Stall::MAX_TOTAL_NS / u64::from(stall.ns)) as u16);
-}
-
 /// Cases that may fail more often, those that keep a trial short first.
 pub fn stronger(case: &Case, failure: &Failure, oracle: &dyn Oracle) -> Vec<Case> {
     let plan = &case.plan;
@@ -146,10 +129,9 @@ pub fn stronger(case: &Case, failure: &Failure, oracle: &dyn Oracle) -> Vec<Case
                 stall.ctas = Pick { first: stall.ctas.first % 2, every: 2 };
             }
         },
-        |stall| set_length(stall, stall.ns.saturating_mul(4)),
+        |stall| stall.set_length(stall.ns.saturating_mul(4)),
         |stall| {
-            cover_visits(
-                stall,
+            stall.cover_visits(
                 stall.visits.skip.saturating_add(stall.visits.count).saturating_mul(4),
             )
         },

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::candidates::{
-    FEW_STALLS, edited, fitted, set_length, with_burst, with_param, with_stall, with_stalls,
+    FEW_STALLS, edited, fitted, with_burst, with_param, with_stall, with_stalls,
 };
+use super::series::Series;
 use super::statistics::trials_to_see;
-use super::trials::{Series, Trials};
+use super::trials::Trials;
 use super::{Effort, Oracle};
 use crate::case::{Case, CoRunner, Conditions, Need, Site, Stall, Value};
 use crate::finding::{SweepCell, Variation};
@@ -88,7 +89,7 @@ fn stall_changes(case: &Case) -> Vec<Change> {
         let together = with_stall(case, 0, |stall| stall.warps = u32::MAX);
         changes.push((Turn::Simpler, "all warps of the CTA stall together".into(), together));
         for (turn, new) in [(Turn::Simpler, ns / 16), (Turn::Richer, ns.saturating_mul(4))] {
-            let case = with_stall(case, 0, |stall| set_length(stall, new));
+            let case = with_stall(case, 0, |stall| stall.set_length(new));
             changes.push((
                 turn,
                 format!("a stall of {} ns, not {ns}", case.plan.stalls[0].ns),
@@ -198,7 +199,7 @@ pub fn sweep_stall(minimal: &Case, sites: &[Site], oracle: &mut dyn Oracle) -> V
         for ns in SWEEP_NS.into_iter().filter(|&ns| ns >= shortest_ns) {
             let case = with_stall(minimal, 0, |stall| {
                 stall.site = Arc::new(site.clone());
-                set_length(stall, ns);
+                stall.set_length(ns);
             });
             // Another signature may cost a fault each time, so one is enough.
             let done = |run: &Series| run.rate.trials >= max_trials || run.others > 0;

@@ -1,8 +1,9 @@
-//! Shrinks a failing case with statistics, and measures what its failure depends on. All that it
-//! knows of the GPU is an [`Oracle`].
+//! Shrinks a failing case or run, and measures what its failure depends on. All that it knows of
+//! the GPU is the [`Probe`] that each trial gives, and `series` runs every candidate's trials.
 //!
-//! `search` holds the best case and says when a candidate replaces it, `schedule` is the order of
-//! the work, `stalls` and `shape` are its steps, and `candidates` makes the cases to try.
+//! For a case, `search` holds the best one and says when a candidate replaces it, `schedule` is the
+//! order of the work, `stalls` and `shape` are its steps, and `candidates` makes the cases to try.
+//! A whole run of a command has its own steps, in `program`.
 
 mod candidates;
 mod experiments;
@@ -11,6 +12,7 @@ mod fake;
 mod program;
 mod schedule;
 mod search;
+mod series;
 mod shape;
 mod sides;
 mod stalls;

@@ -1,9 +1,9 @@
 //! The order of the work: make the failure frequent, shrink to a fixed point with the biggest jumps
 //! first, and then make sure that the result is reliable.
 
-use super::candidates::{SHORT_BURST, fitted, lengthened, set_length, with_burst, with_stall};
+use super::candidates::{SHORT_BURST, fitted, lengthened, with_burst, with_stall};
 use super::search::{CaseShrinker, LONGEST_RUN, is_sure, pooled};
-use super::trials::Halt;
+use super::series::{Halt, Series};
 use super::{Effort, Oracle, Shrunk};
 use crate::case::{Case, Conditions, Need, Stall};
 use crate::finding::Observation;
@@ -96,7 +96,7 @@ impl CaseShrinker<'_> {
 
     fn anchor_if_sure(&mut self, case: Case, hits: u32) -> Result<bool, Halt> {
         let Some(case) = fitted(case, self.trials.oracle) else { return Ok(false) };
-        let run = self.trials.run_until(&case, |run| run.misses() > 0 || run.rate.hits >= hits);
+        let run = self.trials.run_until(&case, Series::in_a_row(hits));
         if case == self.best.case {
             self.best.rate = pooled(self.best.rate, run.rate);
         }
@@ -177,7 +177,7 @@ impl CaseShrinker<'_> {
     fn trade_burst_for_stall(&mut self) -> Result<(), Halt> {
         let case = self.case();
         if case.conditions.burst > 1 && case.plan.stalls.len() == 1 && self.is_reliable() {
-            let longer = |stall: &mut Stall| set_length(stall, stall.ns.saturating_mul(4));
+            let longer = |stall: &mut Stall| stall.set_length(stall.ns.saturating_mul(4));
             self.take(with_stall(&with_burst(&case, 1), 0, longer))?;
         }
         Ok(())

@@ -6,8 +6,9 @@
 use std::collections::BTreeSet;
 
 use super::candidates::{fitted, lengthened, stronger};
+use super::series::{Halt, Series};
 use super::statistics::{Test, trials_to_see};
-use super::trials::{Halt, Series, Trials};
+use super::trials::Trials;
 use super::{Effort, Oracle, Shrunk};
 use crate::case::{Case, Need};
 use crate::finding::Observation;

@@ -2,8 +2,8 @@
 
 use super::candidates::{edited, fitted, ladder, lengthened, with_param, with_stalls};
 use super::search::{CaseShrinker, LONGEST_RUN};
+use super::series::Halt;
 use super::statistics::trials_to_see;
-use super::trials::Halt;
 use crate::case::{Case, Conditions, Need, Value};
 use crate::workload::{Domain, Knob};
 

@@ -3,12 +3,9 @@
 
 use std::collections::HashSet;
 
-use super::candidates::{
-    FEW_STALLS, alone, cover_visits, focused, set_length, suspects, warp_mask, with_stall,
-    with_stalls,
-};
+use super::candidates::{FEW_STALLS, alone, focused, suspects, with_stall, with_stalls};
 use super::search::CaseShrinker;
-use super::trials::Halt;
+use super::series::Halt;
 use crate::case::{Case, Pick, Stall, Visits};
 
 /// The lengths that a minimal stall can have, in nanoseconds.
@@ -108,7 +105,7 @@ impl CaseShrinker<'_> {
         for index in self.few_stalls() {
             let Visits { skip, count } = self.stall(index).visits;
             if skip > 0 {
-                let cover = |stall: &mut Stall| cover_visits(stall, skip.saturating_add(count));
+                let cover = |stall: &mut Stall| stall.cover_visits(skip.saturating_add(count));
                 self.take(with_stall(&self.best.case, index, cover))?;
             }
         }
@@ -143,11 +140,7 @@ impl CaseShrinker<'_> {
     fn narrow_warps(&mut self, index: usize) -> Result<(), Halt> {
         let case = self.case();
         let (_, warps) = self.trials.oracle.geometry(&case).unwrap_or((0, 0));
-        let stalled = self.stall(index).warps & warp_mask(warps);
-        let groups = [1, 2, 4, 8, 16].into_iter().flat_map(|size: u32| {
-            (0..32).step_by(size as usize).map(move |low| stalled & (warp_mask(size) << low))
-        });
-        let groups = groups.filter(|&group| group != 0 && group != stalled);
+        let groups = self.stall(index).fewer_warps(warps);
         self.take_first(groups.map(|group| with_stall(&case, index, |stall| stall.warps = group)))
             .map(drop)
     }
@@ -158,7 +151,7 @@ impl CaseShrinker<'_> {
         for index in self.few_stalls() {
             self.stage(|search| {
                 let (case, ns) = (search.case(), search.stall(index).ns);
-                let lasting = |ns| with_stall(&case, index, |stall| set_length(stall, ns));
+                let lasting = |ns| with_stall(&case, index, |stall| stall.set_length(ns));
                 let mut edge = ns;
                 let useful = search.trials.oracle.shortest_stall_ns()..ns;
                 for shorter in LENGTHS.into_iter().filter(|length| useful.contains(length)) {

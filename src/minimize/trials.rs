@@ -2,39 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use super::series::Series;
 use super::{Effort, Oracle, Probe};
 use crate::case::{Case, Need};
-use crate::verdict::{Failure, Rate};
-
-/// The oracle said stop, or the hits are spent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Halt;
-
-#[derive(Clone, Debug, Default)]
-pub struct Series {
-    /// A failure of another signature is a trial and no hit.
-    pub rate: Rate,
-    pub others: u32,
-    pub invalid: bool,
-    pub halted: bool,
-    /// Of the last hit.
-    pub failure: Option<Failure>,
-}
-
-impl Series {
-    pub fn misses(&self) -> u32 {
-        self.rate.trials - self.rate.hits
-    }
-
-    /// It met neither another signature nor a refusal.
-    pub fn is_sound(&self) -> bool {
-        self.others == 0 && !self.invalid
-    }
-
-    pub fn unless_halted(self) -> Result<Series, Halt> {
-        if self.halted { Err(Halt) } else { Ok(self) }
-    }
-}
+use crate::verdict::Rate;
 
 pub struct Trials<'a> {
     pub oracle: &'a mut dyn Oracle,
@@ -65,23 +36,8 @@ impl<'a> Trials<'a> {
     }
 
     pub fn run_until(&mut self, case: &Case, done: impl Fn(&Series) -> bool) -> Series {
-        let mut run = Series::default();
-        while !(run.invalid || run.halted || done(&run)) {
-            match self.trial(case) {
-                Probe::Hit(failure) => {
-                    run.rate.record(true);
-                    run.failure = Some(failure);
-                }
-                Probe::Miss => run.rate.record(false),
-                Probe::Other => {
-                    run.rate.record(false);
-                    run.others += 1;
-                    self.others += 1;
-                }
-                Probe::Invalid => run.invalid = true,
-                Probe::Stop => run.halted = true,
-            }
-        }
+        let run = Series::until(done, || self.trial(case));
+        self.others += run.others;
         run
     }
 

@@ -10,8 +10,7 @@ use crate::verdict::Rate;
 
 /// As a factor and a divisor.
 const LENGTHS: [(u32, u32); 4] = [(1, 1), (4, 1), (16, 1), (1, 4)];
-/// With every CTA stalled, only the jitter of their sleeps brings on a race between them. A long stall
-/// in half of them does not depend on it.
+/// In half of the CTAs, a long stall is the surest.
 const LENGTH_IN_HALF: (u32, u32) = (16, 1);
 
 /// A reproducer that has failed.
@@ -86,14 +85,13 @@ fn retuned(case: &Case, ctas: u32, shortest_ns: u32) -> Vec<Case> {
     let with = |(times, over): (u32, u32), half: Option<Pick>| {
         let mut case = case.clone();
         for stall in case.plan.stalls.iter_mut().filter(|_| times != over) {
-            let longest = (Stall::MAX_TOTAL_NS / u64::from(stall.visits.count.max(1))) as u32;
-            stall.ns = (stall.ns.saturating_mul(times) / over).max(shortest_ns).min(longest);
+            let ns = stall.ns.saturating_mul(times) / over;
+            stall.set_length_on_same_visits(ns.max(shortest_ns));
             stall.ctas = half.unwrap_or(stall.ctas);
         }
         case
     };
-    let is_in_all = case.plan.stalls.iter().all(|stall| stall.ctas == Pick::ALL);
-    let halves = [Pick::ODD, Pick::EVEN].into_iter().filter(|_| is_in_all && ctas != 1);
+    let halves = Stall::halves_of_the_grid(&case.plan.stalls).filter(|_| ctas != 1);
     let lengths = LENGTHS.into_iter().map(|length| with(length, None));
     let mut cases = Vec::new();
     for case in lengths.chain(halves.map(|half| with(LENGTH_IN_HALF, Some(half)))) {

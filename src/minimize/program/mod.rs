@@ -11,7 +11,8 @@ mod stronger;
 pub use stronger::strengthen;
 
 use super::Probe;
-use crate::case::{Pick, Stall, Visits};
+use super::series::{Halt, Series};
+use crate::case::{Pick, Stall};
 use crate::search::program::{Experiment, Kernel, RunPlan, Stalls};
 use crate::verdict::Failure;
 
@@ -76,9 +77,7 @@ impl ShrunkRun {
     }
 }
 
-struct Stop;
-
-struct Shrinker<'a> {
+struct RunShrinker<'a> {
     run: &'a mut dyn FnMut(&RunPlan) -> Probe,
     /// The simplest plan that has failed, and how.
     best: RunPlan,
@@ -100,9 +99,9 @@ pub fn shrink_run(
     let in_a_row = (BY_CHANCE.ln() / failed.by_itself.min(0.99).ln()).ceil();
     let extra_hits = (in_a_row - 1.0).clamp(0.0, MAX_EXTRA_HITS) as u32;
     let (tries, all) = ((2 + failed.runs).min(12), failed.experiments_in(RunPlan::EVERY_LAUNCH));
-    let mut shrinker = Shrinker { run, best, failure, tries, extra_hits, is_known };
+    let mut shrinker = RunShrinker { run, best, failure, tries, extra_hits, is_known };
     let complete = shrinker.shrink(failed).is_ok();
-    let Shrinker { best: plan, failure, .. } = shrinker;
+    let RunShrinker { best: plan, failure, .. } = shrinker;
     let suspects = match &plan.stalls {
         Stalls::None => Vec::new(),
         Stalls::Among(experiments) => experiments.to_vec(),
@@ -112,8 +111,8 @@ pub fn shrink_run(
     ShrunkRun { plan, failure, complete, suspects }
 }
 
-impl Shrinker<'_> {
-    fn shrink(&mut self, failed: FailedRun) -> Result<(), Stop> {
+impl RunShrinker<'_> {
+    fn shrink(&mut self, failed: FailedRun) -> Result<(), Halt> {
         if failed.experiments.is_empty() {
             self.best.stalls = Stalls::None;
         } else if self.take(self.with(Stalls::None), 1)? {
@@ -138,30 +137,27 @@ impl Shrinker<'_> {
     }
 
     /// Makes it the best plan if it fails in so many runs in a row.
-    fn take(&mut self, mut plan: RunPlan, runs: u32) -> Result<bool, Stop> {
-        let mut last = None;
-        for _ in 0..runs + self.extra_hits {
+    fn take(&mut self, mut plan: RunPlan, runs: u32) -> Result<bool, Halt> {
+        let hits = runs + self.extra_hits;
+        let series = Series::until(Series::in_a_row(hits), || {
             self.best.seed = self.best.seed.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
             plan.seed = self.best.seed;
-            match (self.run)(&plan) {
-                Probe::Hit(failure) => last = Some(failure),
-                Probe::Stop => return Err(Stop),
-                Probe::Miss | Probe::Other | Probe::Invalid => return Ok(false),
-            }
-        }
-        self.best = plan;
-        self.failure = last.unwrap_or_else(|| self.failure.clone());
+            (self.run)(&plan)
+        });
+        let Series { rate, failure, .. } = series.unless_halted()?;
+        let Some(failure) = failure.filter(|_| rate.hits == hits) else { return Ok(false) };
+        (self.best, self.failure) = (plan, failure);
         Ok(true)
     }
 
     /// Of a failure that has a finding, only the site is wanted.
-    fn stop_if_known(&self) -> Result<(), Stop> {
+    fn stop_if_known(&self) -> Result<(), Halt> {
         let kernel = match &self.best.stalls {
             Stalls::Among(experiments) => &experiments[0].kernel,
             Stalls::Exactly(experiment) => &experiment.kernel,
             _ => return Ok(()),
         };
-        if (self.is_known)(kernel, &self.failure) { Err(Stop) } else { Ok(()) }
+        if (self.is_known)(kernel, &self.failure) { Err(Halt) } else { Ok(()) }
     }
 
     /// The hits that show that a change has kept the failure likely.
@@ -182,7 +178,7 @@ impl Shrinker<'_> {
 
     /// Each step rests on one hit. If one of those came by luck, as when another process takes the GPU
     /// in the middle of a launch, the result does not fail again, and each step is asked for one more.
-    fn isolate_surely(&mut self, failed: &FailedRun) -> Result<bool, Stop> {
+    fn isolate_surely(&mut self, failed: &FailedRun) -> Result<bool, Halt> {
         let before = self.best.clone();
         let is_isolated = self.isolate_anyhow(failed)?;
         let is_narrowed = matches!(self.best.stalls, Stalls::Among(_) | Stalls::Exactly(_));
@@ -202,7 +198,7 @@ impl Shrinker<'_> {
         again.map(|is_isolated_again| is_isolated || is_isolated_again)
     }
 
-    fn isolate_anyhow(&mut self, failed: &FailedRun) -> Result<bool, Stop> {
+    fn isolate_anyhow(&mut self, failed: &FailedRun) -> Result<bool, Halt> {
         let all = failed.experiments_in(RunPlan::EVERY_LAUNCH);
         let is_isolated =
             self.isolate(&failed.suspects, all)? || self.isolate_in_one_launch(failed)?;
@@ -212,7 +208,7 @@ impl Shrinker<'_> {
         Ok(is_isolated)
     }
 
-    fn isolate(&mut self, suspects: &[Experiment], mut all: Vec<Experiment>) -> Result<bool, Stop> {
+    fn isolate(&mut self, suspects: &[Experiment], mut all: Vec<Experiment>) -> Result<bool, Halt> {
         for suspect in suspects.iter().take(2) {
             if self.alone(suspect, &CTAS[..1])? {
                 return Ok(true);
@@ -240,7 +236,7 @@ impl Shrinker<'_> {
         // Longer and on more visits, a stall mostly does all that it did before.
         let widest = |it: &&Experiment| (first(it).visits.skip == 0, first(it).ns);
         if let Some(widest) = all.iter().max_by_key(widest)
-            && self.alone(&changed(widest, |stall| every_visit(stall, stall.ns)), &CTAS[..3])?
+            && self.alone(&changed(widest, |stall| stall.on_every_visit(stall.ns)), &CTAS[..3])?
         {
             return Ok(true);
         }
@@ -256,7 +252,7 @@ impl Shrinker<'_> {
 
     /// Where few launches can fail, a half that is dealt at random seldom reaches them. The run's own
     /// stalls do, so those are narrowed to one launch, whose experiments are few.
-    fn isolate_in_one_launch(&mut self, failed: &FailedRun) -> Result<bool, Stop> {
+    fn isolate_in_one_launch(&mut self, failed: &FailedRun) -> Result<bool, Halt> {
         let launches = failed.launches.iter().map(|(_, count)| *count).fold(0, u32::max);
         if launches < 2 || self.failure.is_costly() {
             return Ok(false);
@@ -274,7 +270,7 @@ impl Shrinker<'_> {
         isolated
     }
 
-    fn alone(&mut self, experiment: &Experiment, picks: &[Pick]) -> Result<bool, Stop> {
+    fn alone(&mut self, experiment: &Experiment, picks: &[Pick]) -> Result<bool, Halt> {
         for &ctas in picks {
             if self.take(
                 self.with(Stalls::Exactly(changed(experiment, |stall| stall.ctas = ctas))),
@@ -291,7 +287,7 @@ impl Shrinker<'_> {
         &mut self,
         all: &mut Vec<Experiment>,
         key: impl Fn(&Experiment) -> K,
-    ) -> Result<bool, Stop> {
+    ) -> Result<bool, Halt> {
         // Only hits are costly, and more parts take fewer of them.
         let ways = if self.failure.is_costly() { 6 } else { 2 };
         'narrowing: loop {
@@ -315,7 +311,7 @@ impl Shrinker<'_> {
     }
 
     /// Takes the first of the changed experiments that fails as surely.
-    fn take_first(&mut self, candidates: impl IntoIterator<Item = Experiment>) -> Result<(), Stop> {
+    fn take_first(&mut self, candidates: impl IntoIterator<Item = Experiment>) -> Result<(), Halt> {
         for candidate in candidates {
             let is_new = self.experiment().is_none_or(|now| now.stalls != candidate.stalls);
             if !is_new || self.take(self.with(Stalls::Exactly(candidate)), self.sure())? {
@@ -326,7 +322,7 @@ impl Shrinker<'_> {
     }
 
     /// The simplest is one warp on every visit, which takes one line of source and no counter.
-    fn simplify(&mut self) -> Result<(), Stop> {
+    fn simplify(&mut self) -> Result<(), Halt> {
         let Some(now) = self.experiment() else { return Ok(()) };
         self.take_first(
             now.stalls
@@ -336,19 +332,19 @@ impl Shrinker<'_> {
         let Some(now) = self.experiment().filter(|now| now.stalls.len() == 1) else {
             return Ok(());
         };
-        let Stall { site, warps, ns, .. } = now.stalls[0];
+        let Stall { site, ns, .. } = now.stalls[0];
         // A line to paste cannot go inside another, such as between the two halves of `cluster.sync()`.
         self.take_first([changed(&now, |stall| stall.site = now.kernel.first_of_line(site))])?;
         let Some(now) = self.experiment() else { return Ok(()) };
-        let lowest = (0..32).map(|warp| 1 << warp).filter(|bit| warps & bit != 0).take(2);
+        let lowest = now.stalls[0].fewer_warps(u32::BITS).take(2);
         self.take_first(lowest.map(|bit| changed(&now, |stall| stall.warps = bit)))?;
         let Some(now) = self.experiment() else { return Ok(()) };
         // One that only just fails would be a poor line to paste, so a short stall grows.
         let lengths = EVERY_VISIT_NS.into_iter().chain([ns]);
-        self.take_first(lengths.map(|ns| changed(&now, |stall| every_visit(stall, ns))))
+        self.take_first(lengths.map(|ns| changed(&now, |stall| stall.on_every_visit(ns))))
     }
 
-    fn choose_launch(&mut self, launches: u32) -> Result<(), Stop> {
+    fn choose_launch(&mut self, launches: u32) -> Result<(), Halt> {
         // One hit could be luck, and a stall in every launch fails at least as often.
         if launches < 2 || self.best.launches.len() == 1 || self.failure.is_costly() {
             return Ok(());
@@ -371,7 +367,7 @@ impl Shrinker<'_> {
     }
 
     /// Says whether the stalls of one launch failed in so many runs.
-    fn narrow_launches(&mut self, launches: u32, runs: u32) -> Result<bool, Stop> {
+    fn narrow_launches(&mut self, launches: u32, runs: u32) -> Result<bool, Halt> {
         let mut range = 0..launches;
         while range.len() > 1 {
             let middle = range.start + range.len() as u32 / 2;
@@ -388,12 +384,6 @@ fn changed(experiment: &Experiment, change: impl Fn(&mut Stall<usize>)) -> Exper
     let mut experiment = experiment.clone();
     experiment.stalls.iter_mut().for_each(change);
     experiment
-}
-
-/// On as many visits as a warp's total allows.
-fn every_visit(stall: &mut Stall<usize>, ns: u32) {
-    let count = (Stall::MAX_TOTAL_NS / u64::from(ns.max(Stall::MIN_NS))) as u16;
-    (stall.ns, stall.visits) = (ns, Visits { skip: 0, count });
 }
 
 #[cfg(test)]

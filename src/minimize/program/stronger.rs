@@ -1,8 +1,8 @@
 //! Shrinking takes a step on a hit or two, so it can end at a stall that only just fails. Once that
 //! has been measured, this looks for a plan with the same site and warps that fails more often.
 
-use super::{Shrinker, ShrunkRun, changed, every_visit};
-use crate::case::{Pick, Stall};
+use super::{RunShrinker, ShrunkRun, changed};
+use crate::case::Stall;
 use crate::minimize::Probe;
 use crate::search::program::{Experiment, RunPlan, Stalls};
 use crate::verdict::Rate;
@@ -27,27 +27,25 @@ pub fn strengthen(
     let in_every_launch = (shrunk.plan.launches != RunPlan::EVERY_LAUNCH).then(|| weak.clone());
     let (best, failure) = (shrunk.plan.clone(), shrunk.failure.clone());
     let is_known = &|_: &_, _: &_| false;
-    let mut shrinker = Shrinker { run, best, failure, tries: 0, extra_hits: 0, is_known };
+    let mut shrinker = RunShrinker { run, best, failure, tries: 0, extra_hits: 0, is_known };
     for experiment in in_every_launch.into_iter().chain(stronger_than(weak)) {
         let (stalls, launches) = (Stalls::Exactly(experiment.clone()), RunPlan::EVERY_LAUNCH);
         let plan = RunPlan { stalls, launches, ..shrunk.plan.clone() };
         if shrinker.take(plan, HITS_IN_A_ROW).ok()? {
-            let Shrinker { best: plan, failure, .. } = shrinker;
+            let RunShrinker { best: plan, failure, .. } = shrinker;
             return Some(ShrunkRun { plan, failure, complete: true, suspects: vec![experiment] });
         }
     }
     None
 }
 
-/// With every CTA stalled, only the jitter of their sleeps brings on a race between them. So the
-/// halves come before a longer sleep, which would add to that jitter.
+/// The halves of the grid come before a longer sleep, which would add to the jitter between CTAs.
 fn stronger_than(weak: &Experiment) -> Vec<Experiment> {
-    let is_in_all = weak.stalls.iter().all(|stall| stall.ctas == Pick::ALL);
-    let halves = [Pick::ODD, Pick::EVEN].into_iter().filter(|_| is_in_all);
+    let halves = Stall::halves_of_the_grid(&weak.stalls);
     let halves = halves.map(|ctas| changed(weak, |stall| stall.ctas = ctas));
     let longer = |now: &Experiment| {
         let next =
-            changed(now, |stall| every_visit(stall, Stall::MAX_NS.min(LONGER_BY * stall.ns)));
+            changed(now, |stall| stall.on_every_visit(Stall::MAX_NS.min(LONGER_BY * stall.ns)));
         (next.stalls != now.stalls).then_some(next)
     };
     halves.chain(std::iter::successors(longer(weak), longer)).collect()
@@ -57,7 +55,7 @@ fn stronger_than(weak: &Experiment) -> Vec<Experiment> {
 mod tests {
     use super::super::tests::exit_status;
     use super::*;
-    use crate::case::Visits;
+    use crate::case::{Pick, Visits};
     use crate::search::program::Kernel;
     use crate::verdict::{Failure, Fault};
 

@@ -5,9 +5,9 @@ mod scatter;
 
 use std::sync::Arc;
 
-use super::candidates::{set_length, with_stall, with_stalls};
+use super::candidates::{with_stall, with_stalls};
+use super::series::Halt;
 use super::statistics::trials_to_see;
-use super::trials::Halt;
 use crate::case::{Case, Operation, Pick, Site, Stall, Visits};
 use crate::finding::{Overtaker, Sides};
 use crate::verdict::Rate;
@@ -149,7 +149,7 @@ impl<'a> SideSearch<'a> {
             // A warp takes the first stall that names it, so this one is for all but the late warps.
             let (ctas, warps, visits) = (Pick::ALL, u32::MAX, Visits { skip, count });
             let mut hold = Stall { ctas, warps, visits, ..stall.at(self.sites[at].clone()) };
-            set_length(&mut hold, stall.ns.saturating_mul(HOLDING_TIMES));
+            hold.set_length(stall.ns.saturating_mul(HOLDING_TIMES));
             let held = with_stalls(case, vec![stall.clone(), hold]);
             if let Some(fails) = self.fails(&held, self.trials)? {
                 return Ok(Some((held, fails)));

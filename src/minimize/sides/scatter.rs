@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use super::{CONFIRMING_TIMES, HOLDING_TIMES, LONE_CTAS, LateAccess, SideSearch};
 use crate::case::{Case, Operation, Pick, Site, Stall, Visits};
-use crate::minimize::candidates::{cover_visits, set_length, with_burst, with_stall, with_stalls};
-use crate::minimize::trials::Halt;
+use crate::minimize::candidates::{with_burst, with_stall, with_stalls};
+use crate::minimize::series::Halt;
 use crate::verdict::Rate;
 
 /// The longest stall that still gets a hold of the usual multiple.
@@ -75,7 +75,7 @@ impl SideSearch<'_> {
     fn unless_overtaken(&mut self, late: LateAccess) -> Option<Vec<Arc<Site>>> {
         let case = with_stall(&self.weakened(late.case).ok()?, 0, |stall| {
             let visits = u32::from(stall.visits.count.max(1));
-            set_length(stall, stall.ns.clamp(TELLING_NS / visits, HOLDABLE_NS / visits));
+            stall.set_length(stall.ns.clamp(TELLING_NS / visits, HOLDABLE_NS / visits));
         });
         self.go_by_rate_of(&case).ok()?.then_some(())?;
         for cure in self.cures(&case, late.at).ok()? {
@@ -136,7 +136,7 @@ impl SideSearch<'_> {
         loop {
             let (stall, mut halves) = (&case.plan.stalls[0], Vec::from(on_half_the_visits(&case)));
             if stall.total_ns() > TELLING_NS.into() {
-                halves.push(with_stall(&case, 0, |it| set_length(it, stall.ns / 2)));
+                halves.push(with_stall(&case, 0, |it| it.set_length(stall.ns / 2)));
             }
             if !self.take_first(&mut case, halves)? {
                 return Ok(case);
@@ -185,11 +185,11 @@ fn forms_of(case: &Case) -> Vec<Case> {
         let alone = with_stalls(case, vec![stall.clone()]);
         let at_once = with_stall(&alone, 0, |it| {
             it.visits = Visits { skip: 0, count: 1 };
-            set_length(it, (2 * stall.total_ns()) as u32);
+            it.set_length((2 * stall.total_ns()) as u32);
         });
         let from_the_start = with_stall(&alone, 0, |it| {
-            set_length(it, 2 * stall.ns);
-            cover_visits(it, stall.visits.skip.saturating_add(stall.visits.count));
+            it.set_length(2 * stall.ns);
+            it.cover_visits(stall.visits.skip.saturating_add(stall.visits.count));
         });
         let warps = (0..u32::BITS).map(|warp| 1 << warp).filter(|warp| stall.warps & warp != 0);
         forms.extend(warps.map(|warp| with_stall(&at_once, 0, |it| it.warps = warp)));

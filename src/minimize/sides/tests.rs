@@ -238,7 +238,7 @@ impl TimedKernel<'_> {
             let warps = [1 << rng.u32(..Self::WARPS), 0xf0, u32::MAX][rng.usize(..3)];
             let mut stall =
                 Stall { site, launches: Pick::ALL, ctas: Pick::ALL, warps, visits, ns: 0 };
-            set_length(&mut stall, 250 << rng.u32(0..10));
+            stall.set_length(250 << rng.u32(0..10));
             let mut case = with_stalls(&Case::plain("any", Params::default()), vec![stall]);
             case.conditions.burst = 1 << rng.u32(0..7);
             let mut trial = |case: &Case| {
