@@ -82,10 +82,10 @@ impl Bench<'_> {
     /// Each specimen and its twin get one launch of the shape on which stressd found it, with no
     /// stalls.
     fn sanitize(&self, check: SanitizerTool, rows: &[Row]) -> Result<SanitizerTally> {
-        self.executor.announce(&format!("running the specimens under {check}"));
         let (machine, gpu, cancel) =
             (&self.session.machine, &self.executor.gpu, &self.session.cancel);
         let tool = machine.toolkit.compute_sanitizer()?;
+        self.executor.announce(&format!("running the specimens under {check}"));
         let mut jobs = Vec::new();
         for (name, case) in rows.iter().filter_map(|row| Some((row.name, row.case.as_ref()?))) {
             let conditions =
