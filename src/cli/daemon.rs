@@ -54,7 +54,7 @@ impl DaemonArgs {
 }
 
 pub fn serve(app: &App, read_config: &dyn Fn() -> Result<Config>) -> Result<Exit> {
-    app.signals.be_patient();
+    app.signals.let_finish();
     let daemon = daemon::Daemon {
         runtime: app.runtime.handle().clone(),
         stop: app.cancel.clone(),

@@ -114,7 +114,7 @@ fn execute(arguments: Arguments, terminal: &Terminal) -> Result<Exit> {
         }
         Command::Trace(options) => trace::trace(&app, &options),
         Command::Watch(options) => {
-            app.signals.be_patient();
+            app.signals.let_finish();
             watch::watch(&app, &options)
         }
         Command::Selftest(options) => selftest::prove(&app, &options),
@@ -159,7 +159,7 @@ impl App {
     }
 
     fn session(&self, cancel: Cancel) -> Result<Session> {
-        self.signals.be_patient();
+        self.signals.let_finish();
         let sources = machine::sources(self.config.tools.kernels.as_deref())?;
         let machine = Machine::probe(&self.config, &cancel)?.into();
         let (config, runtime, events) =

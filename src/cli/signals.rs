@@ -24,7 +24,7 @@ const LAST_WORDS: Duration = Duration::from_millis(200);
 pub struct Signals {
     /// Set by SIGHUP, in a command that reloads. Any other stops.
     pub reload: AtomicBool,
-    is_patient: AtomicBool,
+    may_finish: AtomicBool,
 }
 
 impl Signals {
@@ -46,7 +46,7 @@ impl Signals {
                     }
                     cancel.signal();
                     terminal.hurry();
-                    if signals.is_patient.load(Ordering::Relaxed) {
+                    if signals.may_finish.load(Ordering::Relaxed) {
                         corpus::hurry();
                     }
                     signals.wait_for_the_command(&terminal).await;
@@ -60,7 +60,7 @@ impl Signals {
     async fn wait_for_the_command(&self, terminal: &Terminal) {
         let (signalled, mut had_room) = (Instant::now(), Instant::now());
         while signalled.elapsed() < GRACE
-            || self.is_patient.load(Ordering::Relaxed)
+            || self.may_finish.load(Ordering::Relaxed)
                 && had_room.elapsed() < GRACE
                 && !terminal.has_been_delivering_for(GRACE)
         {
@@ -73,8 +73,8 @@ impl Signals {
 
     /// From now on the command may have a coredump to finish, workers to reap and a verdict to give,
     /// so it is ended for it only if nobody takes its output.
-    pub fn be_patient(&self) {
-        self.is_patient.store(true, Ordering::Relaxed);
+    pub fn let_finish(&self) {
+        self.may_finish.store(true, Ordering::Relaxed);
     }
 }
 

@@ -27,11 +27,11 @@ pub fn count_trials(session: &Session, gpu: &Gpu, workloads: &[Covered]) {
     let setup =
         CardSetup { libraries: versions.collect(), ..CardSetup::of(&machine.environment(gpu)) };
     let trials = Vec::from_iter(workloads.iter().map(|it| (it.workload.as_str(), it.trials)));
-    let patience = match cancel.was_signalled() {
+    let lock_wait = match cancel.was_signalled() {
         true => Cancel::default().within(LOCK_WAIT_WHEN_STOPPING),
         false => cancel.without_deadline(),
     };
-    if let Err(error) = Corpus::at(&config.corpus).until(&patience).count_trials(&setup, &trials) {
+    if let Err(error) = Corpus::at(&config.corpus).until(&lock_wait).count_trials(&setup, &trials) {
         tracing::warn!(gpu = gpu.index, "the trials were not counted in the corpus: {error:#}");
     }
 }

@@ -39,7 +39,7 @@ use crate::verdict::Evidence;
 const MAX_LOSSES: u32 = 3;
 /// A kernel that the Sanitizer API has patched is slow and moves little memory, which looks like a hang.
 /// So it gets this many times as long.
-const SANITIZER_PATIENCE: u32 = 8;
+const SANITIZER_SLOWDOWN: u32 = 8;
 
 /// The GPU is broken, and another worker would not help.
 #[derive(Debug, thiserror::Error)]
@@ -220,7 +220,7 @@ impl Supervisor {
         limits.hang = if is_a_repeat { limits.hang.for_repeats() } else { limits.hang };
         let (process, dumps_faults) = (worker.process.clone(), worker.dumps_faults);
         if process.uses_sanitizer() {
-            limits.hang.unfused *= SANITIZER_PATIENCE;
+            limits.hang.unfused *= SANITIZER_SLOWDOWN;
         }
         let start_spare = || {
             let start = || self.settings.spawn(process.clone(), dumps_faults).ok();

@@ -47,7 +47,7 @@ impl Deadlines {
 pub struct WorkloadTimeouts {
     /// With a blown fuse that stands: how long NVML gets at least, and at most, to back it up.
     pub standing: (Duration, Duration),
-    /// With no fuse, if NVML shows the signature.
+    /// With no fuse, if NVML shows the hang signature.
     pub unfused: Duration,
     /// Whatever NVML shows.
     at_most: Duration,
@@ -64,7 +64,7 @@ impl WorkloadTimeouts {
         }
     }
 
-    /// Of a hang that has been confirmed. NVML's signature takes a third of a second to show.
+    /// Of a hang that has been confirmed. The hang signature takes a third of a second to show.
     pub fn for_repeats(self) -> WorkloadTimeouts {
         WorkloadTimeouts { unfused: self.unfused / 3, ..self }
     }

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::verdict::{Gpm, LONGEST_SAMPLE_PERIOD_MS, NvmlBaseline, NvmlSample, NvmlVerdict};
 
-/// The signature must be gone this long, so that one odd sample does not make two hangs of one.
+/// The hang signature must be gone this long, so that one odd sample does not make two hangs of one.
 const ENDED_MS: i64 = LONGEST_SAMPLE_PERIOD_MS as i64 + 500;
 /// Nothing is known of the time between samples that are further apart.
 const GAP_MS: i64 = 2000;
@@ -34,7 +34,7 @@ pub struct Suspicion {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
-    /// The signature stands, with less confidence than was asked for.
+    /// The hang signature stands, with less confidence than was asked for.
     Doubt {
         suspicion: Suspicion,
         /// Otherwise nothing shows that the GPU gets anywhere.
@@ -106,7 +106,7 @@ impl Detector {
         };
         let stuck = sustained(&mut self.stuck, confidence.is_some());
         let confident = sustained(&mut self.confident, confidence >= Some(self.least));
-        // Readings at the edge of the signature may be now on one side of it, and now on the other.
+        // Readings at the edge of the hang signature may be now on one side of it, and now on the other.
         let is_unknown = verdict == NvmlVerdict::Unknown;
         let undecided = sustained(&mut self.undecided, is_unknown || confidence.is_some());
         if is_unknown && undecided.is_some() && !self.blind {

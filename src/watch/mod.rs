@@ -29,7 +29,7 @@ const HOST_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct WatchSettings {
-    /// How long the signature must stand.
+    /// How long the hang signature must stand.
     pub sustain: Duration,
     /// The least that counts as a hang.
     pub confidence: Confidence,
