@@ -36,6 +36,8 @@ struct Mentions {
     paths: Vec<(String, usize)>,
     /// The modules that it declares with `mod name;`.
     children: Vec<String>,
+    /// The names that its `use` items bring in, each with its path.
+    imports: BTreeMap<String, String>,
 }
 
 impl Mentions {
@@ -43,6 +45,21 @@ impl Mentions {
         let mut mentions = Mentions::default();
         mentions.read(source.parse().unwrap(), "", 0);
         mentions
+    }
+
+    fn import(&mut self, item: TokenStream) {
+        let mut named = Mentions::default();
+        named.read(item, "", 0);
+        let mut paths = named.paths.iter().map(|(path, _)| path.trim_end_matches("::self"));
+        let last_of = |path: &str| path.rsplit("::").next().unwrap().to_string();
+        let mut before = "";
+        while let Some(path) = paths.next() {
+            match last_of(path) == "as" {
+                true => self.imports.insert(last_of(paths.next().unwrap()), before.into()),
+                false => self.imports.insert(last_of(path), path.into()),
+            };
+            before = path;
+        }
     }
 
     /// `prefix` is what stands before the braces of a `use` list.
@@ -66,6 +83,10 @@ impl Mentions {
                     }
                     None => self.children.push(tokens[at].to_string()),
                 },
+                TokenTree::Ident(word) if word == "use" && depth == 0 && !is(at, "<") => {
+                    let item = (at..tokens.len()).take_while(|&end| !is(end, ";"));
+                    self.import(item.map(|at| tokens[at].clone()).collect());
+                }
                 TokenTree::Ident(word) => {
                     let is_method = at > 1 && is(at - 2, ".");
                     let mut path = format!("{}{word}", if is_method { "." } else { prefix });
@@ -143,10 +164,28 @@ fn all_modules() -> Vec<(String, Mentions)> {
     all
 }
 
+/// Where the item of a path is written, since `use super::Item` may name a sibling's.
+fn past_reexports<'a>(modules: &'a [(String, Mentions)], path: Vec<&'a str>) -> Vec<&'a str> {
+    let step = |at: usize| {
+        let (module, mentions) = modules.iter().find(|(name, _)| *name == path[..at].join("/"))?;
+        let is_child = |name: &str| mentions.children.iter().any(|child| child == name);
+        let import = mentions.imports.get(path[at]).filter(|_| !is_child(path[at]))?;
+        let import = import.trim_start_matches("self::");
+        let start = match is_child(import.split("::").next()?) {
+            true => module.split('/').chain(import.split("::")).collect(),
+            false => from_root(module, import, 0)?,
+        };
+        Some([&start, &path[at + 1..]].concat())
+    };
+    match (1..path.len()).find_map(step) {
+        Some(nearer) => past_reexports(modules, nearer),
+        None => path,
+    }
+}
+
 /// The two modules of one parent that an import leads from and to.
-fn siblings(module: &str, path: &str, depth: usize) -> Option<[String; 2]> {
+fn siblings(module: &str, to: Vec<&str>) -> Option<[String; 2]> {
     let from = Vec::from_iter(module.split('/'));
-    let to = from_root(module, path, depth)?;
     let parted_at = from.iter().zip(&to).position(|(from, to)| from != to)?;
     Some([from, to].map(|path| path[..=parted_at].join("/")))
 }
@@ -154,7 +193,10 @@ fn siblings(module: &str, path: &str, depth: usize) -> Option<[String; 2]> {
 /// The sets of modules of one parent that import each other, directly or not.
 fn cycles(modules: &[(String, Mentions)]) -> Vec<Vec<String>> {
     let imports = Vec::from_iter(modules.iter().flat_map(|(module, mentions)| {
-        mentions.paths.iter().filter_map(|(path, depth)| siblings(module, path, *depth))
+        let paths = mentions.paths.iter();
+        let paths = paths.filter_map(|(path, depth)| from_root(module, path, *depth));
+        let paths = paths.flat_map(|path| [past_reexports(modules, path.clone()), path]);
+        paths.filter_map(|to| siblings(module, to))
     }));
     let graph = DiGraphMap::<_, ()>::from_edges(imports.iter().map(|[from, to]| (&**from, &**to)));
     let sets = tarjan_scc(&graph).into_iter().filter(|set| set.len() > 1);
@@ -181,6 +223,13 @@ fn no_modules_import_each_other() {
     let within = [("a/b/inner", "use crate::a::c::X;"), ("a/c", "use super::{b, Y};")];
     let within = within.map(|(name, source)| (name.into(), Mentions::of(source)));
     assert!(matches!(&cycles(&within)[..], [set] if set.contains(&"a/b".into())));
+    let by_the_parent = [
+        ("a", "mod b; mod c; pub use b::{X, Y as Z}; use self::c::W;"),
+        ("a/b", "use super::W;"),
+        ("a/c", "use crate::a::Z;"),
+    ];
+    let by_the_parent = by_the_parent.map(|(name, source)| (name.into(), Mentions::of(source)));
+    assert!(matches!(&cycles(&by_the_parent)[..], [set] if set.contains(&"a/c".into())));
 }
 
 #[test]

@@ -67,7 +67,8 @@ pub fn run(app: &App, options: &RunArgs) -> Result<Exit> {
     let lost_gpus = session.machine.lost(&options.hardware.gpu);
     let mut summary = Summary { log, lost_gpus, ..request.run(&session, &gpus) };
     if let (Material::Log { calls, .. }, Some(log)) = (&request.material, &summary.log) {
-        summary.your_calls = Some(YourCalls::of(calls, log.skipped, &summary.gpus));
+        let results = Vec::from_iter(summary.gpus.iter().map(|gpu| (gpu.index, &gpu.log_results)));
+        summary.your_calls = Some(YourCalls::of(calls, log.skipped, &results));
     }
     for (gpu, searched) in gpus.iter().zip(&summary.gpus).filter(|_| summary.log.is_none()) {
         count_trials(&session, gpu, &searched.workloads);

@@ -5,7 +5,6 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::GpuSummary;
 use crate::case::{Case, Conditions, Params};
 use crate::report;
 use crate::workload::Workload;
@@ -156,11 +155,12 @@ impl CallResult {
 }
 
 impl YourCalls {
-    pub fn of(calls: &[LoggedCall], skipped: u64, gpus: &[GpuSummary]) -> YourCalls {
+    /// Each GPU's results come with its index.
+    pub fn of(calls: &[LoggedCall], skipped: u64, gpus: &[(usize, &LogResults)]) -> YourCalls {
         let result = |(at, call)| {
-            let fates = gpus.iter().map(|gpu| {
-                let fates: &[Fate] = &gpu.log_results.fates;
-                (gpu.index, fates.get::<usize>(at).unwrap_or(&Fate::NotReached))
+            let fates = gpus.iter().map(|(gpu, results)| {
+                let fates: &[Fate] = &results.fates;
+                (*gpu, fates.get::<usize>(at).unwrap_or(&Fate::NotReached))
             });
             CallResult::of(call, &Vec::from_iter(fates))
         };
@@ -214,9 +214,9 @@ impl YourCalls {
     }
 }
 
-fn other_failures(gpus: &[GpuSummary]) -> Vec<OtherFailure> {
+fn other_failures(gpus: &[(usize, &LogResults)]) -> Vec<OtherFailure> {
     let mut hits_of: BTreeMap<(Elsewhere, &String), u64> = BTreeMap::new();
-    for (finding, seen_in, hits) in gpus.iter().flat_map(|gpu| &gpu.log_results.elsewhere) {
+    for (finding, seen_in, hits) in gpus.iter().flat_map(|(_, results)| &results.elsewhere) {
         *hits_of.entry((*seen_in, finding)).or_default() += hits;
     }
     let each = hits_of.into_iter();

@@ -4,6 +4,7 @@
 mod extras;
 mod inputs;
 mod library;
+mod matrix;
 mod problem;
 
 use std::collections::BTreeMap;
@@ -14,7 +15,8 @@ use serde::{Deserialize, Serialize};
 pub use extras::{Activation, Likeness, MatmulExtras, Scaling, Summed};
 pub use inputs::{COLUMN_CLASSES, INPUT_SETS, Inputs, ROW_CLASSES};
 pub use library::{AlgoConfig, Algorithm, Attribute, Compute, LtLayout, LtMatmul};
-pub use problem::{Addend, Dtype, Layout, Matrix, Order, Problem};
+pub use matrix::{Dtype, Layout, Matrix, Order};
+pub use problem::{Addend, Problem};
 
 use crate::case::{Conditions, Invalid};
 

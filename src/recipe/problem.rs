@@ -2,86 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, MatmulExtras};
+use super::{
+    Activation, Buffer, Dtype, Layout, Likeness, MatmulExtras, Matrix, Order, Scaling, Summed,
+};
 use crate::case::Invalid;
 
-/// Up to `I32`, the order is that of `Dtype` in `kernels/inputs.cuh`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Dtype {
-    F32,
-    F16,
-    Bf16,
-    E4m3,
-    E5m2,
-    I8,
-    I32,
-    F64,
-    /// Two `F32`.
-    C32,
-    /// Two `F64`.
-    C64,
-}
-
-impl Dtype {
-    pub fn bytes(self) -> u32 {
-        match self {
-            Dtype::C64 => 16,
-            Dtype::F64 | Dtype::C32 => 8,
-            Dtype::F32 | Dtype::I32 => 4,
-            Dtype::F16 | Dtype::Bf16 => 2,
-            Dtype::E4m3 | Dtype::E5m2 | Dtype::I8 => 1,
-        }
-    }
-
-    pub fn is_fp8(self) -> bool {
-        matches!(self, Dtype::E4m3 | Dtype::E5m2)
-    }
-
-    /// The numbers in one element.
-    pub fn parts(self) -> u32 {
-        if matches!(self, Dtype::C32 | Dtype::C64) { 2 } else { 1 }
-    }
-
-    /// The type holds every integer up to this magnitude, and poison is not among them. For
-    /// `F32` it keeps two bits spare, since tensor cores truncate when they align addends.
-    pub fn exact_limit(self) -> u32 {
-        match self {
-            Dtype::F32 | Dtype::I32 | Dtype::F64 | Dtype::C32 | Dtype::C64 => 1 << 22,
-            Dtype::F16 => 2048,
-            Dtype::Bf16 => 256,
-            Dtype::I8 => 126,
-            Dtype::E4m3 => 16,
-            Dtype::E5m2 => 8,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Order {
-    RowMajor,
-    ColumnMajor,
-}
-
-/// How a matrix lies in memory. All figures count elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Layout {
-    pub dtype: Dtype,
-    pub order: Order,
-    /// From one row to the next if row-major, or one column to the next if column-major.
-    pub ld: u32,
-    /// From one matrix of the batch to the next. With 0 an input is shared by the whole batch.
-    pub batch_stride: u32,
-    /// From a 1024-byte boundary to the first element.
-    pub offset: u32,
-}
-
-impl Layout {
-    /// An aligned matrix that is not batched.
-    pub fn new(dtype: Dtype, order: Order, ld: u32) -> Layout {
-        Layout { dtype, order, ld, batch_stride: 0, offset: 0 }
-    }
-}
+/// Of a whole number, GELU is within 0.16 of ReLU. This leaves room for an approximate GELU.
+const GELU_SLACK: f32 = 0.25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Addend {
@@ -111,58 +38,6 @@ pub struct Problem {
     pub exact_limit: u32,
     #[serde(default, skip_serializing_if = "MatmulExtras::is_none")]
     pub extras: MatmulExtras,
-}
-
-/// One of a problem's matrices, with its size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Matrix {
-    pub layout: Layout,
-    pub rows: u32,
-    pub columns: u32,
-    /// The matrices stored: 1 if the batch shares it.
-    pub batches: u32,
-}
-
-impl Matrix {
-    /// The elements of one contiguous row or column, and how many of those a matrix has.
-    pub fn inner_and_outer(&self) -> (u32, u32) {
-        match self.layout.order {
-            Order::RowMajor => (self.columns, self.rows),
-            Order::ColumnMajor => (self.rows, self.columns),
-        }
-    }
-
-    /// From the 1024-byte boundary to the end of the last row or column's padding.
-    pub fn elements(&self) -> u64 {
-        let Layout { ld, batch_stride, offset, .. } = self.layout;
-        let one = u64::from(ld) * u64::from(self.inner_and_outer().1);
-        u64::from(offset) + u64::from(batch_stride) * u64::from(self.batches - 1) + one
-    }
-
-    /// Without padding, and with both parts of a complex element.
-    pub fn numbers(&self) -> u64 {
-        let sides = [self.rows, self.columns, self.batches, self.layout.dtype.parts()];
-        sides.into_iter().map(u64::from).product()
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.elements() * u64::from(self.layout.dtype.bytes())
-    }
-
-    fn validate(&self) -> Result<(), Invalid> {
-        let (inner, outer) = self.inner_and_outer();
-        let Layout { ld, batch_stride, .. } = self.layout;
-        Invalid::unless(
-            ld >= inner.max(1),
-            "a leading dimension is shorter than its row or column",
-        )?;
-        Invalid::unless(
-            self.batches == 1 || u64::from(batch_stride) >= u64::from(ld) * u64::from(outer),
-            "the matrices of a batch overlap",
-        )?;
-        // The kernels that fill and compare index with 32 bits.
-        Invalid::unless(self.elements() < 1 << 31, "a matrix has 2^31 elements or more")
-    }
 }
 
 impl Problem {
@@ -233,4 +108,81 @@ impl Problem {
         let growth = if self.extras.scales.is_some() || self.a.dtype.parts() > 1 { 4 } else { 1 };
         self.exact_limit.saturating_sub(addends) / self.alpha.unsigned_abs().max(1) / growth
     }
+
+    fn extra_matrix(&self, buffer: Buffer) -> Option<Matrix> {
+        let MatmulExtras { aux, bias_gradient, scales, amax, .. } = self.extras;
+        let factors = |scaling: Scaling, rows| {
+            let dtype = if scaling == Scaling::Vector32 { Dtype::I8 } else { Dtype::F32 };
+            // The manual does not say how far apart those of a batch are, so there is room for any padding.
+            let each = scaling.factors(rows, self.k);
+            let each = if self.batch > 1 { each.next_multiple_of(128) } else { each };
+            vector(dtype, each.saturating_mul(self.batch.into()).try_into().unwrap_or(u32::MAX), 1)
+        };
+        match buffer {
+            Buffer::AScales => Some(factors(scales?[0], self.m)),
+            Buffer::BScales => Some(factors(scales?[1], self.n)),
+            Buffer::AuxInput | Buffer::AuxOutput => {
+                let layout =
+                    aux.filter(|_| self.extras.reads_aux() == (buffer == Buffer::AuxInput))?;
+                let rows = if layout.dtype == Dtype::I8 { layout.ld } else { self.m };
+                Some(Matrix { layout, rows, columns: self.n, batches: self.batch })
+            }
+            Buffer::BiasGradient => {
+                let (summed, dtype) = bias_gradient?;
+                Some(vector(dtype, if summed == Summed::B { self.n } else { self.m }, self.batch))
+            }
+            Buffer::Amax => amax[0].then(|| vector(Dtype::F32, 1, 1)),
+            Buffer::AuxAmax => amax[1].then(|| vector(Dtype::F32, 1, 1)),
+            _ => None,
+        }
+    }
+
+    /// Whether a negative sum gives 0, or for GELU nearly 0.
+    pub fn is_clamped(&self) -> bool {
+        self.relu || self.extras.activation == Some(Activation::Gelu)
+    }
+
+    pub fn has_row_scales(&self) -> bool {
+        self.extras.scales == Some([Scaling::Row; 2])
+    }
+
+    /// How far an element of D may be from [`super::Inputs::output`], or `None` if that does not
+    /// predict D. It holds near 0, and as much again is allowed for each 256 of the element.
+    pub fn slack(&self) -> Option<f32> {
+        let knows_scales =
+            self.extras.scales.is_none() || (self.has_row_scales() && self.batch == 1);
+        let is_predicted = knows_scales && !self.extras.reads_aux() && self.d.dtype.parts() == 1;
+        is_predicted.then_some(if self.extras.activation.is_some() { GELU_SLACK } else { 0.0 })
+    }
+
+    /// The outputs that have no exact reference.
+    pub fn controlled(&self) -> impl Iterator<Item = (Buffer, Matrix, Likeness)> {
+        let inexact = |buffer: &Buffer| *buffer != Buffer::D || self.slack() != Some(0.0);
+        Buffer::OUTPUTS.into_iter().filter(inexact).filter_map(|buffer| {
+            let matrix = self.matrix(buffer)?;
+            let likeness = match (buffer, self.extras.bias_gradient) {
+                (Buffer::AuxOutput, _) if self.relu => Likeness::Mask { bits: self.m },
+                (Buffer::BiasGradient, Some((summed, _))) => {
+                    let terms = match summed {
+                        Summed::D => self.n as f32 * self.k.min(self.exact_limit) as f32,
+                        Summed::A | Summed::B => self.k as f32,
+                    };
+                    Likeness::Rounded { typical: terms.sqrt() }
+                }
+                _ => Likeness::Equal,
+            };
+            Some((buffer, matrix, likeness))
+        })
+    }
+
+    pub fn needs_control(&self) -> bool {
+        self.controlled().next().is_some()
+    }
+}
+
+fn vector(dtype: Dtype, rows: u32, batches: u32) -> Matrix {
+    // Each vector of a batch starts on 16 bytes, whatever its type.
+    let batch_stride = if batches > 1 { rows.saturating_add(15) / 16 * 16 } else { 0 };
+    let layout = Layout { batch_stride, ..Layout::new(dtype, Order::ColumnMajor, rows) };
+    Matrix { layout, rows, columns: 1, batches }
 }

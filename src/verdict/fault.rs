@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Evidence, Failure, Hang};
 use crate::abi::fault::{ERRORS, HardwareError};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,21 +33,5 @@ impl Fault {
     /// The card or its links are to be suspected, and not the kernel that was running.
     pub fn points_to_hardware(&self) -> bool {
         self.hardware_error().is_some()
-    }
-}
-
-impl Evidence {
-    /// The driver reports a kernel that its watchdog has ended as it does a fault. Any other failure
-    /// is returned as it is.
-    pub fn hang_for_a_timeout(&mut self, failure: Failure) -> Failure {
-        match failure {
-            Failure::Fault(fault @ Fault { launch, .. }) if fault.is_a_timeout() => {
-                let why = "The driver's watchdog ended the kernel, so the hang is suspected and \
-                           was not watched";
-                self.missing.push(why.into());
-                Failure::Hang(Hang { waits: Vec::new(), launch, forced: false })
-            }
-            other => other,
-        }
     }
 }

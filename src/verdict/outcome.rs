@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, WrongResult};
+use super::{Evidence, Fault, WrongResult};
 use crate::abi::mailbox::StuckWait;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,6 +68,22 @@ impl Failure {
             Failure::Fault(fault) => fault.launch,
             Failure::WrongResult(wrong) => Some(wrong.launch),
             Failure::Command(_) => None,
+        }
+    }
+}
+
+impl Evidence {
+    /// The driver reports a kernel that its watchdog has ended as it does a fault. Any other failure
+    /// is returned as it is.
+    pub fn hang_for_a_timeout(&mut self, failure: Failure) -> Failure {
+        match failure {
+            Failure::Fault(fault @ Fault { launch, .. }) if fault.is_a_timeout() => {
+                let why = "The driver's watchdog ended the kernel, so the hang is suspected and \
+                           was not watched";
+                self.missing.push(why.into());
+                Failure::Hang(Hang { waits: Vec::new(), launch, forced: false })
+            }
+            other => other,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arbitrary::Unstructured;
 
-use super::recorded::RecordedKernel;
+use super::recorded::{RecordedKernel, RecordedPlan};
 use super::{Experiment, Kernel, MAX_ROWS, RunPlan, Stalls};
 use crate::case::{Plan, Stall};
 use crate::search::Learner;
@@ -142,6 +142,17 @@ impl KernelPlans {
             rows.map(|experiment| (launch, experiment)).collect::<Vec<_>>()
         };
         (started.saturating_sub(REMEMBERED_LAUNCHES)..started).flat_map(of_launch).collect()
+    }
+}
+
+impl RecordedPlan {
+    /// Each comes with the number of its kernel's launches that started.
+    pub fn of(kernels: &[(&KernelPlans, u32)]) -> RecordedPlan {
+        let record = |&(plans, started): &(&KernelPlans, u32)| {
+            let deal = |launch| plans.deal(launch);
+            RecordedKernel::new(&plans.kernel, plans.rows, started, kernels.len(), deal)
+        };
+        RecordedPlan::new(kernels.iter().map(record).collect())
     }
 }
 

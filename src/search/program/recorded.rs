@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Kernel, KernelPlans, MAX_ROWS};
+use super::{Kernel, MAX_ROWS};
 use crate::case::{Invalid, Stall, Visits};
 use crate::search::dealer::everywhere;
 
@@ -31,24 +31,8 @@ pub(super) struct RecordedKernel {
 type RecordedStall = (u32, usize, u32, u16, u16, u32);
 
 impl RecordedPlan {
-    /// Each comes with the number of its kernel's launches that started.
-    pub fn of(kernels: &[(&KernelPlans, u32)]) -> RecordedPlan {
-        let record = |&(plans, started): &(&KernelPlans, u32)| {
-            let most = MAX_STALLS / kernels.len() / plans.rows as usize;
-            let first_launch = started.saturating_sub(most.max(1) as u32);
-            let stall = |(row, it): (u32, Stall<usize>)| {
-                (row, it.site, it.warps, it.visits.skip, it.visits.count, it.ns)
-            };
-            let launch = |launch| plans.deal(launch).into_iter().map(stall).collect();
-            RecordedKernel {
-                symbol: plans.kernel.symbol.clone(),
-                code: plans.kernel.code(),
-                rows: plans.rows,
-                first_launch,
-                launches: (first_launch..started).map(launch).collect(),
-            }
-        };
-        RecordedPlan { version: VERSION, kernels: kernels.iter().map(record).collect() }
+    pub(super) fn new(kernels: Vec<RecordedKernel>) -> RecordedPlan {
+        RecordedPlan { version: VERSION, kernels }
     }
 
     pub fn decode(json: &[u8]) -> Result<RecordedPlan, Invalid> {
@@ -93,6 +77,30 @@ impl RecordedPlan {
 }
 
 impl RecordedKernel {
+    /// Of the launches that `started`, it keeps its share of what a run of so many `kernels` may.
+    pub fn new(
+        kernel: &Kernel,
+        rows: u32,
+        started: u32,
+        kernels: usize,
+        deal: impl Fn(u32) -> Vec<(u32, Stall<usize>)>,
+    ) -> RecordedKernel {
+        let most = MAX_STALLS / kernels / rows as usize;
+        let first_launch = started.saturating_sub(most.max(1) as u32);
+        let stall = |(row, it): (u32, Stall<usize>)| {
+            (row, it.site, it.warps, it.visits.skip, it.visits.count, it.ns)
+        };
+        let launch = |launch| deal(launch).into_iter().map(stall).collect();
+        let launches = (first_launch..started).map(launch).collect();
+        RecordedKernel {
+            symbol: kernel.symbol.clone(),
+            code: kernel.code(),
+            rows,
+            first_launch,
+            launches,
+        }
+    }
+
     /// Launches before and after those that were kept repeat them.
     pub fn deal(&self, launch: u32) -> Vec<(u32, Stall<usize>)> {
         let since_first = i64::from(launch) - i64::from(self.first_launch);

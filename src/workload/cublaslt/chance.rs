@@ -1,6 +1,12 @@
-//! Uneven random choices.
+//! Random choices, and uneven ones.
 
+use arbitrary::Unstructured;
 use fastrand::Rng;
+
+/// A call takes more choices than a caller should have to supply bytes for, so they seed these.
+pub(super) fn rng(bytes: &mut Unstructured) -> Rng {
+    Rng::with_seed(bytes.arbitrary().unwrap_or_default())
+}
 
 pub(super) fn one_in(rng: &mut Rng, chances: u32) -> bool {
     rng.u32(..chances) == 0

@@ -75,7 +75,7 @@ pub fn algorithm(params: &Params) -> Result<Algorithm, Invalid> {
 }
 
 pub fn siblings(params: &Params, bytes: &mut Unstructured) -> Vec<Params> {
-    let mut rng = super::draw::rng(bytes);
+    let mut rng = super::chance::rng(bytes);
     let first = unpinned(params);
     let ranks = (0..Algorithm::RANKS).map(|rank| first.clone().with("rank", rank));
     let beyond = (0..BEYOND).map(|_| {

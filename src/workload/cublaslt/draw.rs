@@ -7,7 +7,7 @@
 use arbitrary::Unstructured;
 use fastrand::Rng;
 
-use super::chance::{one_in, weighted};
+use super::chance::{one_in, rng, weighted};
 use super::specialty::Specialty;
 use super::types::Types;
 use super::{checked, problem, unpinned};
@@ -49,11 +49,6 @@ const OTHER_TYPES: &[(u32, [&str; 3])] = &[
     (2, ["int8", "int8", "32i"]),
     (1, ["int8", "fp32", "32f"]),
 ];
-
-/// A call takes more choices than a caller should have to supply bytes for, so they seed these.
-pub fn rng(bytes: &mut Unstructured) -> Rng {
-    Rng::with_seed(bytes.arbitrary().unwrap_or_default())
-}
 
 /// Half of all calls are plain: common types, packed and aligned, with no epilogue and an ample
 /// workspace. That is what programs run, and what reaches the newest kernels.
