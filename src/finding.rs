@@ -375,7 +375,7 @@ impl Finding {
         self.is_cut_short = is_cut_short;
     }
 
-    /// How far the work on it has come. A newer case replaces a stored one that has come no further.
+    /// How far the work on it has come.
     pub fn progress(&self) -> impl PartialOrd + use<> {
         let minimal = self.minimal.as_ref().map(|it| (it.rate.hits > 0, it.complete));
         (self.is_verified(), minimal)
@@ -386,9 +386,9 @@ impl Finding {
         let minimal = self.minimal.as_ref().map(|minimal| {
             let (at_least, _) = minimal.rate.interval();
             let few_stalls = std::cmp::Reverse(minimal.case.plan.stalls.len());
-            (minimal.rate.hits > 0, at_least >= 0.5, minimal.complete, few_stalls, at_least)
+            (at_least >= 0.5, few_stalls, at_least)
         });
-        (self.is_verified(), minimal, self.evidence.triage.is_some(), self.experiments.len())
+        (self.progress(), minimal, self.evidence.triage.is_some(), self.experiments.len())
     }
 
     pub fn is_verified(&self) -> bool {

@@ -4,17 +4,33 @@ use anyhow::Result;
 
 use super::Stored;
 use super::writer::Writer;
-use crate::finding::{Finding, Sighting};
+use crate::finding::Finding;
+
+/// Where the second of two findings comes from.
+#[derive(Clone, Copy)]
+pub enum Arrival {
+    /// From this corpus, where it had another id and hits of its own.
+    Renamed,
+    /// From another corpus, which may have counted the same hits.
+    Merged,
+    /// It is a copy of the first, and has been worked on since.
+    Reworked,
+}
+
+impl Arrival {
+    /// Newer work on a finding was asked for, so it need only have come as far.
+    pub fn replaces(self, ours: &Finding, theirs: &Finding) -> bool {
+        match self {
+            Arrival::Reworked => theirs.progress() >= ours.progress(),
+            Arrival::Renamed | Arrival::Merged => theirs.merit() > ours.merit(),
+        }
+    }
+}
 
 /// Keeps the better case in `ours.folder`, with its own evidence and attachments, and the sightings
-/// of both as `count` adds them up. Whether it is muted stays this corpus's decision.
-pub fn join(
-    writer: &Writer,
-    ours: Stored,
-    theirs: Stored,
-    count: fn(&mut Finding, Sighting),
-) -> Result<Stored> {
-    let adopt = theirs.finding.merit() > ours.finding.merit();
+/// of both. Whether it is muted stays this corpus's decision.
+pub fn join(writer: &Writer, ours: Stored, theirs: Stored, arrival: Arrival) -> Result<Stored> {
+    let adopt = arrival.replaces(&ours.finding, &theirs.finding);
     let same = same_investigation(&ours.finding, &theirs.finding);
     let muted = ours.finding.muted.clone();
     // The kept finding's sightings stay in front: its evidence comes from the first of them.
@@ -24,7 +40,10 @@ pub fn join(
     };
     let mut joined = Stored { folder: ours.folder, finding: Finding { muted, ..kept } };
     for sighting in other.sightings {
-        count(&mut joined.finding, sighting);
+        match arrival {
+            Arrival::Renamed => joined.finding.count_hits(sighting),
+            Arrival::Merged | Arrival::Reworked => joined.finding.merge_hits(sighting),
+        }
     }
     if adopt {
         writer.save_with_attachments(&joined, &theirs.folder)?;

@@ -11,7 +11,6 @@ use super::tally::TALLY_FILE;
 use super::writer::Writer;
 use super::{Corpus, FINDING_FILE, SkippedFolder, Stored, holding, join, open, read_listed};
 use crate::error::BadInput;
-use crate::finding::Finding;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Merged {
@@ -72,7 +71,7 @@ impl Corpus {
         let writer = Writer::creating(self)?;
         let id = theirs.finding.id();
         if let Some(ours) = places.locate(self, &id)? {
-            join::join(&writer, ours, theirs, Finding::merge_hits)?;
+            join::join(&writer, ours, theirs, join::Arrival::Merged)?;
             merged.joined.push(id);
         } else {
             writer.create(theirs.finding, Some(&theirs.folder))?;

@@ -241,7 +241,7 @@ pub fn update(folder: &Path, change: impl FnOnce(&mut Finding)) -> Result<Stored
     stored.folder.clone_from(&real);
     match Corpus::at(writer.root()).locate(&id)? {
         Some(existing) => {
-            let joined = join::join(&writer, existing, stored, Finding::count_hits)?;
+            let joined = join::join(&writer, existing, stored, join::Arrival::Renamed)?;
             writer.retire(&real, &joined.folder)?;
             Ok(joined)
         }
@@ -259,8 +259,8 @@ pub fn copy(Stored { folder, finding }: &Stored, root: &Path) -> Result<Stored> 
 
 /// Puts a [`copy`] that was worked on in the place of the finding in `folder`, unless that has come
 /// further. The hits that were counted there meanwhile stay, and so does a mute.
-pub fn renew(folder: &Path, mut copy: Stored) -> Result<Stored> {
-    let is_ahead = |stored: &Finding| stored.progress() > copy.finding.progress();
+pub fn renew(folder: &Path, copy: Stored) -> Result<Stored> {
+    let is_ahead = |stored: &Finding| !join::Arrival::Reworked.replaces(stored, &copy.finding);
     let moved = update(folder, |finding| {
         if !is_ahead(finding) {
             (finding.signature, finding.needs) =
@@ -276,11 +276,7 @@ pub fn renew(folder: &Path, mut copy: Stored) -> Result<Stored> {
         return Ok(moved);
     }
     let (writer, _) = Writer::around(&moved.folder)?;
-    let Stored { folder, finding: old } = open(&moved.folder)?;
-    old.sightings.into_iter().for_each(|sighting| copy.finding.merge_hits(sighting));
-    let renewed = Stored { folder, finding: Finding { muted: old.muted, ..copy.finding } };
-    writer.save_with_attachments(&renewed, &copy.folder)?;
-    Ok(renewed)
+    join::join(&writer, open(&moved.folder)?, copy, join::Arrival::Reworked)
 }
 
 /// Writes one of the known attachments into a finding's folder, whole or not at all.

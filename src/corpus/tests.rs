@@ -231,6 +231,23 @@ fn merging_keeps_the_better_case_with_its_files_and_never_inflates_hits() {
 }
 
 #[test]
+fn merging_and_renewing_agree_that_a_finished_case_beats_one_that_was_cut_short() {
+    let mut cut_short = minimised("a", 99);
+    cut_short.minimal.as_mut().unwrap().complete = false;
+    let finished = minimised("a", 20);
+    for (ours, theirs) in [(&cut_short, &finished), (&finished, &cut_short)] {
+        let ((_a, merged), (_b, renewed), (_c, there)) = (corpus(), corpus(), corpus());
+        let theirs = there.add(theirs).unwrap();
+        merged.add(ours).unwrap();
+        merged.merge(&[&there.root]).unwrap();
+        renew(&renewed.add(ours).unwrap().folder, theirs).unwrap();
+        for corpus in [merged, renewed] {
+            assert_eq!(corpus.find("gemm").unwrap().finding.minimal, finished.minimal);
+        }
+    }
+}
+
+#[test]
 fn a_folder_from_elsewhere_reaches_nothing_outside() {
     let ((home, here), (_b, there), (_c, private)) = (corpus(), corpus(), corpus());
     let secret = private.add(&finding("secret", "a")).unwrap().folder;
