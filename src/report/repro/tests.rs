@@ -210,7 +210,7 @@ fn a_closed_kernels_reproducer_builds_by_its_two_lines_and_stops_without_the_api
         let (text, folder) = (in_a_closed_kernel(example).text(), TempDir::new().unwrap());
         assert!(text.matches("stalled_launch = i;").count() == 1 && !text.contains("gives_up"));
         assert!(
-            text.contains("{ {1, 0}, {1, 3}, {3, 0, 2147483648u, 800, 2, 5}},")
+            text.contains("{ {1, 0}, {1, 3}, 3, 2147483648u, 800, 2, 5},")
                 && !text.contains("// STALL"),
             "{text}"
         );
