@@ -12,7 +12,7 @@ pub struct LaunchShape {
 
 /// The stall's warps among so many, unless they are all of them.
 fn some_warps(stall: &Stall, warps: u32) -> Option<u32> {
-    let all = u32::MAX.checked_shr(32_u32.saturating_sub(warps)).unwrap_or(0);
+    let all = Stall::first_warps(warps);
     Some(stall.warps & all).filter(|&some| some != all)
 }
 

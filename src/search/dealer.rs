@@ -99,8 +99,8 @@ impl Dealer {
                     0 => Visits { skip: 0, count: *bytes.one_of(&FIRST_VISITS) },
                     _ => Visits { skip: bytes.log_uniform(1, SKIPPED_POLLS) as u16, count: 2 },
                 };
-                let ns = Stall::MAX_NS.min(Stall::MAX_TOTAL_NS as u32 / u32::from(visits.count));
-                let stall = everywhere(site, 1 << warp, visits, ns);
+                let mut stall = everywhere(site, 1 << warp, visits, 0);
+                stall.set_length_on_same_visits(Stall::MAX_NS);
                 Vec::from_iter((self.rows == 1 || bytes.one_in(2)).then_some(stall))
             }),
         }
